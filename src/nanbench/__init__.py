@@ -1,0 +1,22 @@
+"""Why speech models turn NaN in half precision, and what cures it.
+
+The names in `__all__` are the whole Python interface. Every submodule is private and may change.
+"""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from nanbench.precision.policy import autocast
+
+__version__ = "0.1.0"
+__all__ = ["autocast"]
+
+# Loaded on first use, so that the commands which need no torch start at once.
+_HOMES = {"autocast": "precision.policy"}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _HOMES:
+        raise AttributeError(f"module 'nanbench' has no attribute {name!r}")
+    return getattr(import_module(f"nanbench.{_HOMES[name]}"), name)

@@ -1,0 +1,94 @@
+"""Writing files so that a kill leaves no half of one, and reading text as people save it."""
+
+import codecs
+import json
+import os
+import re
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+from nanbench.errors import InputError
+
+MAX_TEXT_BYTES = 512 * 2**20
+
+
+@contextmanager
+def atomic(path: Path) -> Iterator[Path]:
+    """Yields a temporary path, which replaces `path` once the block has ended well."""
+    path.parent.mkdir(parents=True, exist_ok=True)
+    partial = path.with_name(f".{path.name}.partial")
+    try:
+        yield partial
+        with partial.open("rb+") as written:
+            os.fsync(written.fileno())
+        partial.replace(path)
+    finally:
+        partial.unlink(missing_ok=True)
+
+
+def write_text(path: Path, text: str) -> None:
+    with atomic(path) as partial:
+        partial.write_text(text, encoding="utf-8", newline="")
+
+
+def write_json(path: Path, value: Any) -> None:
+    """Strict JSON with a line for each top-level key: small, and readable in a diff."""
+    lines = [f" {json.dumps(key)}: {json.dumps(item, allow_nan=False)}" for key, item in value.items()]
+    write_text(path, "{\n" + ",\n".join(lines) + "\n}\n")
+
+
+def read_text(path: Path) -> str:
+    """UTF-8, or UTF-16 with its byte order mark, with every line end as a newline."""
+    try:
+        if path.stat().st_size > MAX_TEXT_BYTES:
+            raise InputError(f"{path}: larger than the limit of {MAX_TEXT_BYTES >> 20} MB for a text file.")
+        data = path.read_bytes()
+    except OSError as error:
+        raise InputError(f"{path}: cannot be read ({error.strerror}).") from None
+    is_utf16 = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
+    try:
+        text = data.decode("utf-16" if is_utf16 else "utf-8")
+    except UnicodeDecodeError as error:
+        line = data.count(b"\n", 0, error.start) + 1
+        raise InputError(f"{path}, line {line}: not UTF-8 text. Save the file as UTF-8.") from None
+    if "\0" in text:
+        raise InputError(f"{path}: not UTF-8 text (it holds zero bytes). Save the file as UTF-8.")
+    # Files joined with `cat` carry byte order marks in the middle, and old DOS tools end with Ctrl-Z.
+    return re.sub(r"\r+\n|\r", "\n", text.replace("\ufeff", "").rstrip("\x1a"))
+
+
+def read_lines(path: Path) -> Iterator[tuple[int, str]]:
+    """The lines that are not blank, stripped, each with its number."""
+    for number, line in enumerate(read_text(path).split("\n"), 1):
+        if stripped := line.strip():
+            yield number, stripped
+
+
+def read_keyed(path: Path) -> dict[str, str]:
+    """A Kaldi-style table: a key, white space, and the rest of the line, which may be empty."""
+    table: dict[str, str] = {}
+    for number, line in read_lines(path):
+        key, value = [*line.split(None, 1), ""][:2]
+        if table.setdefault(key, value).split() != value.split():
+            raise InputError(f'{path}, line {number}: "{key}" appears twice, with different values.')
+    return table
+
+
+def read_json(path: Path) -> dict[str, Any]:
+    try:
+        value = json.loads(read_text(path))
+    except json.JSONDecodeError as error:
+        raise InputError(f"{path}, line {error.lineno}: damaged JSON ({error.msg}).") from None
+    if not isinstance(value, dict):
+        raise InputError(f"{path}: expected a JSON object.")
+    return value
+
+
+def require_format(path: Path, stored: dict[str, Any], newest: int) -> None:
+    version = stored.get("format")
+    if not isinstance(version, int):
+        raise InputError(f'{path}: not written by nanbench (it has no "format" number).')
+    if version > newest:
+        raise InputError(f"{path}: format {version} is newer than this nanbench reads ({newest}). Upgrade nanbench.")

@@ -1,0 +1,1 @@
+"""Half precision: the policies, loss scaling, and CUDA's behaviour on a CPU. Imports only torch."""

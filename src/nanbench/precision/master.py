@@ -1,0 +1,42 @@
+"""The fp32 weights that the optimiser steps."""
+
+import torch
+from torch import Tensor, nn
+
+
+class MasterWeights:
+    """Under autocast, the model's own weights. For a whole-model half run, fp32 copies, as fairseq keeps them."""
+
+    def __init__(self, model: nn.Module) -> None:
+        self._working = list(model.parameters())
+        self.weights: list[Tensor] = [
+            weight if weight.dtype == torch.float32 else weight.detach().float() for weight in self._working
+        ]
+        self._copies = [(own, master) for own, master in zip(self._working, self.weights, strict=True) if own is not master]
+
+    def take_gradients(self, divisor: float) -> list[Tensor]:
+        """Moves the gradients to fp32 first and divides them there, where small ones survive."""
+        for own, master in self._copies:
+            master.grad = None if own.grad is None else own.grad.float()
+        gradients = [weight.grad for weight in self.weights if weight.grad is not None]
+        if gradients and divisor != 1:
+            torch._foreach_div_(gradients, divisor)
+        return gradients
+
+    @torch.no_grad()
+    def round_into_model(self) -> None:
+        for own, master in self._copies:
+            own.copy_(master)
+
+    def clear_gradients(self) -> None:
+        for weight in self._working:
+            weight.grad = None
+        for _, master in self._copies:
+            master.grad = None
+
+    def state_dict(self) -> list[Tensor]:
+        return [master for _, master in self._copies]
+
+    def load_state_dict(self, saved: list[Tensor]) -> None:
+        for (_, master), value in zip(self._copies, saved, strict=True):
+            master.copy_(value)

@@ -1,0 +1,59 @@
+"""The three precisions, and the two ways to apply a half one."""
+
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+
+import torch
+from torch import Tensor
+
+from nanbench.errors import InputError, require_known
+from nanbench.precision.emulation import emulate
+
+DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
+
+
+def dtype_of(precision: str) -> torch.dtype:
+    require_known("precision", precision, DTYPES)
+    return DTYPES[precision]
+
+
+@contextmanager
+def autocast(precision: str) -> Iterator[None]:
+    """Runs the block in `"fp16"`, `"bf16"` or `"fp32"`, with CUDA autocast's arithmetic on a GPU or a CPU."""
+    dtype = dtype_of(precision)
+    with ExitStack() as stack:
+        if dtype == torch.float32:
+            stack.enter_context(no_autocast())
+        else:
+            stack.enter_context(emulate(dtype, cast=True))
+            if torch.cuda.is_available():
+                stack.enter_context(torch.autocast("cuda", dtype=dtype))
+        yield
+
+
+@contextmanager
+def no_autocast() -> Iterator[None]:
+    """Every operation in the block keeps its operands' dtype."""
+    with torch.autocast("cpu", enabled=False), torch.autocast("cuda", enabled=False):
+        yield
+
+
+@contextmanager
+def arithmetic(precision: str, *, whole_model: bool, device: torch.device) -> Iterator[None]:
+    """The context of a forward pass. A GPU gets plain torch."""
+    dtype = dtype_of(precision)
+    if device.type == "cuda" and dtype == torch.bfloat16 and not torch.cuda.is_bf16_supported(False):
+        raise InputError(f"{torch.cuda.get_device_name(device)} has no bf16 arithmetic. Use fp16 or fp32.")
+    with ExitStack() as stack:
+        if dtype == torch.float32:
+            stack.enter_context(no_autocast())
+        elif device.type == "cpu":
+            stack.enter_context(emulate(dtype, cast=not whole_model))
+        else:
+            stack.enter_context(torch.autocast(device.type, dtype=dtype, enabled=not whole_model))
+        yield
+
+
+def at_least_fp32(tensor: Tensor) -> Tensor:
+    """Unlike `.float()`, this keeps fp64, in which the tests compare each fix with the original."""
+    return tensor.to(torch.promote_types(tensor.dtype, torch.float32))
