@@ -1,0 +1,58 @@
+about: Efficient Conformer on sound, with patch attention and CTC
+
+settings:
+  system: avec
+  half: autocast
+  scaler: {initial: 65536, window: 2000}
+  model:
+    attention: {mask: add_in_place}
+  optimiser: {kind: adam, betas: [0.9, 0.98], epsilon: 1.0e-9, weight_decay: 1.0e-6}
+  decoding: {babble_db: [5, 0, -5]}
+
+sizes:
+  tiny:
+    model:
+      sound_channels: 16
+      spec_augment: {band_width: 15, time_masks: 2}
+      sound: {widths: [64, 80, 96], blocks: [2, 2, 1], strides: [2, 1]}
+    updates: 2000
+    optimiser.learning_rate: 2.0e-3
+    schedule: {warmup: 0.1, decay: linear}
+    batches: {seconds: 24, babble: 0.25}
+  paper:
+    model:
+      sound: {widths: [180, 256, 360], blocks: [5, 6, 5], strides: [2, 2]}
+    units: {kind: bpe, size: 256}
+    updates: 210000  # 210 epochs of LRS2 and LRS3, at about 1,000 updates each
+    optimiser.learning_rate: 1.05e-3
+    schedule: {warmup: 0.04762, decay: inverse_sqrt}  # 10,000 updates
+    batches: {seconds: 128, accumulate: 16, longest_clip: 16}
+    decoding.beam: 16
+
+variants:
+  reported:
+    about: As published. An fp32 mask of -1e9 is added in place to the half scores.
+  fixed:
+    about: Add the mask out of place (`+` for `+=`), which promotes the scores to fp32.
+    changes: nothing
+    set: {model.attention.mask: add}
+  fp32_scores:
+    about: Cast the scores to fp32 before masking, as the maintainer advised.
+    changes: nothing
+    set: {model.attention.fp32_from: mask}
+  finite_fill:
+    about: Overwrite hidden scores with the dtype's lowest value. A wholly hidden row loses its gradient.
+    changes: training
+    set: {model.attention.mask: lowest}
+  keys_only:
+    about: Hide only keys in patch attention, never a query's whole row.
+    changes: model
+    set: {model.hide_padded_queries: false}
+  no_patches:
+    about: Use ordinary attention in the first stage.
+    changes: model
+    set: {model.patch: 1}
+  adamw:
+    about: Use AdamW, as was advised in the report.
+    changes: training
+    set: {optimiser.kind: adamw, optimiser.weight_decay: 0.01}

@@ -1,0 +1,77 @@
+"""A cell: one training run, and the key that says when two are the same."""
+
+import hashlib
+import json
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from nanbench.configuration.recipes import resolve
+from nanbench.configuration.schema import Config
+from nanbench.errors import InputError, require_known
+from nanbench.records import PRECISIONS, PROTOCOL
+
+
+def digest(value: Any) -> str:
+    return hashlib.sha256(json.dumps([PROTOCOL, value], sort_keys=True).encode()).hexdigest()[:10]
+
+
+@dataclass(frozen=True)
+class Cell:
+    recipe: str
+    variant: str
+    precision: str
+    size: str
+    stress: float
+    seed: int
+    overrides: Mapping[str, Any]
+    config: Config
+
+    @classmethod
+    def of(
+        cls,
+        recipe: str,
+        variant: str = "reported",
+        precision: str = "fp32",
+        size: str = "tiny",
+        stress: float = 1,
+        seed: int = 0,
+        overrides: Mapping[str, Any] | None = None,
+        source: object = "--set",
+    ) -> "Cell":
+        require_known("precision", precision, PRECISIONS)
+        if not 0 < stress <= 1e9:
+            raise InputError(f"The stress cannot be {stress}: it multiplies the learning rate, from above 0 to 1e9.")
+        if not 0 <= seed < 2**32:
+            raise InputError(f"The seed cannot be {seed}: it runs from 0 to {2**32 - 1}.")
+        config = resolve(recipe, variant, size, overrides or {}, source)
+        return cls(recipe, variant, precision, size, float(stress), seed, dict(overrides or {}), config)
+
+    @property
+    def key(self) -> str:
+        """Defaults are left out, so that a new setting with a default renames no finished cell."""
+        settings = self.config.model_dump(mode="json", exclude_defaults=True)
+        return digest([self.recipe, self.variant, self.precision, self.size, self.stress, self.seed, settings])
+
+    @property
+    def name(self) -> str:
+        return f"{self.recipe}/{self.variant}-{self.precision}-x{self.stress:g}-seed{self.seed}"
+
+    @property
+    def teacher(self) -> "Cell | None":
+        """The run whose model makes this cell's labels."""
+        labels = self.config.labels
+        if labels is None or labels.kind == "mfcc":
+            return None
+        if labels.teacher is None:
+            raise InputError(f'recipe {self.recipe}: labels of kind "{labels.kind}" need a "labels.teacher".')
+        budget = {"updates": labels.teacher.updates} if labels.teacher.updates else {}
+        return Cell.of(labels.teacher.recipe, labels.teacher.variant, size=self.size, overrides=budget)
+
+    @property
+    def targets_key(self) -> str | None:
+        """Names the subword units and frame labels that this cell needs, which other cells may share."""
+        labels, units, teacher = self.config.labels, self.config.units, self.teacher
+        if labels is None and units.kind == "characters":
+            return None
+        return digest([units.model_dump(), labels and labels.model_dump(exclude={"teacher"}), teacher and teacher.key])

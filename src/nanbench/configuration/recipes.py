@@ -1,0 +1,94 @@
+"""Finding recipes, and resolving one with a size, a variant and overrides."""
+
+import functools
+import importlib
+import importlib.util
+import sys
+from collections.abc import Mapping
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, Literal
+
+from pydantic import Field
+
+from nanbench.configuration.schema import Config
+from nanbench.configuration.settings import Settings, overridden, read_yaml, validated
+from nanbench.errors import InputError, require_known
+
+if TYPE_CHECKING:
+    from nanbench.models.system import System
+
+_PACKAGE = Path(__file__).resolve().parents[1]
+# Where the Snakefile and the recipes are: inside an installed wheel, or at the top of a checkout.
+HOME = _PACKAGE / "bundled" if (_PACKAGE / "bundled").is_dir() else _PACKAGE.parents[1]
+
+
+class Variant(Settings):
+    about: str
+    changes: Literal["nothing", "model", "training"] = "nothing"
+    set: dict[str, Any] = Field(default_factory=dict)
+
+
+class Recipe(Settings):
+    about: str
+    settings: dict[str, Any]
+    sizes: dict[str, dict[str, Any]]
+    variants: dict[str, Variant]
+
+
+def recipe_folders() -> list[Path]:
+    """The built-in folder, then the user's own, whose names win."""
+    return [HOME / "recipes", Path.cwd() / "recipes"]
+
+
+def recipe_files() -> dict[str, Path]:
+    return {path.parent.name: path for folder in recipe_folders() for path in sorted(folder.glob("*/recipe.yaml"))}
+
+
+def find_recipe(name: str, where: object = "") -> tuple[Path, Recipe]:
+    files = recipe_files()
+    require_known("recipe", name, files, where)
+    return files[name], _read_recipe(files[name], files[name].stat().st_mtime_ns)
+
+
+@functools.cache
+def _read_recipe(path: Path, _modified: int) -> Recipe:
+    return validated(Recipe, read_yaml(path), path)
+
+
+def system_class(recipe: str, system: str) -> "type[System]":
+    """The class `Model` of a built-in module, or of a Python file beside the recipe."""
+    if not system.endswith(".py"):
+        built_in = [path.stem for path in (_PACKAGE / "models" / "systems").glob("[!_]*.py")]
+        require_known("system", system, built_in, f"recipe {recipe}")
+        return importlib.import_module(f"nanbench.models.systems.{system}").Model
+    return _load_model(find_recipe(recipe)[0].parent / system)
+
+
+@functools.cache
+def _load_model(path: Path) -> "type[System]":
+    spec = importlib.util.spec_from_file_location(f"nanbench_recipe_{path.parent.name}", path)
+    if not (path.is_file() and spec and spec.loader):
+        raise InputError(f'{path}: not found, though its recipe names it as the "system".')
+    module = sys.modules[spec.name] = importlib.util.module_from_spec(spec)
+    spec.loader.exec_module(module)
+    if not hasattr(module, "Model"):
+        raise InputError(f"{path}: defines no class named Model.")
+    return module.Model
+
+
+def resolve(name: str, variant: str, size: str, overrides: Mapping[str, Any], source: object = "--set") -> Config:
+    """`source` says where the overrides come from, so that an error blames the right place."""
+    path, recipe = find_recipe(name)
+    require_known("variant", variant, recipe.variants, f"recipe {name}")
+    require_known("size", size, recipe.sizes, f"recipe {name}")
+    values = overridden(overridden(overridden({}, recipe.settings), recipe.sizes[size]), recipe.variants[variant].set)
+    config = _checked(name, values, path)
+    return _checked(name, overridden(values, overrides), source) if overrides else config
+
+
+def _checked(name: str, values: dict[str, Any], where: object) -> Config:
+    config = validated(Config, values, where)
+    model = validated(system_class(name, config.system).Config, config.model, where, ("model",))
+    if config.scaler.initial <= config.scaler.floor:
+        raise InputError(f'{where}: "scaler.initial" must be above "scaler.floor".')
+    return config.model_copy(update={"model": model.model_dump(mode="json")})

@@ -1,0 +1,105 @@
+"""Strict, typed settings from YAML, with errors that name the file and the key."""
+
+import copy
+import typing
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import yaml
+from pydantic import BaseModel, ConfigDict, ValidationError
+
+from nanbench.errors import InputError, suggestion
+from nanbench.files import read_text
+
+
+class Settings(BaseModel):
+    """A group of settings. An unknown key is an error."""
+
+    model_config = ConfigDict(extra="forbid", frozen=True, allow_inf_nan=False, defer_build=True)
+
+
+class _Loader(yaml.SafeLoader):
+    def compose_mapping_node(self, anchor: Any) -> yaml.MappingNode:
+        node = super().compose_mapping_node(anchor)
+        seen = set()
+        for key, _ in node.value:
+            if (name := str(key.value)) in seen:  # PyYAML would keep the last without a word
+                raise yaml.MarkedYAMLError(problem=f'the key "{name}" appears twice', problem_mark=key.start_mark)
+            seen.add(name)
+        return node
+
+
+def read_yaml(path: Path) -> dict[str, Any]:
+    try:
+        value = yaml.load(read_text(path).replace("\t", "  "), _Loader)
+    except yaml.YAMLError as error:
+        mark = getattr(error, "problem_mark", None)
+        line = f", line {mark.line + 1}" if mark else ""
+        raise InputError(f"{path}{line}: not valid YAML ({getattr(error, 'problem', error)}).") from None
+    if not isinstance(value, dict):
+        raise InputError(f"{path}: expected YAML keys and values.")
+    return value
+
+
+def parse_assignment(text: str) -> tuple[str, Any]:
+    key, equals, value = text.partition("=")
+    if not (equals and key.strip()):
+        raise InputError(f'--set {text}: expected KEY=VALUE, such as "optimiser.clip=5".')
+    try:
+        return key.strip(), yaml.safe_load(value)
+    except yaml.YAMLError:
+        raise InputError(f"--set {text}: the value is not valid YAML.") from None
+
+
+def overridden(settings: Mapping[str, Any], overrides: Mapping[str, Any]) -> dict[str, Any]:
+    """A copy with the overrides merged in. Their keys may be dotted, nested or both."""
+    merged = copy.deepcopy(dict(settings))
+    for dotted, value in overrides.items():
+        key, dot, rest = str(dotted).partition(".")
+        inner = {rest: value} if dot else value
+        if isinstance(inner, Mapping):
+            inner = overridden(merged[key] if isinstance(merged.get(key), dict) else {}, inner)
+        merged[key] = inner
+    return merged
+
+
+def validated[T: BaseModel](kind: type[T], values: Any, where: object, prefix: tuple[str, ...] = ()) -> T:
+    try:
+        return kind.model_validate(values)
+    except ValidationError as error:
+        # A misspelt key is also a missing one, and the misspelling is the more useful to hear.
+        problem = min(error.errors(), key=lambda found: found["type"] != "extra_forbidden")
+    path = [str(part) for part in problem["loc"]]
+    key = ".".join([*prefix, *path])
+    if problem["type"] == "extra_forbidden":
+        stem = key.removesuffix(path[-1])
+        value = problem["input"]
+        while isinstance(value, dict) and len(value) == 1:
+            ((inner, value),) = value.items()
+            key += f".{inner}"
+        valid = [stem + name for name in _keys_under(kind, path[:-1])]
+        raise InputError(f'{where}: unknown key "{key}". {suggestion(key, valid)}')
+    if problem["type"] == "missing":
+        raise InputError(f'{where}: the key "{key}" is missing.')
+    reason = problem["msg"].removeprefix("Value error, ").replace("Input should", "it should")
+    if isinstance(problem["input"], dict):
+        raise InputError(f"{where}: {key + ': ' if key else ''}{reason}.")
+    raise InputError(f'{where}: "{key}" cannot be {problem["input"]!r}: {reason}.')
+
+
+def _group_in(annotation: Any) -> type[BaseModel] | None:
+    if isinstance(annotation, type) and issubclass(annotation, BaseModel):
+        return annotation
+    return next(filter(None, map(_group_in, typing.get_args(annotation))), None)
+
+
+def _keys_under(kind: type[BaseModel], path: list[str]) -> list[str]:
+    for part in path:
+        if part in kind.model_fields:  # otherwise it is a position in a list, or a name in a mapping
+            kind = _group_in(kind.model_fields[part].annotation) or kind
+    keys = list(kind.model_fields)
+    for name, field in kind.model_fields.items():
+        if group := _group_in(field.annotation):
+            keys += [f"{name}.{inner}" for inner in _keys_under(group, [])]
+    return keys

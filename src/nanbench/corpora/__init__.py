@@ -1,0 +1,1 @@
+"""Reading, checking and preparing corpora, into one dataset format."""

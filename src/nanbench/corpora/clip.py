@@ -1,0 +1,77 @@
+"""What every source lists, and the constants of the prepared format."""
+
+import hashlib
+from dataclasses import dataclass, field
+from typing import Protocol
+
+import numpy as np
+
+SAMPLE_RATE = 16_000
+FRAME_RATE = 25
+SAMPLES_PER_FRAME = SAMPLE_RATE // FRAME_RATE
+MOUTH_SIZE = 96
+SPLITS = ("train", "validation", "test")
+MAX_CLIP_SECONDS = 120
+MAX_CLIPS = 2_000_000
+
+
+class UnusableError(Exception):
+    """One clip cannot be used. It is left out, and listed with this reason."""
+
+
+@dataclass
+class Signals:
+    """sound: float, mono, 16 kHz. mouths: (frames, 96, 96) grey bytes at 25 Hz."""
+
+    sound: np.ndarray
+    mouths: np.ndarray | None = None
+    fixed_box: bool = False
+
+
+class Media(Protocol):
+    """Where a clip's signals come from. It is sent to a worker process, so it holds addresses and no data."""
+
+    @property
+    def file(self) -> str: ...
+
+    def load(self) -> Signals: ...
+
+
+@dataclass(frozen=True, slots=True)
+class Clip:
+    id: str
+    text: str
+    split: str
+    media: Media
+    speaker: str = ""
+    subset: str = ""  # the corpus's own name for the part, such as test-other
+
+
+@dataclass
+class Listing:
+    clips: list[Clip] = field(default_factory=list)
+    skipped: list[dict[str, str]] = field(default_factory=list)
+
+    def skip(self, file: object, reason: str, split: str) -> None:
+        self.skipped.append({"file": str(file), "reason": reason, "split": split})
+
+
+def stable_hash(name: str) -> int:
+    return int.from_bytes(hashlib.sha256(name.encode()).digest()[:8])
+
+
+def split_by_hash(name: str) -> str:
+    """A tenth each for test and validation. It depends on the name alone, so adding clips moves none."""
+    return {0: "test", 1: "validation"}.get(stable_hash(name) % 10, "train")
+
+
+def split_named(name: str) -> str | None:
+    """The split that a name such as `dev-clean`, `train_960` or `Test` stands for."""
+    for word in "".join(letter if letter.isalpha() else " " for letter in name.lower()).split():
+        if word in ("train", "training", "trainval", "pretrain", "tr"):
+            return "train"
+        if word in ("dev", "val", "valid", "validation", "development"):
+            return "validation"
+        if word in ("test", "testing", "eval", "evaluation"):
+            return "test"
+    return None

@@ -1,0 +1,1 @@
+"""One module for each layout that corpora come in. Each has `list_clips(source) -> Listing`."""

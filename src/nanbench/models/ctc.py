@@ -1,0 +1,36 @@
+"""The CTC loss, and what every CTC recogniser does alike."""
+
+import torch.nn.functional as F
+from torch import Tensor
+
+from nanbench.configuration.schema import Decoding
+from nanbench.models.system import Batch, Loss, System, Transcripts
+from nanbench.precision.policy import at_least_fp32
+from nanbench.scoring.ctc_search import beam_search, greedy_search
+
+
+def log_probabilities(logits: Tensor) -> Tensor:
+    return at_least_fp32(logits).log_softmax(-1)
+
+
+def ctc_nats(log_probs: Tensor, lengths: Tensor, batch: Batch, *, zero_infinity: bool = True) -> Tensor:
+    """(batch,). An utterance with too few frames counts as zero; a NaN stays a NaN."""
+    by_time = log_probs.transpose(0, 1)
+    return F.ctc_loss(by_time, batch["tokens"], lengths, batch["token_counts"], 0, "none", zero_infinity)
+
+
+class CtcSystem(System):
+    """A recogniser that needs only `losses` and `ctc_log_probs` from its subclass."""
+
+    def held_out_loss(self, batch: Batch) -> Loss:
+        nats = ctc_nats(*self.ctc_log_probs(batch), batch, zero_infinity=False)
+        feasible = ~nats.isposinf()
+        return Loss(nats[feasible].sum(), int(batch["token_counts"][feasible].sum()))
+
+    def transcribe(self, batch: Batch, decoding: Decoding) -> dict[str, Transcripts]:
+        log_probs, lengths = self.ctc_log_probs(batch)
+        clips = [clip[:length].cpu().numpy() for clip, length in zip(log_probs, lengths, strict=True)]
+        greedy = {"greedy": Transcripts([greedy_search(clip) for clip in clips])}
+        if decoding.beam == 1:
+            return greedy
+        return {"beam": Transcripts([beam_search(clip, decoding.beam) for clip in clips])} | greedy

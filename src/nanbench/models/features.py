@@ -1,0 +1,53 @@
+"""Log-mel features and SpecAugment. They hold no buffers, so a whole-model half run leaves them in fp32."""
+
+import functools
+
+import torch
+import torchaudio
+from pydantic import NonNegativeInt
+from torch import Tensor
+
+from nanbench.configuration.schema import Share
+from nanbench.configuration.settings import Settings
+from nanbench.corpora.clip import SAMPLE_RATE
+from nanbench.precision.policy import no_autocast
+
+FFT, WINDOW, HOP = 512, 400, 160
+
+
+@functools.cache
+def mel_transform(bands: int, device: torch.device) -> torchaudio.transforms.MelSpectrogram:
+    return torchaudio.transforms.MelSpectrogram(SAMPLE_RATE, FFT, WINDOW, HOP, n_mels=bands).to(device)
+
+
+def log_mel(sound: Tensor, bands: int = 80, floor: float = 1e-9) -> Tensor:
+    """(batch, samples) to (batch, samples // 160 + 1, bands)."""
+    transform = mel_transform(bands, sound.device)
+    with no_autocast():
+        window = transform.spectrogram.window
+        spectrum = torch.stft(sound.float(), FFT, HOP, WINDOW, window, return_complex=True).mT
+        power = spectrum.real.square() + spectrum.imag.square()  # several times faster than abs()
+        return (power @ transform.mel_scale.fb + floor).log()
+
+
+def random_spans(lengths: Tensor, size: int, longest: Tensor, count: int) -> Tensor:
+    """(batch, size): true inside `count` spans for each row, each up to `longest` and within the row's length."""
+    widths = (torch.rand(len(lengths), count, device=lengths.device) * (longest[:, None] + 1)).floor()
+    starts = (torch.rand_like(widths) * (lengths[:, None] - widths + 1).clamp(min=0)).floor()
+    places = torch.arange(size, device=lengths.device)
+    return ((places >= starts[..., None]) & (places < (starts + widths)[..., None])).any(1)
+
+
+class SpecAugment(Settings):
+    band_masks: NonNegativeInt = 2
+    band_width: NonNegativeInt = 27
+    time_masks: NonNegativeInt = 5
+    time_share: Share = 0.05
+
+    def apply(self, features: Tensor, lengths: Tensor) -> Tensor:
+        """features: (batch, frames, bands). torchaudio's masks would be sized by the padding, not by each clip."""
+        _, frames, bands = features.shape
+        every = torch.ones_like(lengths)
+        in_time = random_spans(lengths, frames, lengths * self.time_share, self.time_masks)
+        in_bands = random_spans(every * bands, bands, every * self.band_width, self.band_masks)
+        return torch.where(in_time[:, :, None] | in_bands[:, None], features.mean((1, 2), keepdim=True), features)

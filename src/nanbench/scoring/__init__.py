@@ -1,0 +1,1 @@
+"""Decoding, text normalisation and word error rates."""

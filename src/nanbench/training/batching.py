@@ -1,0 +1,137 @@
+"""Which utterances go together, and their tensors. A batch is a pure function of the seed and its number."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+
+from nanbench.configuration.schema import Batches
+from nanbench.corpora.clip import SAMPLE_RATE, SAMPLES_PER_FRAME, stable_hash
+from nanbench.corpora.store import Split
+from nanbench.errors import InputError
+from nanbench.models.system import Batch
+from nanbench.training.babble import add_babble
+from nanbench.training.units import Tokeniser
+
+_LENGTH_JITTER = 0.05  # so that a clip meets other neighbours in each epoch
+
+
+def seed_of(*parts: object) -> int:
+    return stable_hash(repr(parts)) % 2**32
+
+
+def random_for(*parts: object) -> np.random.RandomState:
+    return np.random.RandomState(seed_of(*parts))
+
+
+def pack(order: Sequence[int], samples: np.ndarray, seconds: float) -> list[list[int]]:
+    """Cuts `order` into batches of at most `seconds`, padding included. A longer clip goes alone."""
+    batches: list[list[int]] = []
+    longest = 0
+    for index in order:
+        longest = max(longest, samples[index])
+        if not batches or longest * (len(batches[-1]) + 1) > seconds * SAMPLE_RATE:
+            batches.append([])
+            longest = samples[index]
+        batches[-1].append(index)
+    return batches
+
+
+def _padded(arrays: Sequence[np.ndarray], dtype: type) -> torch.Tensor:
+    padded: np.ndarray = np.zeros((len(arrays), max(1, *map(len, arrays)), *arrays[0].shape[1:]), dtype)
+    for row, array in zip(padded, arrays, strict=True):
+        row[: len(array)] = array
+    return torch.from_numpy(padded)
+
+
+@dataclass(frozen=True)
+class Examples:
+    """A split, with all that turns its utterances into a system's tensors."""
+
+    split: Split
+    tokeniser: Tokeniser
+    talkers: Split
+    video: bool = False
+    labels: Sequence[np.ndarray] | None = None  # empty for an utterance that could not be labelled
+    label_hop: int = 1  # in samples
+
+    def usable(self) -> list[int]:
+        return [index for index in range(len(self.split)) if self.labels is None or len(self.labels[index])]
+
+    def collate(
+        self, indices: Sequence[int], spans: Sequence[slice] = (), noises: Sequence[tuple[float, int] | None] = ()
+    ) -> Batch:
+        """`spans` are in samples. A noise is its level in decibels and its seed."""
+        cuts = list(zip(indices, spans or [slice(0, self.split.samples[index]) for index in indices], strict=True))
+        sounds = [self.split.sound(index)[span].astype(np.float32) / 32768 for index, span in cuts]
+        for row, noise in enumerate(noises):
+            if noise:
+                sounds[row] = add_babble(sounds[row], self.talkers, noise[0], np.random.RandomState(noise[1]))
+        tokens = [np.array(self.tokeniser.encode(self.split.texts[index])) for index in indices]
+        batch = {
+            "sound": _padded(sounds, np.float32),
+            "samples": torch.tensor([len(sound) for sound in sounds]),
+            "tokens": _padded(tokens, np.int64),
+            "token_counts": torch.tensor([len(row) for row in tokens]),
+        }
+        if self.video:
+            mouths = [self.split.mouths(index)[_frames(span, SAMPLES_PER_FRAME)] for index, span in cuts]
+            batch["mouths"] = _padded(mouths, np.uint8)
+        if self.labels is not None:
+            batch["labels"] = _padded([self.labels[index][_frames(span, self.label_hop)] for index, span in cuts], np.int64)
+        return batch
+
+    def in_order(self, indices: Sequence[int], seconds: float, babble: float | None = None) -> Iterator[tuple[list[int], Batch]]:
+        """For evaluation. The noise depends on the utterance alone, so every cell hears the same."""
+        for some in pack(sorted(indices, key=self.split.samples.__getitem__), self.split.samples, seconds):
+            noises = [] if babble is None else [(babble, seed_of(self.split.ids[index])) for index in some]
+            yield some, self.collate(some, noises=noises)
+
+
+def _frames(span: slice, hop: int) -> slice:
+    return slice(span.start // hop, span.stop // hop + 1)
+
+
+class TrainingBatches:
+    def __init__(self, examples: Examples, settings: Batches, seed: int) -> None:
+        self._examples, self._settings, self._seed = examples, settings, seed
+        samples = examples.split.samples
+        longest = (settings.longest_clip or np.inf) * SAMPLE_RATE
+        self._indices = np.array([index for index in examples.usable() if samples[index] <= longest])
+        if not len(self._indices):
+            raise InputError('No training clip is left: none could be labelled, or all pass "batches.longest_clip".')
+        self._samples = np.minimum(samples, int(settings.crop * SAMPLE_RATE)) if settings.crop else samples
+        self._epoch, self._first = -1, 0
+        self._plan: list[list[int]] = []
+
+    def indices(self, number: int) -> list[int]:
+        if number < self._first:
+            self._epoch, self._first, self._plan = -1, 0, []
+        while number >= self._first + len(self._plan):
+            self._epoch, self._first = self._epoch + 1, self._first + len(self._plan)
+            self._plan = self._plan_epoch(random_for(self._seed, "epoch", self._epoch))
+        return self._plan[number - self._first]
+
+    def _plan_epoch(self, random: np.random.RandomState) -> list[list[int]]:
+        order = random.permutation(self._indices)
+        if self._settings.order != "shuffled":
+            lengths = self._examples.split.samples[order] * random.uniform(1, 1 + _LENGTH_JITTER, len(order))
+            order = order[np.argsort(-lengths, kind="stable")]
+        plan = pack(order.tolist(), self._samples, self._settings.seconds)
+        return plan if self._settings.order == "longest_first" else [plan[at] for at in random.permutation(len(plan))]
+
+    def __getitem__(self, number: int) -> Batch:
+        indices, settings = self.indices(number), self._settings
+        random = random_for(self._seed, "batch", number)
+        spans = []
+        if settings.crop:
+            length = self._samples[indices].min()
+            # Whole video frames, so that labels and lips stay in step with the sound.
+            slack = (self._examples.split.samples[indices] - length) // SAMPLES_PER_FRAME
+            spans = [slice(start, start + length) for start in random.randint(slack + 1) * SAMPLES_PER_FRAME]
+        noises = [
+            (random.uniform(*settings.babble_db), random.randint(2**31)) if random.rand() < settings.babble else None
+            for _ in indices
+        ]
+        return self._examples.collate(indices, spans, noises)

@@ -1,0 +1,44 @@
+"""What a run has done so far: the counts and curves that its record will hold."""
+
+import math
+from dataclasses import dataclass, field
+
+_RECENT_LOSSES = 20
+
+
+@dataclass
+class History:
+    updates: int = 0  # applied
+    attempts: int = 0  # applied or skipped
+    skipped_updates: int = 0
+    nonfinite_losses: int = 0
+    nonfinite_streak: int = 0
+    first_nonfinite_update: int | None = None
+    rollbacks: int = 0
+    timed_seconds: float = 0
+    timed_audio_seconds: float = 0
+    training_seconds: float = 0
+    recent_losses: list[float] = field(default_factory=list)
+    peaks: dict[str, float] = field(default_factory=dict)
+    points: list[dict[str, float]] = field(default_factory=list)
+
+    def count(self, loss: float, *, applied: bool, fault: bool) -> None:
+        """`fault` is a non-finite value that the loss scaler is not there to absorb."""
+        self.attempts += 1
+        if fault and self.first_nonfinite_update is None:
+            self.first_nonfinite_update = self.updates + 1
+        self.updates += applied
+        self.skipped_updates += not applied
+        if math.isfinite(loss):
+            self.nonfinite_streak = 0
+            self.recent_losses = [*self.recent_losses[1 - _RECENT_LOSSES :], loss]
+        else:
+            self.nonfinite_losses += 1
+            self.nonfinite_streak += 1
+
+    def note_peaks(self, peaks: dict[str, float]) -> None:
+        self.peaks |= {name: max(peak, self.peaks.get(name, 0.0)) for name, peak in peaks.items()}
+
+    @property
+    def final_loss(self) -> float | None:
+        return sum(self.recent_losses) / len(self.recent_losses) if self.recent_losses else None

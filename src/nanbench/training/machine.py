@@ -1,0 +1,72 @@
+"""What a record says of the machine and the software."""
+
+import os
+import platform
+import resource
+import subprocess
+import sys
+import time
+from importlib import metadata
+from pathlib import Path
+
+import torch
+
+from nanbench import __version__
+from nanbench.configuration.recipes import HOME
+
+
+def find_device() -> torch.device:
+    return torch.device("cuda" if torch.cuda.is_available() else "cpu")
+
+
+def hardware(device: torch.device) -> str:
+    """Results are pooled only where this is the same."""
+    if device.type == "cuda":
+        return torch.cuda.get_device_name(device)
+    name = platform.processor() or platform.machine()
+    if (info := Path("/proc/cpuinfo")).exists():
+        names = (line.partition(":")[2] for line in info.read_text().splitlines() if line.startswith("model name"))
+        name = " ".join(next(names, name).split())
+    threads = torch.get_num_threads()
+    return f"{name}, {torch.backends.cpu.get_cpu_capability()}, {threads} thread{'s' * (threads > 1)}"
+
+
+def peak_memory_mb(device: torch.device) -> float:
+    if device.type == "cuda":
+        return torch.cuda.max_memory_allocated(device) / 2**20
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / (2**20 if sys.platform == "darwin" else 2**10)
+
+
+def versions() -> dict[str, str]:
+    libraries = ["torch", "torchaudio", "numpy", *(["espnet"] if "espnet2" in sys.modules else [])]
+    found = {name: metadata.version(name) for name in libraries}
+    return {"nanbench": __version__, "python": platform.python_version()} | found
+
+
+def commit() -> str | None:
+    if not (HOME / ".git").exists():
+        return None
+    command = ["git", "--no-optional-locks", "describe", "--always", "--dirty", "--abbrev=12", "--exclude=*"]
+    try:
+        return subprocess.run(command, cwd=HOME, capture_output=True, text=True).stdout.strip() or None
+    except OSError:
+        return None
+
+
+class OtherWork:
+    """How many cores other processes keep busy from now on. A speed means little unless this is near zero."""
+
+    def __init__(self) -> None:
+        self._started, self._busy = time.monotonic(), self._others_seconds()
+
+    def cores(self) -> float | None:
+        busy = self._others_seconds()
+        if busy is None or self._busy is None:
+            return None
+        return max(0.0, round((busy - self._busy) / (time.monotonic() - self._started), 2))
+
+    @staticmethod
+    def _others_seconds() -> float | None:
+        if not (stat := Path("/proc/stat")).exists():
+            return None
+        return sum(map(int, stat.read_text().split()[1:4])) / os.sysconf("SC_CLK_TCK") - time.process_time()

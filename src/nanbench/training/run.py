@@ -1,0 +1,119 @@
+"""One cell from start to record."""
+
+import math
+import os
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from nanbench import records
+from nanbench.configuration.cell import Cell, digest
+from nanbench.corpora.clip import SPLITS
+from nanbench.corpora.store import Corpus
+from nanbench.errors import InputError
+from nanbench.models.system import System
+from nanbench.precision.policy import dtype_of
+from nanbench.training import machine
+from nanbench.training.batching import Examples
+from nanbench.training.evaluation import Evaluator
+from nanbench.training.history import History
+from nanbench.training.loop import Trainer
+from nanbench.training.models import build_model, save_model
+from nanbench.training.targets import Targets
+
+MODEL_FILE = "model.pt"
+_STATISTICS_CLIPS = 500
+
+
+def require_runnable(cell: Cell, corpus: Corpus) -> None:
+    for split in SPLITS[:2]:
+        if not len(getattr(corpus, split)):
+            raise InputError(f"{corpus.folder}: has no {split} utterances, so nothing can be trained on it.")
+    processes = int(os.environ.get("WORLD_SIZE", "1"))
+    if cell.config.world_size != processes:
+        raise InputError(
+            f'"world_size" is {cell.config.world_size}, but this run has {processes} process(es), which would '
+            'silently change the batch size. Run one process, and keep the batch by "batches.accumulate".'
+        )
+    if processes > 1:
+        raise InputError("A cell runs in one process: training across several is not supported yet.")
+
+
+def run_cell(cell: Cell, targets: Targets, out: Path, checkpoint_seconds: float = 30) -> dict[str, Any]:
+    """Trains, scores and writes out/record.json, last of all."""
+    corpus, device, commit = targets.corpus, machine.find_device(), machine.commit()
+    model = build_model(cell, targets.task)
+    if model.needs_video and not corpus.summary["video"]:
+        raise InputError(f"{corpus.folder}: has no video, which {cell.recipe} needs. Use grid, lrs or synthetic.")
+    examples = {split: targets.examples(split, video=model.needs_video) for split in SPLITS}
+    usable = examples["train"].usable()
+    model.measure_data(batch for _, batch in examples["train"].in_order(usable[:: len(usable) // _STATISTICS_CLIPS + 1], 60))
+    model.to(device, dtype_of(cell.precision) if cell.config.half == "whole-model" else torch.float32)
+
+    checkpoint = out / f"checkpoint-{digest([cell.key, corpus.summary['fingerprint']])}.pt"
+    trainer, other_work = Trainer(cell, model, examples["train"], device), machine.OtherWork()
+    divergence = trainer.train(checkpoint, checkpoint_seconds)
+    other_cores = other_work.cores()
+    if divergence:
+        ending = {"outcome": "diverged", "reason": divergence}
+    else:
+        ending = _evaluate(cell, model, examples, device, out)
+        save_model(cell, targets.task, model, out / MODEL_FILE)
+
+    record = {
+        "format": records.FORMAT,
+        "protocol": records.PROTOCOL,
+        **{name: getattr(cell, name) for name in ("recipe", "variant", "precision", "size", "stress", "seed", "key")},
+        "corpus": corpus.summary["corpus"],
+        "parameters": sum(weight.numel() for weight in model.parameters()),
+        **({"outcome": None, "reason": None, "wer": None, "held_out": None, "scores": []} | ending),
+        **_progress(trainer.history),
+        "other_busy_cores": other_cores,
+        "peak_memory_mb": machine.peak_memory_mb(device),
+        "emulated": device.type == "cpu" and cell.precision != "fp32",
+        "hardware": machine.hardware(device),
+        "teacher": targets.teacher,
+    }
+    exact = {
+        "stress": cell.stress,
+        "data": {name: corpus.summary[name] for name in ("fingerprint", "synthetic", "splits")},
+        "overrides": cell.overrides,
+        "config": cell.config.model_dump(mode="json"),
+        "versions": machine.versions(),
+        "commit": commit,
+    }
+    record = records.write_record(out / "record.json", record, exact)
+    checkpoint.unlink(missing_ok=True)
+    return record
+
+
+def _evaluate(cell: Cell, model: System, examples: dict[str, Examples], device: torch.device, out: Path) -> dict[str, Any]:
+    evaluator = Evaluator(cell, model, device)
+    held_out = evaluator.held_out(examples["train"], examples["validation"])
+    loss = held_out["loss"]
+    if loss is not None and not math.isfinite(loss):
+        return {"outcome": "diverged", "reason": "the held-out loss is not finite", "held_out": held_out}
+    scores = [
+        score
+        for babble in (None, *cell.config.decoding.babble_db)
+        for score in evaluator.scores("test", examples["test"], babble, out)
+    ]
+    learned = loss is not None and loss < held_out["baseline_loss"]
+    return {
+        "outcome": "finished" if learned else "stalled",
+        "reason": None if learned else f"no better on held-out data than {held_out['baseline']}",
+        "wer": scores[0]["wer"] if scores else None,
+        "held_out": held_out,
+        "scores": scores + evaluator.scores("validation", examples["validation"], None, out),
+    }
+
+
+def _progress(history: History) -> dict[str, Any]:
+    counts = ("updates", "nonfinite_losses", "skipped_updates", "first_nonfinite_update", "rollbacks")
+    series = dict.fromkeys(name for point in history.points for name in point)
+    return {
+        **{name: getattr(history, name) for name in (*counts, "final_loss", "peaks", "training_seconds")},
+        "audio_seconds_per_second": history.timed_audio_seconds / history.timed_seconds if history.timed_seconds else None,
+        "curves": {name: [point.get(name) for point in history.points] for name in series},
+    }

@@ -1,0 +1,103 @@
+"""One update: the forward and backward passes over its batches, and the optimiser's steps."""
+
+import math
+from contextlib import AbstractContextManager
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from nanbench.configuration.cell import Cell
+from nanbench.configuration.schema import Optimiser
+from nanbench.models.system import Batch, Step, System
+from nanbench.precision.master import MasterWeights
+from nanbench.precision.policy import arithmetic
+from nanbench.precision.scaling import LossScaler
+from nanbench.training.batching import seed_of
+from nanbench.training.optimisation import make_optimiser
+
+
+@dataclass(frozen=True)
+class Failure:
+    """A phase of an update whose gradients were not finite, with what it takes to run it again."""
+
+    batches: list[Batch]
+    step: Step
+    seed: int
+    phase: int
+    scale: float
+    buffers: list[Tensor]
+
+
+@dataclass
+class Result:
+    loss: float = math.nan  # of the last phase, or NaN if any phase's was not finite
+    gradient_norm: float = math.nan
+    applied: bool = True
+    failure: Failure | None = None
+
+
+def forward_context(cell: Cell, device: torch.device) -> AbstractContextManager[None]:
+    return arithmetic(cell.precision, whole_model=cell.config.half == "whole-model", device=device)
+
+
+def seed_torch(device: torch.device, *parts: object) -> None:
+    """Dropout and masks depend on where a run is, not on how it got there. So a resumed run is the same run."""
+    torch.default_generator.manual_seed(seed_of(*parts))
+    if device.type == "cuda":
+        torch.cuda.manual_seed(seed_of(*parts))
+
+
+class Updater:
+    def __init__(self, cell: Cell, model: System, device: torch.device) -> None:
+        self.cell, self.model, self.device = cell, model, device
+        self.master = MasterWeights(model)
+        self.scaler = LossScaler(**cell.config.scaler.model_dump(), applied=cell.precision == "fp16")
+        self._buffers = list(model.buffers())
+        self.start_stage(cell.config.optimiser)
+
+    def start_stage(self, settings: Optimiser) -> None:
+        self.settings = settings
+        self.optimiser = make_optimiser(self.master.weights, settings)
+
+    def update(self, batches: list[Batch], step: Step, rate: float, seed: int) -> Result:
+        for group in self.optimiser.param_groups:
+            group["lr"] = rate
+        buffers = [buffer.clone() for buffer in self._buffers]
+        objectives = [self.model.losses(batch, step) for batch in batches]
+        result, losses = Result(), []
+        while not self.scaler.at_floor:
+            phase, scale = len(losses), self.scaler.scale
+            totals, count = [], 0.0
+            for number, objective in enumerate(objectives):
+                seed_torch(self.device, seed, number, phase)
+                with forward_context(self.cell, self.device):
+                    loss = next(objective, None)
+                if loss is not None:
+                    (loss.total * scale).backward()
+                    totals.append(loss.total.detach().float())
+                    count += loss.count
+            if not totals:
+                break
+            losses.append(float(torch.stack(totals).sum()) / max(count, 1))
+            result.gradient_norm, applied = self._step(scale * max(count, 1))
+            result.applied &= applied
+            if not (result.failure or (applied and math.isfinite(losses[-1]))):
+                result.failure = Failure(batches, step, seed, phase, scale, buffers)
+        result.loss = losses[-1] if all(map(math.isfinite, losses)) else math.nan
+        return result
+
+    def _step(self, divisor: float) -> tuple[float, bool]:
+        gradients = self.master.take_gradients(divisor)
+        if self.settings.nonfinite_gradients == "zero":
+            for gradient in gradients:
+                gradient.nan_to_num_(0, 0, 0)
+        norm = float(torch.nn.utils.get_total_norm(gradients, foreach=True))
+        if finite := math.isfinite(norm):
+            if self.settings.clip and norm > self.settings.clip:
+                torch._foreach_mul_(gradients, self.settings.clip / norm)
+            self.optimiser.step()
+            self.master.round_into_model()
+        self.master.clear_gradients()
+        self.scaler.update(finite)
+        return norm, finite
