@@ -1,1 +1,49 @@
-def main() -> None: ...
+"""The `nanbench` command. Each subcommand imports its heavy libraries only when it runs."""
+
+import argparse
+import sys
+from collections.abc import Sequence
+
+from nanbench import __version__
+from nanbench.commands import listing, prepare, report, run, score, targets, train
+from nanbench.errors import InputError, require_known
+
+_COMMANDS = {
+    "run": run,
+    "list": listing,
+    "prepare": prepare,
+    "targets": targets,
+    "train": train,
+    "score": score,
+    "report": report,
+}
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser("nanbench", description="Why speech models turn NaN, and what cures it.")
+    parser.add_argument("--version", action="version", version=f"nanbench {__version__}")
+    subparsers = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
+    for name, command in _COMMANDS.items():
+        command.add_arguments(subparsers.add_parser(name, help=command.__doc__, description=command.__doc__, allow_abbrev=False))
+    return parser
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    arguments = list(sys.argv[1:] if argv is None else argv)
+    try:
+        if arguments and not arguments[0].startswith("-"):
+            require_known("command", arguments[0], _COMMANDS)
+        if arguments[:1] == ["run"]:  # all the rest is Snakemake's to parse
+            return run.run(argparse.Namespace(arguments=arguments[1:]))
+        options = _parser().parse_args(arguments)
+        _COMMANDS[options.command].run(options)
+    except InputError as error:
+        print(f"nanbench: {error}", file=sys.stderr)
+        return 2
+    except OSError as error:
+        print(f"nanbench: {f'{error.filename}: ' if error.filename else ''}{error.strerror or error}", file=sys.stderr)
+        return 1
+    except KeyboardInterrupt:
+        print("nanbench: stopped. The same command goes on from here.", file=sys.stderr)
+        return 130
+    return 0

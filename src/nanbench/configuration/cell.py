@@ -48,10 +48,18 @@ class Cell:
         return cls(recipe, variant, precision, size, float(stress), seed, dict(overrides or {}), config)
 
     @property
+    def settings_key(self) -> str:
+        teacher = self.teacher
+        return digest([self.config.model_dump(mode="json"), teacher and teacher.key])
+
+    @property
     def key(self) -> str:
-        """Defaults are left out, so that a new setting with a default renames no finished cell."""
-        settings = self.config.model_dump(mode="json", exclude_defaults=True)
-        return digest([self.recipe, self.variant, self.precision, self.size, self.stress, self.seed, settings])
+        return digest([self.recipe, self.variant, self.precision, self.size, self.stress, self.seed, self.settings_key])
+
+    @property
+    def full_budget(self) -> int:
+        """The recipe's own count of updates. A run with fewer is marked as short."""
+        return resolve(self.recipe, self.variant, self.size, {}).updates
 
     @property
     def name(self) -> str:

@@ -36,6 +36,8 @@ class Batches(Settings):
     order: Literal["bucketed", "shuffled", "longest_first"] = "bucketed"
     longest_clip: PositiveFloat | None = None  # in seconds; longer training clips are left out
     crop: PositiveFloat | None = None  # to at most these seconds and to the batch's shortest clip; drops the text
+    joined: Share = 0  # of the updates, from the start, see runs of clips joined without their silences
+    joined_clips: PositiveInt = 4
     babble: Share = 0  # of the training clips get noise
     babble_db: tuple[float, float] = (-5, 20)
 

@@ -51,6 +51,7 @@ class Clip:
 class Listing:
     clips: list[Clip] = field(default_factory=list)
     skipped: list[dict[str, str]] = field(default_factory=list)
+    synthetic: bool = False
 
     def skip(self, file: object, reason: str, split: str) -> None:
         self.skipped.append({"file": str(file), "reason": reason, "split": split})

@@ -109,7 +109,7 @@ def _summarise(name: str, listing: Listing, receipts: dict[Path, dict[str, Any]]
     return {
         "format": store.FORMAT,
         "corpus": name,
-        "synthetic": name == "synthetic",
+        "synthetic": listing.synthetic,
         "fingerprint": f"{total('digest') % 2**64:016x}",
         "utterances": total("utterances"),
         "seconds": total("samples") / SAMPLE_RATE,

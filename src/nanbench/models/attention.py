@@ -8,6 +8,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from nanbench.configuration.settings import Settings
+from nanbench.models.dropout import Dropout
 from nanbench.models.gauge import Gauge
 from nanbench.models.positions import Operands, Positions, by_key
 from nanbench.precision.policy import at_least_fp32, no_autocast
@@ -70,7 +71,7 @@ class Attention(nn.Module):
         scale: float | None = None,
     ) -> None:
         super().__init__()
-        self.heads, self.arithmetic, self.dropout = heads, arithmetic, dropout
+        self.heads, self.arithmetic, self.dropout = heads, arithmetic, Dropout(dropout)
         self.scale = scale or (width // heads) ** -0.5
         self.query, self.key, self.value, self.output = (nn.Linear(width, width, bias=bias) for _ in range(4))
         self.positions = positions or Positions()
@@ -84,7 +85,7 @@ class Attention(nn.Module):
         if self.arithmetic.fused:
             mixed = self._fused(operands, value, hidden)
         else:
-            mixed = F.dropout(self._weights(operands, hidden).to(value.dtype), self.dropout, self.training) @ value
+            mixed = self.dropout(self._weights(operands, hidden).to(value.dtype)) @ value
         return self.output(mixed.transpose(1, 2).flatten(2))
 
     def _split(self, x: Tensor) -> Tensor:
@@ -114,7 +115,7 @@ class Attention(nn.Module):
             mask = by_key(operands.offset_query * self.scale @ operands.offsets.mT)
             mask = mask if hidden is None else mask.masked_fill(hidden, -torch.inf)
         query, key = operands.query.to(value.dtype), operands.key.to(value.dtype)
-        dropout = self.dropout if self.training else 0
+        dropout = self.dropout.p if self.training else 0
         return F.scaled_dot_product_attention(query, key, value, mask, dropout, scale=self.scale)
 
 

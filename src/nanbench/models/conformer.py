@@ -3,9 +3,11 @@
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from nanbench.models.dropout import Dropout
+
 
 def feed_forward(width: int, inner: int, activation: nn.Module, dropout: float) -> nn.Sequential:
-    return nn.Sequential(nn.Linear(width, inner), activation, nn.Dropout(dropout), nn.Linear(inner, width))
+    return nn.Sequential(nn.Linear(width, inner), activation, Dropout(dropout), nn.Linear(inner, width))
 
 
 class TimeConvolution(nn.Conv2d):
@@ -62,7 +64,7 @@ class ConformerBlock(nn.Module):
         self.convolution = ConvolutionBranch(width, out_width, kernel, stride, convolution_bias)
         self.shortcut = nn.Identity() if width == out_width else nn.Linear(width, out_width)
         self.second_feed_forward = feed_forward(out_width, expansion * out_width, nn.SiLU(), dropout)
-        self.dropout = nn.Dropout(dropout)
+        self.dropout = Dropout(dropout)
 
     def forward(self, x: Tensor, hidden: Tensor | None) -> Tensor:
         x = x.add(self.dropout(self.first_feed_forward(self.norms[0](x))), alpha=0.5)

@@ -1,7 +1,9 @@
 """Which utterances go together, and their tensors. A batch is a pure function of the seed and its number."""
 
-from collections.abc import Iterator, Sequence
+import math
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -15,6 +17,14 @@ from nanbench.training.babble import add_babble
 from nanbench.training.units import Tokeniser
 
 _LENGTH_JITTER = 0.05  # so that a clip meets other neighbours in each epoch
+_LOUD = 0.01  # of the loudest frame's power
+_MARGIN_FRAMES = (2, 8)
+
+
+class Piece(NamedTuple):
+    utterance: int
+    start: int  # in samples
+    stop: int
 
 
 def seed_of(*parts: object) -> int:
@@ -59,16 +69,18 @@ class Examples:
     def usable(self) -> list[int]:
         return [index for index in range(len(self.split)) if self.labels is None or len(self.labels[index])]
 
-    def collate(
-        self, indices: Sequence[int], spans: Sequence[slice] = (), noises: Sequence[tuple[float, int] | None] = ()
-    ) -> Batch:
-        """`spans` are in samples. A noise is its level in decibels and its seed."""
-        cuts = list(zip(indices, spans or [slice(0, self.split.samples[index]) for index in indices], strict=True))
-        sounds = [self.split.sound(index)[span].astype(np.float32) / 32768 for index, span in cuts]
-        for row, noise in enumerate(noises):
+    def whole(self, index: int) -> Piece:
+        return Piece(index, 0, int(self.split.samples[index]))
+
+    def collate(self, rows: Sequence[Sequence[Piece]], noises: Sequence[tuple[float, int] | None] = ()) -> Batch:
+        """Each row's pieces become one utterance. A noise is its level in decibels and its seed."""
+        sounds = [np.concatenate([self.split.sound(at)[start:stop] for at, start, stop in row]) for row in rows]
+        sounds = [sound.astype(np.float32) / 32768 for sound in sounds]
+        for number, noise in enumerate(noises):
             if noise:
-                sounds[row] = add_babble(sounds[row], self.talkers, noise[0], np.random.RandomState(noise[1]))
-        tokens = [np.array(self.tokeniser.encode(self.split.texts[index])) for index in indices]
+                sounds[number] = add_babble(sounds[number], self.talkers, noise[0], np.random.RandomState(noise[1]))
+        texts = [" ".join(filter(None, (self.split.texts[piece.utterance] for piece in row))) for row in rows]
+        tokens = [np.array(self.tokeniser.encode(text)) for text in texts]
         batch = {
             "sound": _padded(sounds, np.float32),
             "samples": torch.tensor([len(sound) for sound in sounds]),
@@ -76,21 +88,34 @@ class Examples:
             "token_counts": torch.tensor([len(row) for row in tokens]),
         }
         if self.video:
-            mouths = [self.split.mouths(index)[_frames(span, SAMPLES_PER_FRAME)] for index, span in cuts]
-            batch["mouths"] = _padded(mouths, np.uint8)
+            batch["mouths"] = _padded([_frames(row, self.split.mouths, SAMPLES_PER_FRAME) for row in rows], np.uint8)
         if self.labels is not None:
-            batch["labels"] = _padded([self.labels[index][_frames(span, self.label_hop)] for index, span in cuts], np.int64)
+            batch["labels"] = _padded([_frames(row, self.labels.__getitem__, self.label_hop) for row in rows], np.int64)
         return batch
 
     def in_order(self, indices: Sequence[int], seconds: float, babble: float | None = None) -> Iterator[tuple[list[int], Batch]]:
         """For evaluation. The noise depends on the utterance alone, so every cell hears the same."""
         for some in pack(sorted(indices, key=self.split.samples.__getitem__), self.split.samples, seconds):
             noises = [] if babble is None else [(babble, seed_of(self.split.ids[index])) for index in some]
-            yield some, self.collate(some, noises=noises)
+            yield some, self.collate([[self.whole(index)] for index in some], noises)
 
 
-def _frames(span: slice, hop: int) -> slice:
-    return slice(span.start // hop, span.stop // hop + 1)
+def _frames(row: Sequence[Piece], frames_of: Callable[[int], np.ndarray], hop: int) -> np.ndarray:
+    """samples // hop + 1 frames: only the last piece brings the frame in which it ends."""
+    ends = [piece.stop // hop for piece in row]
+    ends[-1] += 1
+    return np.concatenate([frames_of(at)[start // hop : end] for (at, start, _), end in zip(row, ends, strict=True)])
+
+
+def _speech(split: Split, index: int, random: np.random.RandomState) -> Piece:
+    """From the first loud video frame to the last, and a random margin."""
+    sound = split.sound(index)
+    frames = sound[: len(sound) // SAMPLES_PER_FRAME * SAMPLES_PER_FRAME].reshape(-1, SAMPLES_PER_FRAME)
+    power = frames.astype(np.float32).var(axis=1)
+    loud = np.flatnonzero(power >= _LOUD * power.max())
+    before, after = random.randint(*_MARGIN_FRAMES, size=2)
+    first, last = max(0, loud[0] - before), min(len(frames), loud[-1] + 1 + after)
+    return Piece(index, first * SAMPLES_PER_FRAME, last * SAMPLES_PER_FRAME)
 
 
 class TrainingBatches:
@@ -121,17 +146,25 @@ class TrainingBatches:
         plan = pack(order.tolist(), self._samples, self._settings.seconds)
         return plan if self._settings.order == "longest_first" else [plan[at] for at in random.permutation(len(plan))]
 
-    def __getitem__(self, number: int) -> Batch:
+    def batch(self, number: int, progress: float) -> Batch:
         indices, settings = self.indices(number), self._settings
         random = random_for(self._seed, "batch", number)
-        spans = []
         if settings.crop:
             length = self._samples[indices].min()
             # Whole video frames, so that labels and lips stay in step with the sound.
             slack = (self._examples.split.samples[indices] - length) // SAMPLES_PER_FRAME
-            spans = [slice(start, start + length) for start in random.randint(slack + 1) * SAMPLES_PER_FRAME]
+            starts = random.randint(slack + 1) * SAMPLES_PER_FRAME
+            rows = [[Piece(index, start, start + length)] for index, start in zip(indices, starts, strict=True)]
+        elif progress < settings.joined:
+            # Given lone GRID sentences, CTC learns to recite the grammar at the clip's two ends, and takes
+            # thousands of updates to begin to listen. In a run of sentences the ends tell it little.
+            pieces = [_speech(self._examples.split, index, random) for index in indices]
+            count = math.ceil(len(pieces) / settings.joined_clips)
+            rows = [pieces[first::count] for first in range(count)]
+        else:
+            rows = [[self._examples.whole(index)] for index in indices]
         noises = [
             (random.uniform(*settings.babble_db), random.randint(2**31)) if random.rand() < settings.babble else None
-            for _ in indices
+            for _ in rows
         ]
-        return self._examples.collate(indices, spans, noises)
+        return self._examples.collate(rows, noises)

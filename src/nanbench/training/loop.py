@@ -25,6 +25,7 @@ from nanbench.training.update import Failure, Updater
 
 _CURVE_POINTS = 25
 _ROLLBACK_POINTS = 10
+_MIN_INTERVAL = 5  # updates between two points of either kind
 _WARM_UP_ATTEMPTS = 3  # are not timed
 _MAX_NONFINITE_STREAK = 50
 
@@ -78,7 +79,7 @@ class Trainer:
         self.updater.start_stage(self._stage.optimiser)
 
     def _is_due(self, times: int) -> bool:
-        return self.history.updates % math.ceil(self.cell.config.updates / times) == 0
+        return self.history.updates % max(_MIN_INTERVAL, math.ceil(self.cell.config.updates / times)) == 0
 
     def _attempt(self) -> str | None:
         """One update. If it is skipped its batches are dropped, and the schedule stands still."""
@@ -90,7 +91,7 @@ class Trainer:
         rate = peak * rate_share(stage.schedule, history.updates - first + 1, length)
         step = Step(self._pretraining, (history.updates - first) / length)
         count = stage.batches.accumulate
-        batches = [self._batches[history.attempts * count + number] for number in range(count)]
+        batches = [self._batches.batch(history.attempts * count + number, step.progress) for number in range(count)]
         audio_seconds = sum(int(batch["samples"].sum()) for batch in batches) / SAMPLE_RATE
 
         on_curve = self._is_due(_CURVE_POINTS) or history.updates + 1 == self.cell.config.updates

@@ -1,5 +1,6 @@
 """What a record says of the machine and the software."""
 
+import ctypes
 import os
 import platform
 import resource
@@ -17,6 +18,14 @@ from nanbench.configuration.recipes import HOME
 
 def find_device() -> torch.device:
     return torch.device("cuda" if torch.cuda.is_available() else "cpu")
+
+
+def keep_freed_memory() -> None:
+    """glibc gives each large tensor back to the system, and every update then pays to fault it in again."""
+    if platform.libc_ver()[0] == "glibc":
+        trim_threshold, mmap_max = -1, -4  # from malloc.h
+        ctypes.CDLL(None).mallopt(mmap_max, 0)
+        ctypes.CDLL(None).mallopt(trim_threshold, 2**30)
 
 
 def hardware(device: torch.device) -> str:

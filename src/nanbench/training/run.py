@@ -43,6 +43,7 @@ def require_runnable(cell: Cell, corpus: Corpus) -> None:
 def run_cell(cell: Cell, targets: Targets, out: Path, checkpoint_seconds: float = 30) -> dict[str, Any]:
     """Trains, scores and writes out/record.json, last of all."""
     corpus, device, commit = targets.corpus, machine.find_device(), machine.commit()
+    machine.keep_freed_memory()
     model = build_model(cell, targets.task)
     if model.needs_video and not corpus.summary["video"]:
         raise InputError(f"{corpus.folder}: has no video, which {cell.recipe} needs. Use grid, lrs or synthetic.")
@@ -65,7 +66,10 @@ def run_cell(cell: Cell, targets: Targets, out: Path, checkpoint_seconds: float 
         "format": records.FORMAT,
         "protocol": records.PROTOCOL,
         **{name: getattr(cell, name) for name in ("recipe", "variant", "precision", "size", "stress", "seed", "key")},
+        "settings_key": cell.settings_key,
         "corpus": corpus.summary["corpus"],
+        "budget": cell.config.updates,
+        "full_budget": cell.full_budget,
         "parameters": sum(weight.numel() for weight in model.parameters()),
         **({"outcome": None, "reason": None, "wer": None, "held_out": None, "scores": []} | ending),
         **_progress(trainer.history),

@@ -81,7 +81,7 @@ def _draw(shape: np.ndarray, centre: np.ndarray, skin: int) -> np.ndarray:
 
 def list_clips(count: int = CLIPS) -> Listing:
     random = np.random.RandomState(0)
-    listing = Listing()
+    listing = Listing(synthetic=True)
     for seed in range(count):
         words = [str(random.choice(list(slot.values()))) for slot in GRAMMAR]
         length = random.randint(2, len(words) + 1)

@@ -12,8 +12,9 @@ from nanbench.configuration.schema import ProperShare
 from nanbench.configuration.settings import Settings
 from nanbench.corpora.clip import SAMPLES_PER_FRAME
 from nanbench.models.attention import Arithmetic, Attention, PatchAttention, padding_mask
-from nanbench.models.conformer import ConformerBlock
+from nanbench.models.conformer import ConformerBlock, FrameBatchNorm
 from nanbench.models.ctc import CtcSystem, ctc_nats, log_probabilities
+from nanbench.models.dropout import Dropout
 from nanbench.models.features import HOP, SpecAugment, log_mel
 from nanbench.models.lips import LipResNet, LipSettings, view_mouths
 from nanbench.models.positions import RelativePositions
@@ -69,15 +70,17 @@ class SoundFrontEnd(nn.Module):
         super().__init__()
         self.spec_augment = config.spec_augment
         self.convolution = nn.Conv2d(1, config.sound_channels, 3, 2, 1)
-        self.norm = nn.BatchNorm2d(config.sound_channels)
+        self.norm = FrameBatchNorm(config.sound_channels)
         self.project = nn.Linear(config.sound_channels * _BANDS // 2, width)
 
     def forward(self, batch: Batch) -> Frames:
         features, lengths = log_mel(batch["sound"], _BANDS), batch["samples"] // HOP + 1
         if self.training:
             features = self.spec_augment.apply(features, lengths)
-        x = F.silu(self.norm(self.convolution(features[:, None].to(self.project.weight.dtype))))
-        return Frames(self.project(x.transpose(1, 2).flatten(2)), (lengths + 1) // 2)
+        image = features[..., None].to(self.project.weight.dtype).permute(0, 3, 1, 2)  # channels last
+        x = self.convolution(image).permute(0, 2, 3, 1).flatten(1, 2)
+        x = F.silu(self.norm(x)).view(len(x), -1, self.project.in_features)
+        return Frames(self.project(x), (lengths + 1) // 2)
 
 
 class VideoFrontEnd(nn.Module):
@@ -109,7 +112,7 @@ class Stack(nn.Module):
 
     def __init__(self, stack: StackSettings, config: AvecSettings, vocabulary: int, patch: int = 1) -> None:
         super().__init__()
-        self.dropout = nn.Dropout(config.dropout)
+        self.dropout = Dropout(config.dropout)
         self.blocks, self.intermediate = nn.ModuleList(), nn.ModuleDict()
         for stage, (width, count) in enumerate(zip(stack.widths, stack.blocks, strict=True)):
             for index in range(count):

@@ -1,0 +1,12 @@
+# Snakemake applies this profile by itself.
+cores: all
+keep-going: true
+printshellcmds: true
+quiet: [reason, host]
+# A killed run goes on with the same command. Each job locks its own folder, and those locks die with it.
+rerun-incomplete: true
+nolock: true
+# A cell's settings are in its path, so editing a rule need not retrain it.
+rerun-triggers: [mtime, params, input]
+# Every job takes one core, so there is nothing for a solver to weigh.
+scheduler: greedy

@@ -1,0 +1,22 @@
+"""List the recipes, their variants, and the suites."""
+
+from argparse import ArgumentParser, Namespace
+
+
+def add_arguments(parser: ArgumentParser) -> None:
+    """It takes none."""
+
+
+def run(options: Namespace) -> None:
+    from nanbench.configuration.recipes import find_recipe, recipe_files
+    from nanbench.configuration.suites import find_suite, suite_files
+
+    for name in recipe_files():
+        recipe = find_recipe(name)[1]
+        print(f"{name}: {recipe.about} (sizes: {', '.join(recipe.sizes)})")
+        for variant_name, variant in recipe.variants.items():
+            print(f"  {variant_name:21} changes {variant.changes:9} {variant.about}")
+        print()
+    print("suites:")
+    for name in suite_files():
+        print(f"  {name:21} {find_suite(name)[1].about}")

@@ -1,0 +1,43 @@
+"""Check a corpus and convert it to the prepared format."""
+
+import os
+from argparse import ArgumentParser, Namespace
+from pathlib import Path
+
+from nanbench.commands.shared import writing_to
+from nanbench.errors import InputError
+
+_LISTED = 5
+
+
+def add_arguments(parser: ArgumentParser) -> None:
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
+    parser.add_argument("corpus", metavar="CORPUS", help="synthetic, grid or librispeech")
+    parser.add_argument("source", nargs="?", metavar="SOURCE", help="where it is; it is only read")
+    parser.add_argument("--out", type=Path, required=True, metavar="DIR")
+    parser.add_argument("--name", help="what records and tables call it; default: CORPUS")
+    parser.add_argument("--jobs", type=int, default=cores, metavar="N", help="default: all cores")
+    parser.add_argument(
+        "--max-lost", type=float, default=20, metavar="PERCENT", help="stop if more clips are unusable; default: 20"
+    )
+
+
+def run(options: Namespace) -> None:
+    from nanbench.corpora.catalogue import list_corpus
+    from nanbench.corpora.prepare import prepare
+
+    if options.jobs < 1 or not 0 <= options.max_lost <= 100:
+        raise InputError("--jobs must be at least 1, and --max-lost from 0 to 100.")
+    listing = list_corpus(options.corpus, options.source)
+    with writing_to(options.out):
+        name = options.name or options.corpus
+        summary = prepare(name, listing, options.out, jobs=options.jobs, max_lost=options.max_lost)
+    splits = ", ".join(f"{split['utterances']} {name}" for name, split in summary["splits"].items())
+    print(f"{options.out}: {summary['utterances']} utterances ({splits}), {summary['seconds'] / 60:.1f} minutes")
+    for key, title in (("skipped", "left out"), ("flagged", "kept, but a known cause of NaN")):
+        for entry in summary[key][:_LISTED]:
+            print(f"  {title}: {entry['file']}: {entry['reason']}")
+        if len(summary[key]) > _LISTED:
+            print(f"  and {len(summary[key]) - _LISTED} more, under \"{key}\" in {options.out / 'summary.json'}")
+    if summary["video"]:
+        print(f"Look at the mouth crops in {options.out / 'contact-sheet.png'}")

@@ -1,0 +1,50 @@
+"""What several subcommands have in common."""
+
+import os
+import sys
+from argparse import ArgumentParser, Namespace
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+
+def add_recipe_arguments(parser: ArgumentParser) -> None:
+    parser.add_argument("recipe", metavar="RECIPE", help="see `nanbench list`")
+    parser.add_argument("--data", type=Path, required=True, metavar="DIR", help="a prepared corpus")
+    parser.add_argument("--out", type=Path, required=True, metavar="DIR")
+    parser.add_argument("--variant", default="reported", metavar="V", help="default: reported")
+    parser.add_argument("--size", default="tiny", metavar="S", help="default: tiny")
+    parser.add_argument("--set", action="append", default=[], metavar="KEY=VALUE", help="override one setting")
+
+
+def overrides(options: Namespace) -> dict[str, Any]:
+    from nanbench.configuration.settings import parse_assignment
+
+    return dict(map(parse_assignment, options.set))
+
+
+def default_to_one_thread() -> None:
+    """As in the workflow. The count of threads changes the order of sums, and so the last bits of a run."""
+    import torch
+
+    if "OMP_NUM_THREADS" not in os.environ:
+        torch.set_num_threads(1)
+
+
+@contextmanager
+def writing_to(folder: Path) -> Iterator[None]:
+    """One writer at a time. The system drops the lock of a killed process, so none is ever stale."""
+    from filelock import FileLock, Timeout
+
+    folder.mkdir(parents=True, exist_ok=True)
+    lock = FileLock(folder / ".lock")
+    try:
+        lock.acquire(timeout=0)
+    except Timeout:
+        print(f"{folder}: waiting for another nanbench that is writing here", file=sys.stderr)
+        lock.acquire()
+    try:
+        yield
+    finally:
+        lock.release()

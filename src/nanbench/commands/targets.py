@@ -1,0 +1,28 @@
+"""Make the subword units and frame labels that a recipe needs, once for all its cells."""
+
+from argparse import ArgumentParser, Namespace
+from pathlib import Path
+
+from nanbench.commands.shared import add_recipe_arguments, default_to_one_thread, overrides, writing_to
+
+
+def add_arguments(parser: ArgumentParser) -> None:
+    add_recipe_arguments(parser)
+    parser.add_argument("--teacher", type=Path, metavar="DIR", help="the teacher's finished run; default: trained here")
+
+
+def run(options: Namespace) -> None:
+    from nanbench.configuration.cell import Cell
+    from nanbench.corpora.store import Corpus
+    from nanbench.training.labelling import make_targets
+    from nanbench.training.run import require_runnable
+
+    cell = Cell.of(options.recipe, options.variant, size=options.size, overrides=overrides(options))
+    corpus = Corpus(options.data)
+    if cell.targets_key is None:
+        print(f"{cell.recipe} needs no units or labels at this size.")
+        return
+    require_runnable(cell, corpus)
+    default_to_one_thread()
+    with writing_to(options.out):
+        make_targets(cell, corpus, options.out, options.teacher)

@@ -1,0 +1,1 @@
+"""Tables from records. Reads nothing else, and never imports torch."""

@@ -1,0 +1,56 @@
+"""Rows of text as Markdown, LaTeX, CSV and plain columns. A user's text stays text in each."""
+
+import csv
+import io
+import re
+from typing import Any
+
+_LATEX = str.maketrans(
+    {character: "\\" + character for character in "&%$#_{}"}
+    | {"\\": r"\textbackslash{}", "~": r"\textasciitilde{}", "^": r"\textasciicircum{}", "|": r"\textbar{}"}
+    | {"<": r"\textless{}", ">": r"\textgreater{}", "[": "{[}", "]": "{]}", "*": "{*}"}
+    | {"–": "--", "†": r"\dag{}", "‡": r"\ddag{}"}
+)
+
+
+def markdown_text(text: str) -> str:
+    # An underscore inside a word is plain text already.
+    return re.sub(r"[\\`*\[\]<>|&~$]|(?<![^\W_])_|_(?![^\W_])", r"\\\g<0>", " ".join(text.split()))
+
+
+def latex_text(text: str) -> str:
+    return " ".join(text.split()).replace("--", "-\0-").translate(_LATEX).replace("\0", "{}")
+
+
+def markdown_table(lines: list[list[str]]) -> str:
+    header, *body = ["| " + " | ".join(map(markdown_text, line)) + " |\n" for line in lines]
+    return "".join([header, "|" + "---|" * len(lines[0]) + "\n", *body])
+
+
+def latex_table(caption: str, lines: list[list[str]]) -> str:
+    """Needs the packages booktabs and longtable."""
+    header, *body = [" & ".join(map(latex_text, line)) + r" \\" for line in lines]
+    opening = [r"{\scriptsize\setlength{\tabcolsep}{3pt}", rf"\begin{{longtable}}{{{'l' * len(lines[0])}}}"]
+    top = [rf"\caption{{{latex_text(caption)}}} \\", r"\toprule", header, r"\midrule", r"\endfirsthead"]
+    repeated = [r"\toprule", header, r"\midrule", r"\endhead"]
+    return "\n".join([*opening, *top, *repeated, *body, r"\bottomrule", r"\end{longtable}}", ""])
+
+
+def plain_table(lines: list[list[str]]) -> str:
+    widths = [max(map(len, column)) for column in zip(*lines, strict=True)]
+    return "".join("  ".join(map(str.ljust, line, widths)).rstrip() + "\n" for line in lines)
+
+
+def csv_table(rows: list[dict[str, Any]]) -> str:
+    text = io.StringIO()
+    writer = csv.DictWriter(text, list(dict.fromkeys(name for row in rows for name in row)), lineterminator="\n")
+    writer.writeheader()
+    writer.writerows({name: _csv_value(value) for name, value in row.items()} for row in rows)
+    return text.getvalue()
+
+
+def _csv_value(value: Any) -> Any:
+    if isinstance(value, float):
+        return f"{value:.6g}"
+    # A spreadsheet would run it as a formula.
+    return f"'{value}" if isinstance(value, str) and value.startswith(("=", "+", "-", "@", "\t", "\r")) else value

@@ -1,0 +1,97 @@
+"""Which records may share a table, and which a row."""
+
+import json
+from collections import Counter, defaultdict
+from collections.abc import Callable, Hashable, Iterable
+from dataclasses import dataclass
+from typing import Any
+
+from nanbench.records import PRECISIONS
+from nanbench.report.reading import Record
+
+_FIRST_VARIANTS = {"reported": 0, "fixed": 1}
+
+
+def grouped[T, K: Hashable](items: Iterable[T], key: Callable[[T], K]) -> dict[K, list[T]]:
+    groups = defaultdict(list)
+    for item in items:
+        groups[key(item)].append(item)
+    return dict(groups)
+
+
+@dataclass(frozen=True)
+class Row:
+    """Runs that differ only in precision and seed."""
+
+    labels: dict[str, Any]
+    runs: dict[str, list[Record]]
+
+
+@dataclass(frozen=True)
+class Section:
+    """Runs of one protocol and size, on the same data and hardware."""
+
+    rows: list[Row]
+    records: list[Record]
+
+    @property
+    def labels(self) -> dict[str, Any]:
+        first = self.records[0]
+        names = ("protocol", "hardware", "size", "corpus")
+        return {name: getattr(first, name) for name in names} | {"synthetic": first.data.synthetic}
+
+    @property
+    def caption(self) -> str:
+        first = self.records[0]
+        train = first.data.splits.train
+        seeds = ", ".join(map(str, sorted({record.seed for record in self.records})))
+        sentences = [
+            f"Corpus: {first.corpus} ({train.utterances} training utterances, {train.seconds / 60:.0f} minutes).",
+            f"Size: {first.size}. Hardware: {first.hardware}. Seeds: {seeds}. Protocol {first.protocol}.",
+        ]
+        if first.data.synthetic:
+            sentences.append("The speech and the lips are synthetic.")
+        if any(record.emulated for record in self.records):
+            sentences.append("bf16 and fp16 are emulated on a CPU.")
+        if any(record.budget < record.full_budget for record in self.records):
+            sentences.append("A short budget shows early failures only, and not the WER that a recipe can reach.")
+        if any(record.stress != 1 for record in self.records):
+            sentences.append("Stress multiplies the learning rate.")
+        return " ".join(sentences)
+
+
+def sections(records: list[Record]) -> list[Section]:
+    groups = grouped(records, lambda r: (r.protocol, r.hardware, r.size, r.corpus, r.data.fingerprint))
+    return [Section(_rows(groups[key]), groups[key]) for key in sorted(groups)]
+
+
+def _rows(records: list[Record]) -> list[Row]:
+    groups = grouped(
+        records, lambda r: (r.recipe, -r.budget, _FIRST_VARIANTS.get(r.variant, 2), r.variant, r.stress, r.settings_key)
+    )
+    alike = Counter(key[:-1] for key in groups)
+    rows = []
+    for key in sorted(groups):
+        first = groups[key][0]
+        # A record that is given twice is still one run.
+        runs = {(record.precision, record.seed): record for record in groups[key]}
+        labels = {
+            "recipe": first.recipe,
+            "variant": first.variant + _overrides(first) + (f" [{first.settings_key}]" if alike[key[:-1]] > 1 else ""),
+            "stress": first.stress,
+            "updates": first.budget,
+            "budget": "short" if first.budget < first.full_budget else "full",
+        }
+        by_precision = {name: [runs[at] for at in sorted(runs) if at[0] == name] for name in PRECISIONS}
+        rows.append(Row(labels, {name: some for name, some in by_precision.items() if some}))
+    return rows
+
+
+def _overrides(record: Record) -> str:
+    """Those that change what is trained. Budgets and the extent of scoring have their own columns."""
+    shown = [
+        f"{key}={json.dumps(value)}"
+        for key, value in record.overrides.items()
+        if not key.endswith("updates") and not key.startswith("decoding")
+    ]
+    return f" ({', '.join(shown)})" if shown else ""

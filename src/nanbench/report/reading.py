@@ -1,0 +1,107 @@
+"""Finding records, and refusing any that is damaged."""
+
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+from typing import Any, Literal
+
+from pydantic import BaseModel, ConfigDict, NonNegativeInt, PositiveInt
+
+from nanbench.configuration.settings import validated
+from nanbench.errors import InputError
+from nanbench.files import read_json, require_format
+from nanbench.records import FORMAT
+
+# What else nanbench writes as JSON, which a search for records passes over.
+_NOT_RECORDS = ("summary.json", "skipped.json", "state.json", "dataset_info.json", "dataset_dict.json", "incident.json")
+
+
+class _Part(BaseModel):
+    model_config = ConfigDict(frozen=True, allow_inf_nan=False)
+
+
+class Score(_Part):
+    split: str
+    subset: str | None
+    condition: str
+    reading: str
+    tally: list[tuple[NonNegativeInt, NonNegativeInt, PositiveInt]]
+
+
+class SplitSize(_Part):
+    utterances: int
+    seconds: float
+    lost: int
+
+
+class Splits(_Part):
+    train: SplitSize
+    test: SplitSize
+
+
+class Data(_Part):
+    fingerprint: str
+    synthetic: bool
+    splits: Splits
+
+
+class Cause(_Part):
+    phase: str | None
+    module: str | None
+    op: str | None
+    fails_in_fp32: bool | None
+    remedies: list[str]
+
+
+class Record(_Part):
+    """The keys that tables use."""
+
+    protocol: int
+    recipe: str
+    variant: str
+    precision: Literal["fp32", "bf16", "fp16"]
+    size: str
+    stress: float
+    seed: int
+    corpus: str
+    outcome: Literal["finished", "diverged", "stalled"]
+    updates: int
+    budget: int
+    full_budget: int
+    scores: list[Score]
+    peaks: dict[str, float]
+    diagnosis: Cause | None = None
+    audio_seconds_per_second: float | None
+    other_busy_cores: float | None
+    peak_memory_mb: float
+    emulated: bool
+    hardware: str
+    data: Data
+    overrides: dict[str, Any]
+    settings_key: str
+
+
+def _files(places: Iterable[Path]) -> Iterator[Path]:
+    for place in places:
+        if not place.is_dir():
+            yield place
+            continue
+        for path in sorted(place.rglob("*.json")):
+            hidden = any(part.startswith(".") for part in path.relative_to(place).parts)
+            if not (hidden or path.name in _NOT_RECORDS or path.name.startswith("shard-")):
+                yield path
+
+
+def read_records(places: list[Path]) -> list[Record]:
+    records, damaged = [], []
+    for path in _files(places):
+        try:
+            stored = read_json(path)
+            require_format(path, stored, FORMAT)
+            records.append(validated(Record, stored, path))
+        except InputError as error:
+            damaged.append(str(error))
+    if damaged:
+        raise InputError("\n  ".join([f"{len(damaged)} record(s) cannot be read, so no table was written:", *damaged]))
+    if not records:
+        raise InputError(f"{', '.join(map(str, places))}: no records here. `nanbench train` writes them.")
+    return records

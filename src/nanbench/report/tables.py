@@ -1,0 +1,115 @@
+"""What each table says of a row's runs in one precision."""
+
+import math
+from collections import Counter
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field
+from statistics import median
+from typing import Any
+
+from nanbench.report.grouping import grouped
+from nanbench.report.reading import Record
+from nanbench.report.statistics import wer_over_seeds, wilson_interval
+from nanbench.scoring.wer import WordErrors
+
+_FP16_LIMIT = 65504
+_IDLE_CORES = 0.25
+
+
+@dataclass(frozen=True)
+class Entry:
+    """`text` is for a reader and `values` for the CSV. Entries with other `labels` go on other lines."""
+
+    text: str
+    values: dict[str, Any]
+    labels: dict[str, Any] = field(default_factory=dict)
+
+
+@dataclass(frozen=True)
+class Table:
+    name: str
+    title: str
+    legend: str
+    entries: Callable[[list[Record]], Iterator[Entry]]
+    by_precision: bool = True  # a column for each precision; otherwise a line
+
+
+def _incidence(runs: list[Record]) -> Iterator[Entry]:
+    outcomes = Counter(run.outcome for run in runs)
+    low, high = wilson_interval(outcomes["diverged"], len(runs))
+    stalled = f", {outcomes['stalled']} stalled" if outcomes["stalled"] else ""
+    counts = {"runs": len(runs), **{name: outcomes[name] for name in ("diverged", "stalled", "finished")}}
+    yield Entry(f"{outcomes['diverged']}/{len(runs)} ({low:.0f}–{high:.0f}%){stalled}", counts | {"low": low, "high": high})
+
+
+def _throughput(runs: list[Record]) -> Iterator[Entry]:
+    timed = [run for run in runs if run.audio_seconds_per_second]
+    if not timed:
+        yield Entry("not timed", {"runs": 0})
+        return
+    alone = [run for run in timed if (run.other_busy_cores or 0) <= _IDLE_CORES]
+    used = alone or timed
+    speed = median(run.audio_seconds_per_second or 0 for run in used)
+    memory = max(run.peak_memory_mb for run in used)
+    marks = ("†" if used[0].emulated else "") + ("" if alone else "‡")
+    values = {"runs": len(used), "audio_seconds_per_second": speed, "peak_memory_mb": memory}
+    yield Entry(f"{speed:.0f}{marks} ({memory:.0f} MB)", values | {"emulated": used[0].emulated, "timed_alone": bool(alone)})
+
+
+def _wer(runs: list[Record]) -> Iterator[Entry]:
+    tests = [(run, score) for run in runs for score in run.scores if score.split == "test"]
+    if not tests:
+        yield Entry("diverged" if all(run.outcome == "diverged" for run in runs) else "no WER", {"runs": 0})
+    test = runs[0].data.splits.test
+    for (subset, condition, reading), scored in grouped(tests, lambda at: (at[1].subset, at[1].condition, at[1].reading)).items():
+        errors = [WordErrors.from_tally(score.tally) for _, score in scored]
+        if not errors[0].words:
+            continue
+        wer, low, high = wer_over_seeds(errors)
+        count = f", n={len(errors)}" if len(runs) > 1 else ""
+        labels = {
+            "test": f"{subset}, {condition}" if subset else condition,
+            "reading": reading,
+            "scored": f"{errors[0].utterances} of {test.utterances + test.lost}",
+        }
+        values = {"runs": len(errors), "wer": wer, "low": low, "high": high, "words": errors[0].words}
+        yield Entry(f"{wer:.1f} ({low:.1f}–{high:.1f}){count}", values, labels)
+
+
+def _margins(runs: list[Record]) -> Iterator[Entry]:
+    for name in sorted({name for run in runs for name in run.peaks}):
+        if (peak := max(run.peaks.get(name, 0) for run in runs)) > 0:
+            bits = math.log2(_FP16_LIMIT / peak)
+            text = f"{peak:.3g}" if name.endswith(("share", "logit")) else f"{peak:.3g} ({bits:.1f} bits)"
+            yield Entry(text, {"largest": peak}, {"value": name.replace("_", " ")})
+
+
+TABLES = (
+    Table(
+        "nan_incidence",
+        "NaN incidence",
+        "Runs that diverged, of all runs, with the 95% Wilson interval. "
+        "A stalled run stayed finite but did no better than a trivial baseline.",
+        _incidence,
+    ),
+    Table(
+        "throughput",
+        "Throughput",
+        "Seconds of speech trained on per second (the median of the runs), and peak memory. "
+        "† Emulated, so it says nothing about a GPU. ‡ Timed beside other work, so not fit to cite: use --cores 1.",
+        _throughput,
+    ),
+    Table(
+        "wer",
+        "Word error rate",
+        "Percent, on the test split, with the 95% bootstrap interval over utterances. "
+        "Over several seeds: the mean, and the span of their intervals. Diverged runs have no WER.",
+        _wer,
+    ),
+    Table(
+        "margins",
+        "Margins",
+        "The largest finite value on the sampled updates, and how many doublings it lies below fp16's limit of 65,504.",
+        _margins,
+    ),
+)

@@ -1,0 +1,126 @@
+"""The plan behind the Snakefile: every job's files and arguments, checked before any job starts."""
+
+import json
+import re
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from nanbench.configuration.cell import Cell
+from nanbench.configuration.recipes import recipe_files
+from nanbench.configuration.settings import Settings, validated
+from nanbench.configuration.suites import find_suite
+from nanbench.corpora.catalogue import CORPORA, missing_corpus
+from nanbench.errors import InputError, require_known
+from nanbench.files import read_text
+
+_MAIN_TABLES = ("nan_incidence", "throughput", "wer")
+REPORT_FILES = ["summary.txt", *(f"{table}.{ending}" for table in _MAIN_TABLES for ending in ("md", "csv", "tex"))]
+
+
+@contextmanager
+def plain_errors() -> Iterator[None]:
+    """Snakemake would print a traceback for any other exception."""
+    try:
+        yield
+    except InputError as error:
+        raise SystemExit(f"nanbench: {error}") from None
+
+
+class Options(Settings):
+    """The keys of Snakemake's `--config`."""
+
+    suite: str = "quick"
+    corpora: str | None = None
+    out: str = "out"
+
+
+@dataclass(frozen=True)
+class Job:
+    inputs: list[str] = field(default_factory=list)
+    arguments: list[str] = field(default_factory=list)
+
+
+class Plan:
+    """Each table maps a rule's wildcard to its job."""
+
+    def __init__(self, config: Mapping[str, Any]) -> None:
+        options = validated(Options, {key: str(value) for key, value in config.items()}, "--config")
+        if re.search(r"[{}]", options.out):
+            raise InputError(f"--config out={options.out}: Snakemake cannot write to a path with braces in it.")
+        self._options, self.out = options, str(Path(options.out).expanduser())
+        self._path, self._suite = find_suite(options.suite)
+        self.suite = self._path.stem
+        self.recipes = [name for name in recipe_files() if name.isidentifier()]
+        self.prepare: dict[str, Job] = {}
+        self.targets: dict[str, Job] = {}
+        self.train: dict[str, Job] = {}
+        records: dict[str, dict[str, None]] = defaultdict(dict)
+        for corpus, cell in self._suite.cells(self._path):
+            record = f"{self._add_cell(corpus, cell)}/record.json"
+            records[self.suite][record] = records[f"{self.suite}-{cell.recipe}"][record] = None
+        self.report = {scope: Job(list(paths)) for scope, paths in records.items()}
+
+    def report_files(self, recipe: str | None = None) -> list[str]:
+        """The files of the suite's report, or of one recipe's."""
+        return [f"{self._report_folder(recipe)}/{name}" for name in REPORT_FILES]
+
+    def require_targets(self, targets: Iterable[str]) -> None:
+        """Of a misspelt recipe, Snakemake alone would say that no rule makes such a file."""
+        for name in targets:
+            if name in self.recipes and f"{self.suite}-{name}" not in self.report:
+                raise InputError(f"The suite {self.suite} has no cell of {name}. Choose one with --config suite=NAME.")
+            if not re.search(r"[/.]", name):
+                require_known("recipe", name, [*self.recipes, "all"])
+
+    def closing_words(self, targets: Iterable[str]) -> str:
+        folders = [self._report_folder(name) for name in targets if name in self.recipes] or [self._report_folder(None)]
+        summaries = [Path(folder, "summary.txt") for folder in folders]
+        return "".join(f"\n{read_text(path)}\nThe tables are in {path.parent}\n" for path in summaries if path.exists())
+
+    def _report_folder(self, recipe: str | None) -> str:
+        return f"{self.out}/report/{self.suite}{f'-{recipe}' if recipe else ''}"
+
+    def _add_corpus(self, name: str) -> str:
+        if name not in self.prepare:
+            corpus = self._suite.corpus(name, self._path)
+            arguments = [corpus.kind]
+            if folder := corpus.source or CORPORA[corpus.kind].folder:
+                source = (Path(self._options.corpora or "corpora") / folder).expanduser().resolve()
+                if not source.exists():
+                    raise InputError(f"{missing_corpus(corpus.kind, source)} Name its parent with --config corpora=DIR.")
+                arguments.append(str(source))
+            self.prepare[name] = Job([], [*arguments, "--name", name])
+        return f"{self.out}/data/{name}"
+
+    def _add_cell(self, corpus: str, cell: Cell) -> str:
+        data = self._add_corpus(corpus)
+        inputs = [f"{data}/summary.json"]
+        arguments = [*_recipe_arguments(cell, data), "--precision", cell.precision]
+        arguments += ["--seed", str(cell.seed), "--stress", repr(cell.stress)]
+        if cell.targets_key:
+            targets = self._add_targets(corpus, cell)
+            inputs.append(f"{targets}/targets.pt")
+            arguments += ["--targets", targets]
+        name = f"{corpus}/{cell.name}-{cell.key}"
+        self.train.setdefault(name, Job(inputs, arguments))
+        return f"{self.out}/cells/{name}"
+
+    def _add_targets(self, corpus: str, cell: Cell) -> str:
+        name = f"{corpus}/{cell.targets_key}"
+        if name not in self.targets:
+            data = self._add_corpus(corpus)
+            job = Job([f"{data}/summary.json"], _recipe_arguments(cell, data))
+            if teacher := cell.teacher:
+                folder = self._add_cell(corpus, teacher)
+                job = Job([*job.inputs, f"{folder}/record.json"], [*job.arguments, "--teacher", folder])
+            self.targets[name] = job
+        return f"{self.out}/targets/{name}"
+
+
+def _recipe_arguments(cell: Cell, data: str) -> list[str]:
+    overrides = [part for key, value in cell.overrides.items() for part in ("--set", f"{key}={json.dumps(value)}")]
+    return [cell.recipe, "--data", data, "--variant", cell.variant, "--size", cell.size, *overrides]
