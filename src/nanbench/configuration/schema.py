@@ -33,6 +33,7 @@ class Schedule(Settings):
 class Batches(Settings):
     seconds: PositiveFloat  # of sound in a batch, padding included
     accumulate: PositiveInt = 1
+    enlarge: PositiveInt = 1  # multiplies `accumulate`, so that one variant serves every size
     order: Literal["bucketed", "shuffled", "longest_first"] = "bucketed"
     longest_clip: PositiveFloat | None = None  # in seconds; longer training clips are left out
     crop: PositiveFloat | None = None  # to at most these seconds and to the batch's shortest clip; drops the text
@@ -81,6 +82,8 @@ class Labels(Settings):
 class Decoding(Settings):
     beam: PositiveInt = 4
     ctc_weight: Share = 0.5
+    ode_steps: PositiveInt = 8  # for a system that generates speech
+    guidance: NonNegativeFloat = 0.7
     babble_db: tuple[float, ...] = ()  # the test set is also scored in babble, at each of these ratios
     utterances: PositiveInt | None = None  # score only so many of each held-out split
 

@@ -49,7 +49,7 @@ class ConformerBlock(nn.Module):
         width: int,
         out_width: int,
         *,
-        expansion: int,
+        expansion: float,
         kernel: int,
         dropout: float,
         stride: int = 1,
@@ -59,11 +59,11 @@ class ConformerBlock(nn.Module):
         super().__init__()
         self.stride = stride
         self.norms = nn.ModuleList(nn.LayerNorm(size, epsilon) for size in (width, width, width, out_width, out_width))
-        self.first_feed_forward = feed_forward(width, expansion * width, nn.SiLU(), dropout)
+        self.first_feed_forward = feed_forward(width, round(expansion * width), nn.SiLU(), dropout)
         self.attention = attention
         self.convolution = ConvolutionBranch(width, out_width, kernel, stride, convolution_bias)
         self.shortcut = nn.Identity() if width == out_width else nn.Linear(width, out_width)
-        self.second_feed_forward = feed_forward(out_width, expansion * out_width, nn.SiLU(), dropout)
+        self.second_feed_forward = feed_forward(out_width, round(expansion * out_width), nn.SiLU(), dropout)
         self.dropout = Dropout(dropout)
 
     def forward(self, x: Tensor, hidden: Tensor | None) -> Tensor:

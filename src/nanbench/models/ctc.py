@@ -19,6 +19,12 @@ def ctc_nats(log_probs: Tensor, lengths: Tensor, batch: Batch, *, zero_infinity:
     return F.ctc_loss(by_time, batch["tokens"], lengths, batch["token_counts"], 0, "none", zero_infinity)
 
 
+def ctc_readings(log_probs: Tensor, lengths: Tensor, beam: int) -> dict[str, Transcripts]:
+    clips = [clip[:length].cpu().numpy() for clip, length in zip(log_probs, lengths, strict=True)]
+    searched = {"beam": Transcripts([beam_search(clip, beam) for clip in clips])} if beam > 1 else {}
+    return searched | {"greedy": Transcripts([greedy_search(clip) for clip in clips])}
+
+
 class CtcSystem(System):
     """A recogniser that needs only `losses` and `ctc_log_probs` from its subclass."""
 
@@ -28,9 +34,4 @@ class CtcSystem(System):
         return Loss(nats[feasible].sum(), int(batch["token_counts"][feasible].sum()))
 
     def transcribe(self, batch: Batch, decoding: Decoding) -> dict[str, Transcripts]:
-        log_probs, lengths = self.ctc_log_probs(batch)
-        clips = [clip[:length].cpu().numpy() for clip, length in zip(log_probs, lengths, strict=True)]
-        greedy = {"greedy": Transcripts([greedy_search(clip) for clip in clips])}
-        if decoding.beam == 1:
-            return greedy
-        return {"beam": Transcripts([beam_search(clip, decoding.beam) for clip in clips])} | greedy
+        return ctc_readings(*self.ctc_log_probs(batch), decoding.beam)

@@ -1,11 +1,12 @@
-"""Log-mel features and SpecAugment. They hold no buffers, so a whole-model half run leaves them in fp32."""
+"""Log-mel features and SpecAugment. The filters are no buffers, so a whole-model half run leaves them in fp32."""
 
 import functools
+from collections.abc import Iterable
 
 import torch
 import torchaudio
 from pydantic import NonNegativeInt
-from torch import Tensor
+from torch import Tensor, nn
 
 from nanbench.configuration.schema import Share
 from nanbench.configuration.settings import Settings
@@ -28,6 +29,29 @@ def log_mel(sound: Tensor, bands: int = 80, floor: float = 1e-9) -> Tensor:
         spectrum = torch.stft(sound.float(), FFT, HOP, WINDOW, window, return_complex=True).mT
         power = spectrum.real.square() + spectrum.imag.square()  # several times faster than abs()
         return (power @ transform.mel_scale.fb + floor).log()
+
+
+class Standardiser(nn.Module):
+    """Each band's mean and spread over the training set."""
+
+    mean: Tensor
+    spread: Tensor
+
+    def __init__(self, bands: int) -> None:
+        super().__init__()
+        self.register_buffer("mean", torch.zeros(bands))
+        self.register_buffer("spread", torch.ones(bands))
+
+    def fit(self, batches: Iterable[tuple[Tensor, Tensor]]) -> None:
+        """Each batch is (batch, frames, bands) and its lengths."""
+        frames = torch.cat([clip[:length] for clips, lengths in batches for clip, length in zip(clips, lengths, strict=True)])
+        self.mean, self.spread = frames.mean(0), frames.std(0).clamp(min=1e-3)
+
+    def forward(self, features: Tensor) -> Tensor:
+        return (features - self.mean) / self.spread
+
+    def undo(self, features: Tensor) -> Tensor:
+        return features * self.spread + self.mean
 
 
 def random_spans(lengths: Tensor, size: int, longest: Tensor, count: int) -> Tensor:

@@ -80,7 +80,7 @@ def _margins(runs: list[Record]) -> Iterator[Entry]:
     for name in sorted({name for run in runs for name in run.peaks}):
         if (peak := max(run.peaks.get(name, 0) for run in runs)) > 0:
             bits = math.log2(_FP16_LIMIT / peak)
-            text = f"{peak:.3g}" if name.endswith(("share", "logit")) else f"{peak:.3g} ({bits:.1f} bits)"
+            text = f"{peak:.3g} ({bits:.1f} bits)" if name.endswith(("score", "activation")) else f"{peak:.3g}"
             yield Entry(text, {"largest": peak}, {"value": name.replace("_", " ")})
 
 

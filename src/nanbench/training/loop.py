@@ -90,7 +90,7 @@ class Trainer:
         peak = stage.optimiser.learning_rate * stage.optimiser.rate_factor * self.cell.stress
         rate = peak * rate_share(stage.schedule, history.updates - first + 1, length)
         step = Step(self._pretraining, (history.updates - first) / length)
-        count = stage.batches.accumulate
+        count = stage.batches.accumulate * stage.batches.enlarge
         batches = [self._batches.batch(history.attempts * count + number, step.progress) for number in range(count)]
         audio_seconds = sum(int(batch["samples"].sum()) for batch in batches) / SAMPLE_RATE
 

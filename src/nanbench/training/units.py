@@ -1,4 +1,4 @@
-"""Text to tokens and back. Token 0 is the blank, and also starts and ends a decoder's sentence."""
+"""Text to tokens and back. Token 0 is the blank."""
 
 import io
 import string

@@ -1,0 +1,31 @@
+about: ESPnet's own Conformer and Transformer decoder, as the healthy reference
+
+settings:
+  system: espnet
+  half: autocast
+  scaler: {initial: 65536, window: 2000}
+  optimiser: {kind: adam, betas: [0.9, 0.999], weight_decay: 1.0e-6, clip: 5}
+  decoding.ctc_weight: 0.3
+
+sizes:
+  tiny:
+    model.config: tiny.yaml
+    updates: 1500
+    optimiser.learning_rate: 3.0e-3
+    schedule: {warmup: 0.1, decay: linear}
+    batches: {seconds: 24, joined: 0.6}
+  paper:
+    model.config: paper.yaml
+    units: {kind: unigram, size: 5000}
+    updates: 150000
+    optimiser.learning_rate: 2.5e-3
+    schedule: {warmup: 0.2667, decay: inverse_sqrt}
+    batches: {seconds: 150, accumulate: 8}
+    decoding.beam: 20
+
+variants:
+  reported:
+    about: ESPnet as it is. No fault was reported.
+  fixed:
+    about: The same, as there is nothing to fix. It keeps the tables' rows alike.
+    changes: nothing

@@ -1,0 +1,79 @@
+about: HuBERT-style encoder and a decoder, pre-trained on k-means codes; then joint CTC and attention
+
+settings:
+  system: speech2c
+  half: whole-model
+  scaler: {initial: 128, window: 512}
+  model:
+    attention: {scale: first, fp32_from: softmax, mask: minus_inf}
+  labels: {kind: mfcc}
+  pretraining:
+    optimiser: {kind: adamw, learning_rate: 5.0e-4, epsilon: 1.0e-6, weight_decay: 0.01, clip: 10}
+    schedule: {warmup: 0.08, decay: linear}
+  optimiser: {kind: adam, epsilon: 1.0e-8}
+  schedule: {warmup: 0.1, hold: 0.4, decay: exponential, final: 0.05}
+
+sizes:
+  tiny:
+    model:
+      {width: 128, heads: 2, inner: 384, encoder_layers: 4, decoder_layers: 2, encoder_reach: 32, final_width: 64,
+       position_kernel: 32, position_groups: 8}
+    model.front_end: {input: log_mel, channels: [128, 64], kernels: [4, 1], strides: [2, 1], finetuning_gradient: 1}
+    model.masks: {span: 5, pretraining: 0.16, finetuning: 0.02, channels: 0.01, channel_span: 8}
+    labels: {clusters: 100, layer: 2}
+    updates: 2000
+    pretraining: {share: 0.2, batches: {seconds: 16, crop: 2}}
+    optimiser.learning_rate: 1.5e-3
+    batches: {seconds: 24, joined: 0.6}
+  paper:
+    model:
+      {width: 768, heads: 12, inner: 3072, encoder_layers: 12, decoder_layers: 6, layer_drop: 0.05,
+       frozen_encoder: 0.3125, masks: {pretraining: 0.08}}
+    labels: {clusters: 500, layer: 6}
+    updates: 480000
+    pretraining: {share: 0.833333, batches: {seconds: 62.5, accumulate: 4, crop: 15.6}}  # the reporter's batch
+    optimiser.learning_rate: 4.0e-5
+    batches: {seconds: 200}
+    decoding.beam: 10
+
+variants:
+  reported:
+    about: As the reporter ran it, with MFCC codes and an eleventh of the recipe's batch.
+  fixed:
+    about: Compute the score products, their sum and the softmax in fp32, in all three attentions.
+    changes: nothing
+    set: {model.attention.fp32_from: products}
+  wavlm:
+    about: Divide the query by 32 more, and subtract each row's maximum, as WavLM does. It gains 5 bits.
+    changes: nothing
+    set: {model.attention.scale: wavlm}
+  large_batch:
+    about: Pre-train on eleven times the batch, as an author advised.
+    changes: training
+    set: {pretraining.batches.enlarge: 11}
+  better_labels:
+    about: Take the codes from a trained encoder's middle layer, as the reporter suspected was needed.
+    changes: training
+    set: {labels.kind: layer, labels.teacher: {recipe: speech2c, variant: fixed}}
+  lower_lr:
+    about: Divide the pre-training rate by √11.2, to suit the smaller batch.
+    changes: training
+    set: {pretraining.optimiser.rate_factor: 0.2988}
+  pre_norm:
+    about: Put each norm before its branch.
+    changes: model
+    set: {model.pre_norm: true}
+  clip:
+    about: A control. Clip the gradient norm at 1, not 10.
+    changes: training
+    set: {pretraining.optimiser.clip: 1}
+  finite_mask:
+    about: A control. -10,000 in place of the deliberate -inf that the hooks blamed.
+    changes: nothing
+    set: {model.masks.duplicate_logit: -10000}
+  no_pretraining:
+    about: The fix, with every update spent on recognition. It shows what pre-training is worth.
+    changes: training
+    set:
+      {model.attention.fp32_from: products, pretraining: null, model.front_end.finetuning_gradient: 1,
+       model.frozen_encoder: 0}

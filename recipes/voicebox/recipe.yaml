@@ -1,0 +1,92 @@
+about: Flow matching on masked mel frames, conditioned on aligned letters, and judged by a recogniser
+
+settings:
+  system: voicebox
+  half: autocast
+  scaler: {initial: 65536, window: 2000}
+  model: {query_key_norm: true, score_factor: 10, attention: {mask: lowest}}
+  labels: {kind: alignment, teacher: {recipe: avec_ao, variant: fixed}}
+  optimiser: {kind: adam, betas: [0.9, 0.99], clip: 0.5}
+  schedule: {warmup: 0, decay: cosine}
+
+sizes:
+  tiny:
+    model: {width: 128, layers: 4, heads: 2, inner: 341, label_width: 64}
+    updates: 2000
+    optimiser.learning_rate: 2.0e-3
+    batches: {seconds: 12, joined: 0.8, joined_clips: 2}
+  paper:
+    model: {width: 1024, layers: 24, heads: 16, inner: 2730}
+    units: {kind: bpe, size: 256}  # the judge's
+    updates: 500000
+    optimiser.learning_rate: 3.0e-4
+    batches: {seconds: 150, accumulate: 16, crop: 16}
+    decoding.ode_steps: 16
+
+variants:
+  reported:
+    about: The library's layers, in which a score is 640 times a cosine.
+  fixed:
+    about: Keep the query-key norm, but with the usual factor, so that a score is 8 times a cosine.
+    changes: model
+    set: {model.score_factor: null}
+  unconditional:
+    about: As `reported`, without labels, as the reporter trained it. It has no WER.
+    changes: model
+    set: {model.conditioned: false, labels: null}
+  fp32_scores:
+    about: Compute the score product and the softmax in fp32. Autocast has the norms in fp32 already.
+    changes: nothing
+    set: {model.attention.fp32_from: products}
+  fp32_branches:
+    about: Compute the GEGLU product, the feed-forward's output and the skips in fp32.
+    changes: nothing
+    set: {model.fp32_branches: true}
+  fused:
+    about: Fused attention, with torch choosing the kernel, so that it also runs in fp32.
+    changes: nothing
+    set: {model.attention.fused: true}
+  no_qk_norm:
+    about: No query-key norm, and the usual factor.
+    changes: model
+    set: {model.query_key_norm: false, model.score_factor: null}
+  no_registers:
+    about: No register tokens.
+    changes: model
+    set: {model.registers: 0}
+  shallow:
+    about: Two layers, as in the reporter's stable model.
+    changes: model
+    set: {model.layers: 2}
+  lower_lr:
+    about: A third of the rate.
+    changes: training
+    set: {optimiser.rate_factor: 0.3333}
+  accumulate:
+    about: Eight times the batch, by accumulation.
+    changes: training
+    set: {batches.enlarge: 8}
+  clip:
+    about: Clip the gradient norm at 0.2, not 0.5.
+    changes: training
+    set: {optimiser.clip: 0.2}
+  short_sorted:
+    about: Cut clips to 500 frames, and take the batches longest first.
+    changes: training
+    set: {batches.crop: 5, batches.order: longest_first}
+  warmup_cosine:
+    about: Warm up over a tenth of the updates, before the cosine decay.
+    changes: training
+    set: {schedule.warmup: 0.1}
+  zero_nonfinite:
+    about: Put zeros in place of non-finite gradients. The loss scaler then never sees one.
+    changes: training
+    set: {optimiser.nonfinite_gradients: zero}
+  rollback:
+    about: On divergence, go back to the last good state with a new data order, up to three times.
+    changes: training
+    set: {rollbacks: 3}
+  large_eps:
+    about: A control. 1e-6 under the norms, in place of 1e-12.
+    changes: nothing
+    set: {model.norm_epsilon: 1.0e-6}

@@ -1,0 +1,79 @@
+about: wav2vec 2.0 with a Conformer encoder; contrastive pre-training, then CTC
+
+settings:
+  system: w2v2_conformer
+  half: whole-model
+  scaler: {initial: 128, window: 256}
+  model:
+    attention: {scale: last, mask: minus_inf}
+  pretraining:
+    optimiser: {kind: adamw, learning_rate: 5.0e-4, epsilon: 1.0e-6, weight_decay: 0.01}
+    schedule: {warmup: 0.08, decay: linear}
+  optimiser: {kind: adam, epsilon: 1.0e-8}
+  schedule: {warmup: 0.1, hold: 0.4, decay: exponential, final: 0.05}
+
+sizes:
+  tiny:
+    model:
+      {width: 128, heads: 2, inner: 256, blocks: 3, kernel: 15, codes: 32, final_width: 64, distractors: 20,
+       final_temperature: 0.5}
+    model.front_end: {input: log_mel, channels: [128, 64], kernels: [4, 1], strides: [2, 1], finetuning_gradient: 1}
+    model.masks: {span: 5, pretraining: 0.13, finetuning: 0.02, channels: 0.01, channel_span: 8}
+    updates: 2000
+    pretraining: {share: 0.2, batches: {seconds: 16, crop: 2}}
+    optimiser.learning_rate: 2.0e-3
+    batches: {seconds: 24, joined: 0.6}
+  paper:
+    model: {width: 768, heads: 12, inner: 3072, blocks: 12, layer_drop: 0.05}
+    updates: 480000
+    pretraining: {share: 0.833333, batches: {seconds: 87.5, accumulate: 64, crop: 15.6}}
+    optimiser.learning_rate: 3.0e-5
+    batches: {seconds: 200, accumulate: 8}
+
+variants:
+  reported:
+    about: As published. The half scores are divided by 8 only after the products and their sum.
+  fixed:
+    about: Compute the products, their sum and the softmax in fp32.
+    changes: nothing
+    set: {model.attention.fp32_from: products}
+  scale_first:
+    about: Divide the query before the products, which is free and gains 3 bits.
+    changes: nothing
+    set: {model.attention.scale: first}
+  wavlm:
+    about: Divide the query by 32 more, and subtract each row's maximum, as WavLM does. It gains 8 bits.
+    changes: nothing
+    set: {model.attention.scale: wavlm}
+  lower_lr:
+    about: Pre-train at a third of the rate, as the error message advises.
+    changes: training
+    set: {pretraining.optimiser.rate_factor: 0.3333}
+  clip:
+    about: Clip the gradient norm at 1 in pre-training, as the error message advises.
+    changes: training
+    set: {pretraining.optimiser.clip: 1}
+  large_batch:
+    about: Pre-train on four times the batch, as the error message advises.
+    changes: training
+    set: {pretraining.batches.enlarge: 4}
+  fp32_softmax:
+    about: A control. Only the softmax is in fp32, after the scores have been rounded.
+    changes: nothing
+    set: {model.attention.fp32_from: softmax}
+  autocast:
+    about: A control. Autocast in place of whole-model half; the products stay in half.
+    changes: nothing
+    set: {half: autocast}
+  finite_mask:
+    about: A control. -10,000 in place of the deliberate -inf that the hooks blamed.
+    changes: nothing
+    set: {model.masks.duplicate_logit: -10000}
+  rope:
+    about: Rotary positions, upstream's other option.
+    changes: model
+    set: {model.positions: rotary}
+  no_pretraining:
+    about: The fix, with every update spent on CTC. It shows what pre-training is worth.
+    changes: training
+    set: {model.attention.fp32_from: products, pretraining: null, model.front_end.finetuning_gradient: 1}

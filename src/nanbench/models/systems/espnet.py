@@ -1,0 +1,92 @@
+"""ESPnet's own recogniser, built from an ESPnet2 ASR training config."""
+
+import contextlib
+import io
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+from typing import Any
+
+import torch
+from pydantic import field_validator
+from torch import Tensor
+
+from nanbench.configuration.recipes import HOME
+from nanbench.configuration.settings import Settings, read_yaml
+from nanbench.errors import InputError
+from nanbench.models.features import Standardiser
+from nanbench.models.hybrid import HybridSystem
+from nanbench.models.system import Batch, Loss, Step, Task
+
+_PARTS = ("frontend", "specaug", "normalize", "preencoder", "encoder", "postencoder", "decoder", "ctc", "model")
+_MODEL_KEYS = ("init", *_PARTS, *(f"{part}_conf" for part in _PARTS))
+
+
+class EspnetSettings(Settings):
+    config: dict[str, Any]
+
+    @field_validator("config", mode="before")
+    @classmethod
+    def _read(cls, value: Any) -> Any:
+        """A path becomes the file's model keys, so that the record holds them and an edit reruns the cell."""
+        if not isinstance(value, str):
+            return value
+        own, built_in = Path(value).expanduser(), HOME / "recipes" / "espnet_conformer" / value
+        path = built_in if built_in.is_file() and not own.is_file() else own
+        config = {key: item for key, item in read_yaml(path).items() if key in _MODEL_KEYS}
+        if "encoder" not in config:
+            raise InputError(f'{path}: not an ESPnet2 ASR training config (it has no "encoder")')
+        return config
+
+
+class _GlobalNormaliser(Standardiser):
+    """ESPnet's global_mvn, with statistics from the prepared corpus in place of its recipe's file."""
+
+    def __call__(self, features: Tensor, lengths: Tensor) -> tuple[Tensor, Tensor]:
+        padding = torch.arange(features.shape[1], device=features.device) >= lengths[:, None]
+        return super().__call__(features).masked_fill(padding[..., None], 0), lengths
+
+
+def _build(config: dict[str, Any], vocabulary: int) -> Any:
+    with contextlib.redirect_stdout(io.StringIO()):  # it prints which optional packages it lacks
+        from espnet2.tasks.asr import ASRTask
+
+    arguments = ASRTask.get_parser().parse_args([])
+    vars(arguments).update({key: value for key, value in config.items() if value is not None or key in _PARTS})
+    arguments.token_list = ["<blank>", *map(str, range(1, vocabulary)), "<sos/eos>"]
+    is_global = arguments.normalize == "global_mvn"
+    if is_global:
+        arguments.normalize = None
+    try:
+        model = ASRTask.build_model(arguments)
+    except Exception as error:  # ESPnet checks a config only by building it
+        raise InputError(f'ESPnet cannot build the model in "model.config": {type(error).__name__}: {error}') from None
+    if is_global:
+        model.normalize = _GlobalNormaliser(model.frontend.output_size())
+    return model
+
+
+class Model(HybridSystem):
+    Config = EspnetSettings
+
+    def __init__(self, config: EspnetSettings, task: Task) -> None:
+        super().__init__(config, task)
+        self.espnet, self.end = _build(config.config, task.vocabulary), task.vocabulary
+        self.has_ctc, self.has_decoder = self.espnet.ctc is not None, self.espnet.decoder is not None
+
+    def measure_data(self, batches: Iterable[Batch]) -> None:
+        if isinstance(self.espnet.normalize, _GlobalNormaliser):
+            self.espnet.normalize.fit(self.espnet.frontend(batch["sound"], batch["samples"]) for batch in batches)
+
+    def losses(self, batch: Batch, step: Step) -> Iterator[Loss]:
+        text = batch["tokens"].masked_fill(batch["tokens"] == 0, self.espnet.ignore_id)
+        yield Loss(self.espnet(batch["sound"], batch["samples"], text, batch["token_counts"])[0].sum())
+
+    def encode(self, batch: Batch) -> tuple[Tensor, Tensor]:
+        memory, lengths = self.espnet.encode(batch["sound"], batch["samples"])
+        return memory[0] if isinstance(memory, tuple) else memory, lengths
+
+    def ctc_logits(self, memory: Tensor) -> Tensor:
+        return self.espnet.ctc.ctc_lo(memory)[..., : self.end]
+
+    def decoder_logits(self, inputs: Tensor, memory: Tensor, lengths: Tensor) -> Tensor:
+        return self.espnet.decoder(memory, lengths, inputs, torch.full_like(lengths, inputs.shape[1]))[0]

@@ -1,0 +1,135 @@
+"""Transformer layers, an encoder and a decoder, as fairseq's speech models have them."""
+
+from collections.abc import Callable, Iterable, Iterator
+from typing import Self
+
+import torch
+import torch.nn.functional as F
+from pydantic import PositiveInt, model_validator
+from torch import Tensor, nn
+
+from nanbench.configuration.schema import ProperShare
+from nanbench.configuration.settings import Settings
+from nanbench.models.attention import Arithmetic, Attention, padding_mask
+from nanbench.models.conformer import TimeConvolution, feed_forward
+from nanbench.models.dropout import Dropout
+from nanbench.models.positions import Positions, sinusoids
+
+
+class LayerSettings(Settings):
+    width: PositiveInt
+    heads: PositiveInt
+    inner: PositiveInt  # the feed-forward's width
+    dropout: ProperShare = 0.1
+    layer_drop: ProperShare = 0
+    attention: Arithmetic = Arithmetic()
+
+    @model_validator(mode="after")
+    def _heads_fit(self) -> Self:
+        if self.width % (2 * self.heads):
+            raise ValueError("`width` must be a multiple of twice `heads`")
+        return self
+
+
+class TransformerSettings(LayerSettings):
+    pre_norm: bool = False
+    position_kernel: PositiveInt = 128
+    position_groups: PositiveInt = 16
+
+
+def surviving[T](layers: Iterable[T], layer_drop: float, training: bool) -> Iterator[T]:
+    """LayerDrop."""
+    return (layer for layer in layers if not (training and layer_drop and torch.rand(()) < layer_drop))
+
+
+def scale_gradient(x: Tensor, factor: float) -> Tensor:
+    if x.requires_grad and factor != 1:
+        x.register_hook(lambda gradient: gradient * factor)
+    return x
+
+
+class PositionConvolution(nn.Module):
+    def __init__(self, settings: TransformerSettings) -> None:
+        super().__init__()
+        convolution = TimeConvolution(settings.width, settings.position_kernel, settings.position_groups)
+        self.convolution = nn.utils.parametrizations.weight_norm(convolution, dim=3)  # a gain for each tap
+
+    def forward(self, x: Tensor) -> Tensor:
+        return x + F.gelu(self.convolution(x))
+
+
+class TransformerLayer(nn.Module):
+    def __init__(self, settings: TransformerSettings, positions: Positions | None = None, *, cross: bool = False) -> None:
+        super().__init__()
+        width, heads, dropout = settings.width, settings.heads, settings.dropout
+        self.pre_norm = settings.pre_norm
+        self.norms = nn.ModuleList(nn.LayerNorm(width) for _ in range(2 + cross))
+        self.attention = Attention(width, heads, settings.attention, positions, dropout=dropout)
+        if cross:
+            self.cross_attention = Attention(width, heads, settings.attention, dropout=dropout)
+        self.feed_forward = feed_forward(width, settings.inner, nn.GELU(), 0)
+        self.dropout = Dropout(dropout)
+
+    def branch(self, number: int, x: Tensor, compute: Callable[[Tensor], Tensor]) -> Tensor:
+        norm = self.norms[number]
+        return x + self.dropout(compute(norm(x))) if self.pre_norm else norm(x + self.dropout(compute(x)))
+
+    def forward(
+        self, x: Tensor, hidden: Tensor | None, memory: Tensor | None = None, hidden_memory: Tensor | None = None
+    ) -> Tensor:
+        x = self.branch(0, x, lambda normed: self.attention(normed, hidden))
+        if memory is not None:
+            x = self.branch(1, x, lambda normed: self.cross_attention(normed, hidden_memory, memory))
+        return self.branch(-1, x, self.feed_forward)
+
+
+class Encoder(nn.Module):
+    """Its own norm comes before post-norm layers, and after pre-norm ones."""
+
+    def __init__(self, settings: TransformerSettings, layers: int, positions: Positions | None = None) -> None:
+        super().__init__()
+        self.settings = settings
+        self.positions = PositionConvolution(settings)
+        self.norm = nn.LayerNorm(settings.width)
+        self.dropout = Dropout(settings.dropout)
+        self.layers = nn.ModuleList(TransformerLayer(settings, positions) for _ in range(layers))
+
+    def forward(self, x: Tensor, lengths: Tensor, depth: int | None = None) -> Tensor:
+        hidden = padding_mask(lengths, x.shape[1])
+        x = self.positions(x.masked_fill(hidden[:, 0].mT, 0))
+        x = self.dropout(x if self.settings.pre_norm else self.norm(x))
+        for layer in surviving(list(self.layers)[:depth], self.settings.layer_drop, self.training):
+            x = layer(x, hidden)
+        return self.norm(x) if self.settings.pre_norm else x
+
+
+class Symbols(nn.Module):
+    """A decoder's way in and out."""
+
+    def __init__(self, count: int, width: int, *, tied: bool) -> None:
+        super().__init__()
+        self.embed = nn.Embedding(count, width)
+        self.project = nn.Linear(width, count, bias=False)
+        for weight in (self.embed.weight, self.project.weight):
+            nn.init.normal_(weight, std=width**-0.5)
+        if tied:
+            self.project.weight = self.embed.weight
+
+
+class Decoder(nn.Module):
+    def __init__(self, settings: TransformerSettings, layers: int, positions: Positions | None = None) -> None:
+        super().__init__()
+        self.settings = settings
+        self.dropout = Dropout(settings.dropout)
+        self.layers = nn.ModuleList(TransformerLayer(settings, positions, cross=True) for _ in range(layers))
+        self.norm = nn.LayerNorm(settings.width) if settings.pre_norm else nn.Identity()
+
+    def forward(self, symbols: Symbols, inputs: Tensor, memory: Tensor, lengths: Tensor) -> Tensor:
+        """The logits of each next symbol. Padded inputs need no mask, as only padding comes after them."""
+        places, width = torch.arange(inputs.shape[1], device=inputs.device), self.settings.width
+        x = symbols.embed(inputs) * width**0.5
+        x = self.dropout(x + sinusoids(places, width).to(x.dtype))
+        future, padding = places > places[:, None], padding_mask(lengths, memory.shape[1])
+        for layer in surviving(self.layers, self.settings.layer_drop, self.training):
+            x = layer(x, future, memory, padding)
+        return symbols.project(self.norm(x))
