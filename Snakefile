@@ -2,11 +2,11 @@
 
 import sys
 
-from nanbench.workflow import REPORT_FILES, Plan, plain_errors
+from nanbench.workflow import REPORT_FILES, Plan, command_line_targets, plain_errors
 
 with plain_errors():
     plan = Plan(config)
-    plan.require_targets(workflow.dag_settings.targets if workflow.dag_settings else [])
+    plan.require_targets(command_line_targets())
 
 OUT = plan.out
 

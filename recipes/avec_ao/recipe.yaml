@@ -13,12 +13,12 @@ sizes:
   tiny:
     model:
       sound_channels: 16
-      spec_augment: {band_width: 15, time_masks: 2}
+      spec_augment: {band_width: 8, time_masks: 2}
       sound: {widths: [64, 80, 96], blocks: [2, 2, 1], strides: [2, 1]}
-    updates: 2000
-    optimiser.learning_rate: 2.0e-3
+    updates: 2800
+    optimiser.learning_rate: 3.0e-3
     schedule: {warmup: 0.1, decay: linear}
-    batches: {seconds: 24, babble: 0.25}
+    batches: {seconds: 24, joined: 0.8, babble: 0.25}
   paper:
     model:
       sound: {widths: [180, 256, 360], blocks: [5, 6, 5], strides: [2, 2]}

@@ -13,7 +13,7 @@ sizes:
     updates: 1500
     optimiser.learning_rate: 3.0e-3
     schedule: {warmup: 0.1, decay: linear}
-    batches: {seconds: 24, joined: 0.6}
+    batches: {seconds: 24, joined: 0.8}
   paper:
     model.config: paper.yaml
     units: {kind: unigram, size: 5000}

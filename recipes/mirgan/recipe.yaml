@@ -22,7 +22,7 @@ sizes:
     updates: 1600
     optimiser.learning_rate: 2.0e-3
     schedule: {warmup: 0.1, hold: 0.4, decay: exponential, final: 0.05}
-    batches: {seconds: 24, joined: 0.6}
+    batches: {seconds: 24, joined: 0.8}
   paper:
     model:
       {width: 1024, heads: 16, decoder_heads: 8, inner: 4096, two_stream_layers: 3, generator_layers: 3,

@@ -22,9 +22,9 @@ sizes:
     model.masks: {span: 5, pretraining: 0.16, finetuning: 0.02, channels: 0.01, channel_span: 8}
     labels: {clusters: 100, layer: 2}
     updates: 2000
-    pretraining: {share: 0.2, batches: {seconds: 16, crop: 2}}
+    pretraining: {share: 0.15, batches: {seconds: 16, crop: 2}}
     optimiser.learning_rate: 1.5e-3
-    batches: {seconds: 24, joined: 0.6}
+    batches: {seconds: 24, joined: 0.8}
   paper:
     model:
       {width: 768, heads: 12, inner: 3072, encoder_layers: 12, decoder_layers: 6, layer_drop: 0.05,

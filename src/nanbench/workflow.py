@@ -2,6 +2,7 @@
 
 import json
 import re
+import sys
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
@@ -28,6 +29,15 @@ def plain_errors() -> Iterator[None]:
         yield
     except InputError as error:
         raise SystemExit(f"nanbench: {error}") from None
+
+
+def command_line_targets() -> list[str]:
+    """Snakemake gives a workflow its targets only after reading it, which is too late to help with a wrong one."""
+    from snakemake.cli import get_argument_parser
+
+    if "snakemake" not in sys.argv[0]:  # called from Python, so these arguments are another program's
+        return []
+    return list(get_argument_parser().parse_known_args(sys.argv[1:])[0].targets or [])
 
 
 class Options(Settings):

@@ -96,7 +96,7 @@ class Attention(nn.Module):
         query_scale = {"last": 1, "first": self.scale, "wavlm": self.scale / _WAVLM_FACTOR}[how.scale]
         scores = self.scores(score_products(operands, query_scale, in_fp32=how.fp32_from == "products"))
         if how.scale == "last":
-            scores = scores * self.scale
+            scores = self.scores(scores * self.scale)
         if how.fp32_from == "mask":
             scores = at_least_fp32(scores)
         if hidden is not None:

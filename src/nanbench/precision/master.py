@@ -26,7 +26,8 @@ class MasterWeights:
     @torch.no_grad()
     def round_into_model(self) -> None:
         for own, master in self._copies:
-            own.copy_(master)
+            if master.grad is not None:  # a later phase's backward pass may still need the others untouched
+                own.copy_(master)
 
     def clear_gradients(self) -> None:
         for weight in self._working:
