@@ -7,13 +7,29 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from nanbench.configuration.settings import Settings
+    from nanbench.diagnosis.diagnose import diagnose
+    from nanbench.diagnosis.headroom import headroom
+    from nanbench.diagnosis.incidents import replay
+    from nanbench.diagnosis.watch import Watch
+    from nanbench.models.ctc import CtcSystem
+    from nanbench.models.system import Loss
     from nanbench.precision.policy import autocast
 
 __version__ = "0.1.0"
-__all__ = ["autocast"]
+__all__ = ["CtcSystem", "Loss", "Settings", "Watch", "autocast", "diagnose", "headroom", "replay"]
 
 # Loaded on first use, so that the commands which need no torch start at once.
-_HOMES = {"autocast": "precision.policy"}
+_HOMES = {
+    "CtcSystem": "models.ctc",
+    "Loss": "models.system",
+    "Settings": "configuration.settings",
+    "Watch": "diagnosis.watch",
+    "autocast": "precision.policy",
+    "diagnose": "diagnosis.diagnose",
+    "headroom": "diagnosis.headroom",
+    "replay": "diagnosis.incidents",
+}
 
 
 def __getattr__(name: str) -> Any:

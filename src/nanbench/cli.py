@@ -5,7 +5,7 @@ import sys
 from collections.abc import Sequence
 
 from nanbench import __version__
-from nanbench.commands import listing, prepare, report, run, score, targets, train
+from nanbench.commands import explain, listing, prepare, report, run, score, targets, train
 from nanbench.errors import InputError, require_known
 
 _COMMANDS = {
@@ -16,6 +16,7 @@ _COMMANDS = {
     "train": train,
     "score": score,
     "report": report,
+    "explain": explain,
 }
 
 

@@ -84,6 +84,18 @@ def _margins(runs: list[Record]) -> Iterator[Entry]:
             yield Entry(text, {"largest": peak}, {"value": name.replace("_", " ")})
 
 
+def _causes(runs: list[Record]) -> Iterator[Entry]:
+    causes = Counter(
+        (cause.phase, cause.module, cause.op, cause.fails_in_fp32, next(iter(cause.remedies), "none; the code must change"))
+        for run in runs
+        if (cause := run.diagnosis) and cause.phase
+    )
+    for (phase, module, op, fails, remedy), count in causes.items():
+        in_fp32 = {True: "fails", False: "holds", None: "unknown"}[fails]
+        labels = {"runs": count, "phase": phase, "module": module or "(top level)", "op": op or "", "same step in fp32": in_fp32}
+        yield Entry("", {}, labels | {"smallest remedy": remedy})
+
+
 TABLES = (
     Table(
         "nan_incidence",
@@ -111,5 +123,12 @@ TABLES = (
         "Margins",
         "The largest finite value on the sampled updates, and how many doublings it lies below fp16's limit of 65,504.",
         _margins,
+    ),
+    Table(
+        "causes",
+        "Causes",
+        "Where the non-finite value was born in each diverged run, and the smallest remedy that made that step finite.",
+        _causes,
+        by_precision=False,
     ),
 )

@@ -16,7 +16,7 @@ from nanbench.training import frame_labels
 from nanbench.training.batching import Examples
 from nanbench.training.models import load_model
 from nanbench.training.run import MODEL_FILE, run_cell
-from nanbench.training.saving import load, save
+from nanbench.tensor_files import load, save
 from nanbench.training.targets import JUDGE_FILE, TARGETS_FILE, load_targets
 from nanbench.training.units import Characters, Subwords, Tokeniser, train_subwords
 

@@ -20,7 +20,7 @@ from nanbench.training.batching import Examples, TrainingBatches, seed_of
 from nanbench.training.history import History
 from nanbench.training.optimisation import rate_share
 from nanbench.training.peaks import largest_values
-from nanbench.training.saving import load, save
+from nanbench.tensor_files import load, save
 from nanbench.training.update import Failure, Updater
 
 _CURVE_POINTS = 25

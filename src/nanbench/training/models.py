@@ -7,7 +7,7 @@ import torch
 from nanbench.configuration.cell import Cell
 from nanbench.configuration.recipes import system_class
 from nanbench.models.system import System, Task
-from nanbench.training.saving import load, save
+from nanbench.tensor_files import load, save
 from nanbench.training.update import seed_torch
 
 

@@ -2,6 +2,7 @@
 
 import math
 import os
+import shutil
 from pathlib import Path
 from typing import Any
 
@@ -20,6 +21,7 @@ from nanbench.training.evaluation import Evaluator
 from nanbench.training.history import History
 from nanbench.training.loop import Trainer
 from nanbench.training.models import build_model, save_model
+from nanbench.training.post_mortem import post_mortem
 from nanbench.training.targets import Targets
 
 MODEL_FILE = "model.pt"
@@ -57,10 +59,15 @@ def run_cell(cell: Cell, targets: Targets, out: Path, checkpoint_seconds: float 
     divergence = trainer.train(checkpoint, checkpoint_seconds)
     other_cores = other_work.cores()
     if divergence:
-        ending = {"outcome": "diverged", "reason": divergence}
+        ending: dict[str, Any] = {"outcome": "diverged", "reason": divergence}
     else:
         ending = _evaluate(cell, model, examples, device, out)
         save_model(cell, targets.task, model, out / MODEL_FILE)
+    peak_memory = machine.peak_memory_mb(device)
+    shutil.rmtree(out / "incident", ignore_errors=True)  # of an earlier run in this folder
+    if ending["outcome"] == "diverged":
+        held_out = (batch for _, batch in examples["validation"].in_order(examples["validation"].usable(), 60))
+        ending["diagnosis"] = post_mortem(trainer, held_out, out / "incident")
 
     record = {
         "format": records.FORMAT,
@@ -71,10 +78,10 @@ def run_cell(cell: Cell, targets: Targets, out: Path, checkpoint_seconds: float 
         "budget": cell.config.updates,
         "full_budget": cell.full_budget,
         "parameters": sum(weight.numel() for weight in model.parameters()),
-        **({"outcome": None, "reason": None, "wer": None, "held_out": None, "scores": []} | ending),
+        **({"outcome": None, "reason": None, "wer": None, "held_out": None, "scores": [], "diagnosis": None} | ending),
         **_progress(trainer.history),
         "other_busy_cores": other_cores,
-        "peak_memory_mb": machine.peak_memory_mb(device),
+        "peak_memory_mb": peak_memory,
         "emulated": device.type == "cpu" and cell.precision != "fp32",
         "hardware": machine.hardware(device),
         "teacher": targets.teacher,

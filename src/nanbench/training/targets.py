@@ -12,7 +12,7 @@ from nanbench.errors import InputError
 from nanbench.models.system import Task
 from nanbench.training.batching import Examples
 from nanbench.training.models import load_model
-from nanbench.training.saving import load
+from nanbench.tensor_files import load
 from nanbench.training.units import Characters, Subwords, Tokeniser
 
 TARGETS_FILE, JUDGE_FILE = "targets.pt", "judge.pt"

@@ -1,4 +1,4 @@
-"""Checkpoints, trained models and labels on disk. They load without running pickled code."""
+"""Checkpoints, trained models, labels and incidents on disk. They load without running pickled code."""
 
 import io
 from pathlib import Path

@@ -1,0 +1,85 @@
+"""One of torch's operations with its arguments, which can be run again on other values."""
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from nanbench.diagnosis.batches import map_tensors, tensors_in
+from nanbench.diagnosis.sites import op_name
+from nanbench.precision.emulation import widened
+
+PRODUCTS = frozenset(("mm", "addmm", "bmm", "baddbmm", "mv", "addmv", "convolution", "convolution_backward"))
+# Their results hold whatever was in memory.
+_UNINITIALISED = ("empty", "new_empty", "resize", "set_")
+# Batch norm writes to these, though its schema does not say so.
+_RUNNING_STATISTICS = ("running_mean", "running_var")
+
+
+def is_real_or_complex(tensor: Tensor) -> bool:
+    is_plain = tensor.layout == torch.strided and not (tensor.is_nested or tensor.is_meta)
+    return is_plain and (tensor.is_floating_point() or tensor.is_complex()) and tensor.element_size() > 1
+
+
+def real_view(tensor: Tensor) -> Tensor:
+    return torch.view_as_real(tensor.conj() if tensor.is_conj() else tensor) if tensor.is_complex() else tensor
+
+
+@dataclass(frozen=True)
+class Call:
+    op: Any
+    args: tuple[Any, ...]
+    kwargs: dict[str, Any]
+
+    @cached_property
+    def name(self) -> str:
+        return op_name(self.op)
+
+    @cached_property
+    def operands(self) -> list[Tensor]:
+        return tensors_in((self.args, self.kwargs))
+
+    @property
+    def computes(self) -> bool:
+        """False where no new value arises, as for a view."""
+        aliases = self.op.is_view or self.name in ("unsafe_view", "unsafe_split") or torch.Tag.inplace_view in self.op.tags
+        return not (aliases or self.name.startswith(_UNINITIALISED))
+
+    @cached_property
+    def written(self) -> list[Tensor]:
+        schema = self.op._schema.arguments
+        given = dict(zip((argument.name for argument in schema), self.args, strict=False)) | self.kwargs
+        names = [argument.name for argument in schema if argument.alias_info and argument.alias_info.is_write]
+        if given.get("training") and "backward" not in self.name:
+            names += _RUNNING_STATISTICS
+        return tensors_in([given.get(name) for name in dict.fromkeys(names)])
+
+    @property
+    def has_infinite_constant(self) -> bool:
+        return any(isinstance(value, float) and math.isinf(value) for value in (*self.args, *self.kwargs.values()))
+
+    def run(self) -> Any:
+        if self.name in PRODUCTS and not self.written and self.operands[0].is_cpu:
+            return widened(self.op, self.args, self.kwargs)
+        return self.op(*self.args, **self.kwargs)
+
+    def outputs(self, result: Any) -> list[Tensor]:
+        """What it returned or wrote to, as real tensors."""
+        unique = {id(tensor): tensor for tensor in (*tensors_in(result), *self.written)}
+        return [real_view(tensor) for tensor in unique.values() if is_real_or_complex(tensor)]
+
+    def with_tensors(self, change: Callable[[Tensor], Tensor]) -> "Call":
+        return Call(self.op, map_tensors(change, self.args), map_tensors(change, self.kwargs))
+
+    def rerun(self, like: list[Tensor]) -> list[Tensor] | None:
+        """The outputs, leaving the random state alone. None if it refuses these values or gives other shapes."""
+        try:
+            with torch.random.fork_rng({tensor.device for tensor in self.operands if tensor.is_cuda}):
+                outputs = self.outputs(self.run())
+        except RuntimeError:
+            return None
+        return outputs if [output.shape for output in outputs] == [output.shape for output in like] else None

@@ -1,0 +1,68 @@
+"""`nanbench.diagnose`: trace one step, then experiment on it."""
+
+import math
+from dataclasses import replace
+from typing import Any
+
+from torch import nn
+
+from nanbench.diagnosis.findings import Diagnosis
+from nanbench.diagnosis.remedies import guilty_samples, highest_safe_scale, working_remedies
+from nanbench.diagnosis.sites import Site
+from nanbench.diagnosis.trials import LossFunction, Trial, weights_dtype
+from nanbench.errors import InputError
+from nanbench.precision.emulation import HALF_DTYPES
+from nanbench.precision.policy import dtype_of
+
+
+def diagnose(
+    model: nn.Module,
+    loss_fn: LossFunction,
+    batch: Any,
+    precision: str = "fp16",
+    *,
+    loss_scale: float = 1,
+    whole_model: bool | None = None,
+) -> Diagnosis:
+    """Runs `loss_fn(model, batch)` and its backward pass, and says where a non-finite value came from.
+
+    Half precision is applied by autocast, or to the whole model if its weights are half; `whole_model` overrides
+    that. Weights, buffers, gradients and the random state are left as they were found.
+    """
+    dtype_of(precision)
+    if not 0 < loss_scale < math.inf:
+        raise InputError(f"loss_scale must be a positive number, not {loss_scale}.")
+    if whole_model is None:
+        whole_model = weights_dtype(model) in HALF_DTYPES
+    trial = Trial(model, loss_fn, batch, precision, loss_scale, whole_model)
+    verdict = trial.run(traced=True)
+    if verdict.spoilt is None:
+        return Diagnosis(True, precision, f"The loss ({verdict.loss:.4g}), the gradients and the buffers are finite.")
+
+    origin = verdict.origin
+    site = origin.site if origin else Site("backward" if verdict.spoilt == "gradients" else "forward", "")
+    explanation = origin.mechanism.sentence if origin else "It was made outside torch's operations, as by NumPy or a custom kernel."
+    holds_in_fp32 = replace(trial, precision="fp32", loss_scale=1).holds()
+    fails_in_fp32 = None if holds_in_fp32 is None else not holds_in_fp32
+    overflow = bool(origin and origin.mechanism.overflow)
+    if holds_in_fp32 and not overflow:
+        explanation += f" In fp32 it gets other operands: rounding to {precision} made them so."
+    scale = highest_safe_scale(trial) if site.phase == "backward" and overflow else None
+    if scale and loss_scale > 1:
+        explanation += f" The loss scale of {loss_scale:g} is too high; a scaler skips such an update, and that is no fault."
+    # Stand-ins change the gradients, so a fault that shows in the forward pass is judged there.
+    samples = [] if scale or site.phase == "state" else guilty_samples(replace(trial, backward=verdict.spoilt == "gradients"))
+    return Diagnosis(
+        ok=False,
+        precision=precision,
+        explanation=explanation,
+        phase=site.phase,
+        module=site.module,
+        op=site.op,
+        location=site.location,
+        spoilt=verdict.spoilt,
+        samples=samples,
+        fails_in_fp32=fails_in_fp32,
+        remedies=list(working_remedies(trial, origin, samples, scale, fails_in_fp32)),
+        advice=origin.mechanism.cure if origin else None,
+    )

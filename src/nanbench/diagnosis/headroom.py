@@ -1,0 +1,64 @@
+"""`nanbench.headroom`: is this healthy model safe in half precision?"""
+
+import json
+import math
+from dataclasses import asdict, dataclass
+from typing import Any
+
+import torch
+from torch import nn
+
+from nanbench.diagnosis.batches import copied
+from nanbench.diagnosis.ranges import ForecastingMeter, ModuleRange
+from nanbench.diagnosis.state import is_finite, left_as_found, unwrapped
+from nanbench.diagnosis.trials import LossFunction, convert, scalar_loss, weights_dtype
+from nanbench.errors import InputError
+from nanbench.precision.policy import dtype_of, no_autocast
+
+SAFE_BITS = 1
+_SHOWN = 10
+
+
+@dataclass(frozen=True)
+class Headroom:
+    precision: str
+    loss_scale: float
+    modules: dict[str, ModuleRange]  # the tightest first
+
+    @property
+    def bits(self) -> float:
+        return min((module.bits for module in self.modules.values()), default=math.inf)
+
+    @property
+    def safe(self) -> bool:
+        """On this batch, every value could still double."""
+        return self.bits >= SAFE_BITS
+
+    def to_json(self) -> str:
+        return json.dumps({"safe": self.safe, "bits": self.bits if self.modules else None, **asdict(self)}, indent=1)
+
+    def __str__(self) -> str:
+        verdict = "Safe" if self.safe else "Not safe"
+        lines = [f"{verdict} in {self.precision} on this batch: the tightest module has {self.bits:.1f} bits of headroom."]
+        lines.append(f"{'bits':>6} {'largest':>10} {'underflow':>10}  module (gradients at a loss scale of {self.loss_scale:g})")
+        for name, module in list(self.modules.items())[:_SHOWN]:
+            underflow = "" if module.underflow is None else f"{module.underflow:.1%}"
+            lines.append(f"{module.bits:6.1f} {module.largest:10.4g} {underflow:>10}  {name or '(top level)'}: {module.op}")
+        return "\n".join(lines)
+
+
+def headroom(
+    model: nn.Module, loss_fn: LossFunction, batch: Any, precision: str = "fp16", *, loss_scale: float = 65536
+) -> Headroom:
+    """Measures an fp32 pass against the range of `precision` under autocast. The model is left as it was found."""
+    model, meter = unwrapped(model), ForecastingMeter(dtype_of(precision))
+    with left_as_found(model), torch.enable_grad(), no_autocast():
+        batch = copied(convert(model, batch, weights_dtype(model), torch.float32))
+        with meter.measuring(model):
+            with meter.forecasting():
+                loss = scalar_loss(loss_fn, model, batch)
+            if loss.requires_grad:
+                (loss * loss_scale).backward()
+    if not is_finite(loss):
+        raise InputError('The loss is not finite even in fp32. Call nanbench.diagnose(…, precision="fp32") first.')
+    return Headroom(precision, loss_scale, meter.ranges())

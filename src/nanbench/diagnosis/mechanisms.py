@@ -1,0 +1,139 @@
+"""Saying in a sentence how an operation made a non-finite value, from its operands and a rerun in fp64."""
+
+import math
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from nanbench.diagnosis.calls import Call, is_real_or_complex, real_view
+from nanbench.diagnosis.sites import Site
+
+_DTYPE_NAMES = {torch.float16: "fp16", torch.bfloat16: "bf16", torch.float32: "fp32", torch.float64: "fp64"}
+_SHOWN_OPERANDS = 3
+
+
+@dataclass(frozen=True)
+class Mechanism:
+    sentence: str
+    cure: str  # a change to the code or the data. It is advice: unlike a remedy, it was not tried
+    overflow: bool = False
+
+
+def dtype_name(dtype: torch.dtype) -> str:
+    return _DTYPE_NAMES.get(dtype, str(dtype))
+
+
+def _number(value: float) -> str:
+    if math.isnan(value):
+        return "NaN"
+    return f"{value:,.0f}" if 1000 <= abs(value) < 1e7 else f"{value + 0:.3g}"
+
+
+def _range(tensor: Tensor) -> str:
+    values = real_view(tensor)
+    finite = values[values.isfinite()]
+    span = f"{_number(float(finite.min()))} to {_number(float(finite.max()))}" if finite.numel() else "nothing finite"
+    return f"{span} ({dtype_name(values.dtype)})"
+
+
+def _ranges(call: Call) -> str:
+    shown = [_range(tensor) for tensor in call.operands if is_real_or_complex(tensor) and tensor.numel()]
+    return f"its operands span {' and '.join(shown[:_SHOWN_OPERANDS])}" if shown else "it has no tensor operand"
+
+
+def is_softmax(call: Call) -> bool:
+    return any(word in call.name for word in ("softmax", "attention", "logsumexp"))
+
+
+def given(name: str, phase: str, bad: Tensor) -> Mechanism:
+    kinds = " and ".join(_number(value) for value in bad.float().nan_to_num(0, 1, -1).unique().mul(math.inf).tolist())
+    sentence = f"{name} holds {kinds} in {bad.numel():,} place(s) before the step begins."
+    if phase == "input":
+        return Mechanism(sentence, "Check the files or stored features behind it; no precision can help.")
+    return Mechanism(
+        sentence,
+        "An earlier step wrote it, and skipping an update does not undo that. Restore it from a checkpoint, "
+        "then find the first failure with nanbench.Watch.",
+    )
+
+
+def of_birth(call: Call, outputs: list[Tensor], born: list[Tensor], site: Site) -> Mechanism:
+    """`call` has the operands as they were before the operation. `born` marks the elements to explain."""
+    which = next(index for index, places in enumerate(born) if places.any())
+    output, places = outputs[which], born[which]
+    subject = f"The derivative of {site.op}" if site.phase == "backward" else call.name
+    limit = f"{dtype_name(output.dtype)}'s limit of {_number(torch.finfo(output.dtype).max)}"
+    made = _number(float(output[places][0]))
+
+    exact = _in_fp64(call).rerun(like=outputs)
+    if exact and (values := exact[which][places]).isfinite().any():
+        values = values[values.isfinite()]
+        peak = float(values[values.abs().argmax()])
+        if abs(peak) <= torch.finfo(output.dtype).max:
+            sentence = f"{subject} gives {made} where fp64 gives {_number(peak)}: a step inside it leaves the range"
+            return Mechanism(f"{sentence} of {dtype_name(output.dtype)}; {_ranges(call)}.", "Compute it in a wider dtype.", True)
+        sentence = f"{subject} overflows: its result reaches {_number(peak)}, past {limit}; {_ranges(call)}."
+        return Mechanism(sentence, _overflow_cure(call, site, peak), overflow=True)
+
+    if is_softmax(call) and made == "NaN" and site.phase == "forward":
+        sentence = f"{subject} meets a row in which every score is -inf, and makes it 0 / 0 = NaN; {_ranges(call)}."
+        return Mechanism(sentence, "Leave each row a visible key, or fill with torch.finfo(scores.dtype).min, not -inf.")
+    if "ctc" in call.name:
+        sentence = f"{subject} is infinite: no alignment fits, as a transcript needs more frames than it has"
+        cure = "Leave the sample out, subsample less, or pass zero_infinity=True."
+        return Mechanism(f"{sentence}, counting a blank between repeats; {_ranges(call)}.", cure)
+    point = _operands_at(call, places)
+    what = f"computes {call.name}({', '.join(map(_number, point))}) = {made}" if point else f"gives {made}"
+    return Mechanism(f"{subject} {what}, as it would on these operands in any dtype; {_ranges(call)}.", _singular_cure(site, point))
+
+
+def _in_fp64(call: Call) -> Call:
+    def widen(tensor: Tensor) -> Tensor:
+        if not is_real_or_complex(tensor):
+            return tensor.clone()
+        return tensor.to(torch.complex128 if tensor.is_complex() else torch.float64, copy=True)
+
+    wide = call.with_tensors(widen)
+    has_dtype = getattr(wide.kwargs.get("dtype"), "is_floating_point", False)
+    return Call(wide.op, wide.args, wide.kwargs | {"dtype": torch.float64}) if has_dtype else wide
+
+
+def _operands_at(call: Call, places: Tensor) -> list[float]:
+    """For an elementwise operation, its operands at the first bad element."""
+    if torch.Tag.pointwise not in call.op.tags or any(tensor.is_complex() for tensor in call.operands):
+        return []
+    index = tuple(places.nonzero()[0].tolist())
+    try:
+        values = [value.expand(places.shape)[index] if isinstance(value, Tensor) else value for value in call.args]
+    except RuntimeError:  # it wrote more than one output
+        return []
+    return [float(value) for value in values if isinstance(value, Tensor | int | float)]
+
+
+def _overflow_cure(call: Call, site: Site, peak: float) -> str:
+    if site.phase == "backward":
+        return "Lower the loss scale. If none holds, the gradient itself is exploding: bound it where it grows."
+    if peak < 0 and call.name.rstrip("_") in ("add", "sub", "mul", "rsub", "to", "copy", "where"):
+        return "If this is a mask, fill with torch.finfo(scores.dtype).min, or add it in fp32."
+    if call.name in ("bmm", "baddbmm"):
+        return "If these are attention scores, scale the query first, normalise queries and keys, or use fp32 scores."
+    if call.name.startswith("exp"):
+        return "Subtract the maximum first, or stay in the log domain with logsumexp or softplus."
+    return "Normalise what goes into it, or keep it and what reads it in fp32 or bf16."
+
+
+def _singular_cure(site: Site, point: list[float]) -> str:
+    op = site.op or ""
+    if op.startswith(("log", "xlogy", "binary_cross")):
+        return (
+            "Put a floor under the logarithm's argument. If that is a probability, compute the loss from logits "
+            "(softplus, logsigmoid): dropping infinite terms afterwards leaves 0 / 0 in the gradient."
+        )
+    if op.startswith(("sqrt", "rsqrt", "pow", "std", "hypot")) or "norm" in op:
+        return "Add an epsilon under the root, one that the dtype can hold, and keep its argument positive."
+    if any(map(math.isinf, point)):
+        return "Select with masked_fill or torch.where, and do no arithmetic on the infinite values."
+    if op.startswith(("div", "reciprocal")):
+        return "Put a floor under the divisor, one that the dtype can hold, and look for silent or empty samples."
+    return f"Keep the operands of {op} strictly inside its domain, for example with a clamp."

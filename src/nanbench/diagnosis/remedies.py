@@ -1,0 +1,71 @@
+"""Experiments on the failing step: which samples cause it, and what makes it finite."""
+
+import bisect
+import math
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+
+from nanbench.diagnosis.batches import batch_size, take
+from nanbench.diagnosis.tracing import Origin
+from nanbench.diagnosis.trials import Trial
+
+LOWEST_SCALE = 1e-4
+_STAND_INS_TRIED = 8
+
+
+def _holds_on(trial: Trial, indices: Sequence[int]) -> bool | None:
+    holds = replace(trial, batch=take(trial.batch, indices)).holds()
+    return replace(trial, batch=take(trial.batch, indices, cut_padding=True)).holds() if holds is None else holds
+
+
+def guilty_samples(trial: Trial) -> list[int]:
+    """By halving. A healthy sample stands in for those left out, so shapes and dropout stay as they were."""
+    size = batch_size(trial.batch)
+    everyone = range(size)
+    tried = everyone[:: math.ceil(size / _STAND_INS_TRIED)] if size > 1 else []
+    stand_in = next((index for index in tried if _holds_on(trial, [index] * size)), None)
+    if stand_in is None:
+        return []
+
+    def holds_with(kept: Sequence[int]) -> bool | None:
+        return _holds_on(trial, [index if index in kept else stand_in for index in everyone])
+
+    def search(group: range) -> list[int]:
+        if len(group) == 1:
+            return list(group)
+        halves = group[: len(group) // 2], group[len(group) // 2 :]
+        return [index for half in halves if holds_with(half) is False for index in search(half)]
+
+    guilty = search(everyone)
+    return guilty if guilty and holds_with([index for index in everyone if index not in guilty]) else []
+
+
+def highest_safe_scale(trial: Trial) -> float | None:
+    halvings = math.floor(math.log2(trial.loss_scale / LOWEST_SCALE))
+    scales = [trial.loss_scale / 2**count for count in range(1, halvings + 1)]
+    if not (scales and replace(trial, loss_scale=scales[-1]).holds()):
+        return None
+    return scales[bisect.bisect_left(scales, True, key=lambda scale: bool(replace(trial, loss_scale=scale).holds()))]
+
+
+def working_remedies(
+    trial: Trial, origin: Origin | None, samples: list[int], scale: float | None, fails_in_fp32: bool | None
+) -> Iterator[str]:
+    """Each was run on this very step, and left the loss, the gradients and the buffers finite."""
+    if origin and origin.site.phase == "state" and replace(trial, mend_state=True).holds():
+        yield "restore the non-finite weights and buffers"
+    is_half = trial.precision != "fp32"
+    if is_half and origin and not fails_in_fp32:
+        module = origin.site.module
+        while module and not replace(trial, fp32_module=module).holds():
+            module = module.rpartition(".")[0]
+        if module:
+            yield f"run {module} in fp32"
+    if trial.precision == "fp16" and replace(trial, precision="bf16", loss_scale=1).holds():
+        yield "use bf16"
+    if scale:
+        yield f"lower the loss scale to {scale:g}"
+    if samples and _holds_on(trial, [index for index in range(batch_size(trial.batch)) if index not in samples]):
+        yield f"leave out sample{'s' * (len(samples) > 1)} {', '.join(map(str, samples))}"
+    if is_half and fails_in_fp32 is False:
+        yield "use fp32 throughout"
