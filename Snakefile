@@ -1,4 +1,4 @@
-"""corpus → prepare → (targets) → train → report. Each job is one `nanbench` command."""
+"""(download) → prepare → (targets) → train → report. Each job is one `nanbench` command."""
 
 import sys
 
@@ -29,7 +29,23 @@ for recipe in plan.recipes:
             plan.report_files(recipe),
 
 
+rule download:
+    output:
+        f"{OUT}/downloads/{{name}}.done",
+    log:
+        f"{OUT}/downloads/{{name}}.log",
+    conda:
+        "envs/conda.yaml"
+    params:
+        arguments=lambda wildcards: plan.download[wildcards.name].arguments,
+        out=subpath(output[0], parent=True),
+    shell:
+        "nanbench download {params.arguments:q} --out {params.out:q} 2>&1 | tee {log:q}"
+
+
 rule prepare:
+    input:
+        lambda wildcards: plan.prepare[wildcards.name].inputs,
     output:
         f"{OUT}/data/{{name}}/summary.json",
     log:

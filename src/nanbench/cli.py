@@ -5,12 +5,13 @@ import sys
 from collections.abc import Sequence
 
 from nanbench import __version__
-from nanbench.commands import explain, listing, prepare, report, run, score, targets, train
+from nanbench.commands import download, explain, listing, prepare, report, run, score, targets, train
 from nanbench.errors import InputError, require_known
 
 _COMMANDS = {
     "run": run,
     "list": listing,
+    "download": download,
     "prepare": prepare,
     "targets": targets,
     "train": train,
@@ -25,7 +26,9 @@ def _parser() -> argparse.ArgumentParser:
     parser.add_argument("--version", action="version", version=f"nanbench {__version__}")
     subparsers = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
     for name, command in _COMMANDS.items():
-        command.add_arguments(subparsers.add_parser(name, help=command.__doc__, description=command.__doc__, allow_abbrev=False))
+        command.add_arguments(
+            subparsers.add_parser(name, help=command.__doc__, description=command.__doc__, allow_abbrev=False)
+        )
     return parser
 
 

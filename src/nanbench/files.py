@@ -12,6 +12,7 @@ from typing import Any
 from nanbench.errors import InputError
 
 MAX_TEXT_BYTES = 512 * 2**20
+MAX_LINES = 2_000_000
 
 
 @contextmanager
@@ -59,9 +60,16 @@ def read_text(path: Path) -> str:
     return re.sub(r"\r+\n|\r", "\n", text.replace("\ufeff", "").rstrip("\x1a"))
 
 
+def split_lines(path: Path) -> list[str]:
+    text = read_text(path)
+    if text.count("\n") > MAX_LINES:
+        raise InputError(f"{path}: more than the limit of {MAX_LINES:,} lines.")
+    return text.split("\n")
+
+
 def read_lines(path: Path) -> Iterator[tuple[int, str]]:
     """The lines that are not blank, stripped, each with its number."""
-    for number, line in enumerate(read_text(path).split("\n"), 1):
+    for number, line in enumerate(split_lines(path), 1):
         if stripped := line.strip():
             yield number, stripped
 

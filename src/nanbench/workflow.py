@@ -13,7 +13,8 @@ from typing import Any
 from nanbench.configuration.cell import Cell
 from nanbench.configuration.recipes import recipe_files
 from nanbench.configuration.settings import Settings, validated
-from nanbench.configuration.suites import find_suite
+from nanbench.configuration.suites import SuiteCorpus, find_suite
+from nanbench.corpora.archives import find_archive
 from nanbench.corpora.catalogue import CORPORA, missing_corpus
 from nanbench.errors import InputError, require_known
 from nanbench.files import read_text
@@ -46,6 +47,8 @@ class Options(Settings):
     suite: str = "quick"
     corpora: str | None = None
     out: str = "out"
+    download: bool = False
+    mirror: str | None = None
 
 
 @dataclass(frozen=True)
@@ -65,6 +68,7 @@ class Plan:
         self._path, self._suite = find_suite(options.suite)
         self.suite = self._path.stem
         self.recipes = [name for name in recipe_files() if name.isidentifier()]
+        self.download: dict[str, Job] = {}
         self.prepare: dict[str, Job] = {}
         self.targets: dict[str, Job] = {}
         self.train: dict[str, Job] = {}
@@ -97,14 +101,32 @@ class Plan:
     def _add_corpus(self, name: str) -> str:
         if name not in self.prepare:
             corpus = self._suite.corpus(name, self._path)
-            arguments = [corpus.kind]
-            if folder := corpus.source or CORPORA[corpus.kind].folder:
-                source = (Path(self._options.corpora or "corpora") / folder).expanduser().resolve()
-                if not source.exists():
-                    raise InputError(f"{missing_corpus(corpus.kind, source)} Name its parent with --config corpora=DIR.")
-                arguments.append(str(source))
-            self.prepare[name] = Job([], [*arguments, "--name", name])
+            source = self._source(name, corpus)
+            self.prepare[name] = Job(source.inputs, [corpus.kind, *source.arguments, "--name", name])
         return f"{self.out}/data/{name}"
+
+    def _source(self, name: str, corpus: SuiteCorpus) -> Job:
+        """A corpus on disk is used in place. An open one is fetched, unless a `corpora` folder was meant to have it."""
+        kind, options = CORPORA[corpus.kind], self._options
+        folder = corpus.source or kind.folder
+        if corpus.kind in ("synthetic", "hub") or not folder:
+            return Job([], [folder] if folder else [])
+        path = (Path(options.corpora or "corpora").expanduser() / Path(folder).expanduser()).resolve()
+        parts = corpus.download or kind.download
+        if path.exists():
+            return Job([], [str(path)])
+        if parts and (options.download or not (options.corpora or corpus.source)):
+            for part in parts:
+                find_archive(corpus.kind, part)
+                mirror = ["--mirror", options.mirror] if options.mirror else []
+                self.download[f"{name}/{part}"] = Job([], [corpus.kind, part, *mirror])
+            return Job([f"{self.out}/downloads/{name}/{part}.done" for part in parts], [f"{self.out}/downloads/{name}"])
+        problem = f"{missing_corpus(corpus.kind, path)} Name the folder that holds {folder}/ with --config corpora=DIR"
+        if parts:
+            raise InputError(f"{problem}, or add download=true.")
+        # No error yet, so that a dry run can list its jobs and the other corpora's cells can go ahead.
+        print(f"nanbench: {problem}.", file=sys.stderr)
+        return Job([], [str(path)])
 
     def _add_cell(self, corpus: str, cell: Cell) -> str:
         data = self._add_corpus(corpus)

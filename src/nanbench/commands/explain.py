@@ -11,7 +11,9 @@ from nanbench.files import read_json
 
 
 def add_arguments(parser: ArgumentParser) -> None:
-    parser.add_argument("incident", type=Path, metavar="INCIDENT", help="its folder, or a diverged cell's folder or record")
+    parser.add_argument(
+        "incident", type=Path, metavar="INCIDENT", help="its folder, or a diverged cell's folder or record"
+    )
     parser.add_argument("--json", action="store_true")
 
 

@@ -5,6 +5,7 @@ from argparse import ArgumentParser, Namespace
 from pathlib import Path
 
 from nanbench.commands.shared import writing_to
+from nanbench.corpora.catalogue import CORPORA, list_corpus
 from nanbench.errors import InputError
 
 _LISTED = 5
@@ -12,7 +13,7 @@ _LISTED = 5
 
 def add_arguments(parser: ArgumentParser) -> None:
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
-    parser.add_argument("corpus", metavar="CORPUS", help="synthetic, grid or librispeech")
+    parser.add_argument("corpus", metavar="CORPUS", help=", ".join(CORPORA))
     parser.add_argument("source", nargs="?", metavar="SOURCE", help="where it is; it is only read")
     parser.add_argument("--out", type=Path, required=True, metavar="DIR")
     parser.add_argument("--name", help="what records and tables call it; default: CORPUS")
@@ -23,11 +24,12 @@ def add_arguments(parser: ArgumentParser) -> None:
 
 
 def run(options: Namespace) -> None:
-    from nanbench.corpora.catalogue import list_corpus
     from nanbench.corpora.prepare import prepare
 
     if options.jobs < 1 or not 0 <= options.max_lost <= 100:
         raise InputError("--jobs must be at least 1, and --max-lost from 0 to 100.")
+    if options.source and options.out.resolve() == Path(options.source).resolve():
+        raise InputError(f"{options.out}: --out must not be the corpus's own folder, which is only ever read.")
     listing = list_corpus(options.corpus, options.source)
     with writing_to(options.out):
         name = options.name or options.corpus
@@ -38,6 +40,6 @@ def run(options: Namespace) -> None:
         for entry in summary[key][:_LISTED]:
             print(f"  {title}: {entry['file']}: {entry['reason']}")
         if len(summary[key]) > _LISTED:
-            print(f"  and {len(summary[key]) - _LISTED} more, under \"{key}\" in {options.out / 'summary.json'}")
+            print(f'  and {len(summary[key]) - _LISTED} more, under "{key}" in {options.out / "summary.json"}')
     if summary["video"]:
         print(f"Look at the mouth crops in {options.out / 'contact-sheet.png'}")

@@ -1,11 +1,15 @@
 """The corpora that nanbench reads, and how to get each."""
 
 import importlib
+import os
 from dataclasses import dataclass
 from pathlib import Path
+from typing import TYPE_CHECKING
 
-from nanbench.corpora.clip import Listing
 from nanbench.errors import InputError, require_known
+
+if TYPE_CHECKING:
+    from nanbench.corpora.clip import Listing
 
 
 @dataclass(frozen=True)
@@ -13,6 +17,7 @@ class Kind:
     folder: str | None  # its usual name under a `corpora` folder
     holds: str
     how_to_get: str = ""
+    download: tuple[str, ...] = ()  # the parts that the workflow fetches, unless a suite names others
 
 
 CORPORA = {
@@ -20,13 +25,25 @@ CORPORA = {
     "grid": Kind(
         "grid",
         "videos such as s1/bbaf2n.mpg",
-        "GRID is at https://zenodo.org/records/3625687, in one archive for each speaker.",
+        "Get it with `nanbench download grid s1 --out DIR`, or from https://zenodo.org/records/3625687.",
+        ("s1",),
     ),
     "librispeech": Kind(
         "LibriSpeech",
         "parts such as train-clean-100/ and test-clean/",
-        "LibriSpeech is at https://www.openslr.org/12.",
+        "Get it with `nanbench download librispeech PART --out DIR`, or from https://www.openslr.org/12.",
+        ("train-clean-5", "dev-clean-2", "test-clean"),
     ),
+    "lrs": Kind(
+        "lrs",
+        "LRS2 or LRS3: as distributed, or as prepared for Auto-AVSR or AV-HuBERT",
+        "LRS cannot be downloaded. LRS2 needs an agreement with the BBC "
+        "(https://www.robots.ox.ac.uk/~vgg/data/lip_reading/), and LRS3's download was withdrawn: use your group's copy.",
+    ),
+    "kaldi": Kind(None, "wav.scp and text, or a folder with them for each split"),
+    "manifest": Kind(None, "a CSV, TSV or JSON Lines file with a sound path and a text in each row, or be one"),
+    "parquet": Kind(None, "Parquet files with a sound and a text column, or be one"),
+    "hub": Kind(None, "the name of a data set that datasets.load_dataset knows, as NAME or NAME:CONFIGURATION"),
 }
 
 
@@ -38,7 +55,7 @@ def missing_corpus(kind: str, source: Path) -> InputError:
     )
 
 
-def list_corpus(kind: str, source: str | None) -> Listing:
+def list_corpus(kind: str, source: str | None) -> "Listing":
     require_known("corpus", kind, CORPORA)
     reader = importlib.import_module(f"nanbench.corpora.sources.{kind}")
     if kind == "synthetic":
@@ -46,9 +63,13 @@ def list_corpus(kind: str, source: str | None) -> Listing:
             raise InputError(f"The synthetic corpus is generated, and takes no SOURCE ({source}).")
         return reader.list_clips()
     if not source:
-        raise InputError(f"Give the SOURCE of the {kind} corpus: {CORPORA[kind].holds}. {CORPORA[kind].how_to_get}")
-    path = Path(source).expanduser().resolve()
-    listing: Listing = reader.list_clips(path) if path.exists() else Listing()
-    if not (listing.clips or listing.skipped):
+        raise InputError(
+            f"Give the SOURCE of the {kind} corpus. It should hold {CORPORA[kind].holds}. {CORPORA[kind].how_to_get}".strip()
+        )
+    if kind == "hub":
+        return reader.list_clips(source)
+    path = Path(os.path.abspath(Path(source).expanduser()))  # noqa: PTH100 (a link keeps its own name, which may tell the split)
+    listing: Listing | None = reader.list_clips(path) if path.exists() else None
+    if not (listing and (listing.clips or listing.skipped)):
         raise missing_corpus(kind, path)
     return listing

@@ -1,6 +1,7 @@
 """What every source lists, and the constants of the prepared format."""
 
 import hashlib
+import re
 from dataclasses import dataclass, field
 from typing import Protocol
 
@@ -13,6 +14,12 @@ MOUTH_SIZE = 96
 SPLITS = ("train", "validation", "test")
 MAX_CLIP_SECONDS = 120
 MAX_CLIPS = 2_000_000
+# Held-out names come first, as Kaldi's `train_dev` is a validation set.
+_SPLIT_NAMES = {
+    "test": {"test", "testing", "eval", "evaluation"},
+    "validation": {"dev", "val", "valid", "validation", "development"},
+    "train": {"train", "training", "trainval", "pretrain"},
+}
 
 
 class UnusableError(Exception):
@@ -68,11 +75,5 @@ def split_by_hash(name: str) -> str:
 
 def split_named(name: str) -> str | None:
     """The split that a name such as `dev-clean`, `train_960` or `Test` stands for."""
-    for word in "".join(letter if letter.isalpha() else " " for letter in name.lower()).split():
-        if word in ("train", "training", "trainval", "pretrain", "tr"):
-            return "train"
-        if word in ("dev", "val", "valid", "validation", "development"):
-            return "validation"
-        if word in ("test", "testing", "eval", "evaluation"):
-            return "test"
-    return None
+    words = set(re.findall("[a-z]+", name.lower()))
+    return next((split for split, names in _SPLIT_NAMES.items() if words & names), None)

@@ -1,7 +1,8 @@
 """A clip that lies in sound and video files."""
 
+import math
 import os
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal
@@ -9,6 +10,7 @@ from typing import Literal
 from nanbench.corpora import mouth
 from nanbench.corpora.clip import Signals, UnusableError
 from nanbench.corpora.decoding import WHOLE, Span, read_frames, read_sound
+from nanbench.errors import InputError
 
 # What a video shows: a face somewhere, a face in the middle, or the mouth alone.
 Framing = Literal["face", "centred", "mouth"]
@@ -40,6 +42,28 @@ class Files:
         if self.framing == "centred":
             return Signals(sound, mouth.crop(frames, mouth.centred_boxes(frames)), fixed_box=True)
         raise UnusableError("no face found")
+
+
+def locate(name: str, folders: Iterable[Path]) -> Path:
+    """A listed path, under the first of these folders that has it. If none has, under the first."""
+    candidates = [folder / os.path.expanduser(name.replace("\\", "/")) for folder in folders]  # noqa: PTH111
+    return Path(os.path.normpath(next(filter(os.path.isfile, candidates), candidates[0])))
+
+
+def parse_seconds(text: str, where: str) -> float:
+    try:
+        seconds = float(text.replace(",", "."))
+    except ValueError:
+        seconds = math.nan
+    if not math.isfinite(seconds):
+        raise InputError(f'{where}: "{text}" is not a time in seconds.')
+    return seconds
+
+
+def span_between(start: float, end: float | None, where: str) -> Span:
+    if start < 0 or (end is not None and end <= start):
+        raise InputError(f"{where}: a segment cannot run from {start:g} s to {end} s.")
+    return start, end
 
 
 def find_files(root: Path, *endings: str) -> Iterator[Path]:

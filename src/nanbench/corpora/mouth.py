@@ -56,7 +56,9 @@ def centred_boxes(frames: list[np.ndarray]) -> np.ndarray:
 
 
 def crop(frames: list[np.ndarray], boxes: np.ndarray) -> np.ndarray:
-    patches = [cv2.getRectSubPix(frame, (round(side),) * 2, (x, y)) for frame, (x, y, side) in zip(frames, boxes, strict=True)]
+    patches = [
+        cv2.getRectSubPix(frame, (round(side),) * 2, (x, y)) for frame, (x, y, side) in zip(frames, boxes, strict=True)
+    ]
     return resize(patches)
 
 

@@ -5,6 +5,7 @@ import os
 import threading
 from collections import Counter
 from concurrent.futures import ProcessPoolExecutor, as_completed
+from concurrent.futures.process import BrokenProcessPool
 from dataclasses import replace
 from itertools import batched
 from pathlib import Path
@@ -58,7 +59,11 @@ def _without_repeats(clips: list[Clip]) -> list[Clip]:
     by_id: dict[str, Clip] = {}
     for clip in clips:
         first = by_id.setdefault(clip.id, clip)
-        if first is not clip and replace(first, text=normalise(first.text)) != replace(clip, text=normalise(clip.text)):
+        if first is not clip and (first.media, first.split, normalise(first.text)) != (
+            clip.media,
+            clip.split,
+            normalise(clip.text),
+        ):
             raise InputError(
                 f'The id "{clip.id}" stands for two different clips: {first.media.file} ({first.split}, '
                 f'"{first.text}") and {clip.media.file} ({clip.split}, "{clip.text}"). Rename or remove one.'
@@ -97,6 +102,8 @@ def _build(name: str, shards: list[Shard], jobs: int) -> None:
                 future.result()
                 done += len(futures[future].clips)
                 show(done, "clips")
+    except BrokenProcessPool:
+        raise InputError(f"{name}: a worker died, perhaps for lack of memory. Run again with fewer --jobs.") from None
     finally:
         pool.shutdown(cancel_futures=True)
 

@@ -114,5 +114,7 @@ class Corpus:
         files = read_json(self.folder / name / "state.json")["_data_files"] if expected else []
         split = Split([self.folder / name / entry["filename"] for entry in files])
         if len(split) != expected:
-            raise InputError(f"{self.folder / name}: {len(split)} of {expected} utterances. Run `nanbench prepare` again.")
+            raise InputError(
+                f"{self.folder / name}: {len(split)} of {expected} utterances. Run `nanbench prepare` again."
+            )
         return split

@@ -46,7 +46,9 @@ class Call:
     @property
     def computes(self) -> bool:
         """False where no new value arises, as for a view."""
-        aliases = self.op.is_view or self.name in ("unsafe_view", "unsafe_split") or torch.Tag.inplace_view in self.op.tags
+        aliases = (
+            self.op.is_view or self.name in ("unsafe_view", "unsafe_split") or torch.Tag.inplace_view in self.op.tags
+        )
         return not (aliases or self.name.startswith(_UNINITIALISED))
 
     @cached_property

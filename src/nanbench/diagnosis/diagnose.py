@@ -41,7 +41,11 @@ def diagnose(
 
     origin = verdict.origin
     site = origin.site if origin else Site("backward" if verdict.spoilt == "gradients" else "forward", "")
-    explanation = origin.mechanism.sentence if origin else "It was made outside torch's operations, as by NumPy or a custom kernel."
+    explanation = (
+        origin.mechanism.sentence
+        if origin
+        else "It was made outside torch's operations, as by NumPy or a custom kernel."
+    )
     holds_in_fp32 = replace(trial, precision="fp32", loss_scale=1).holds()
     fails_in_fp32 = None if holds_in_fp32 is None else not holds_in_fp32
     overflow = bool(origin and origin.mechanism.overflow)
@@ -49,9 +53,15 @@ def diagnose(
         explanation += f" In fp32 it gets other operands: rounding to {precision} made them so."
     scale = highest_safe_scale(trial) if site.phase == "backward" and overflow else None
     if scale and loss_scale > 1:
-        explanation += f" The loss scale of {loss_scale:g} is too high; a scaler skips such an update, and that is no fault."
+        explanation += (
+            f" The loss scale of {loss_scale:g} is too high; a scaler skips such an update, and that is no fault."
+        )
+    if not scale:  # an overflow that the scaler would skip must not make a true remedy look useless
+        trial = replace(trial, loss_scale=min(loss_scale, 1))
     # Stand-ins change the gradients, so a fault that shows in the forward pass is judged there.
-    samples = [] if scale or site.phase == "state" else guilty_samples(replace(trial, backward=verdict.spoilt == "gradients"))
+    samples = (
+        [] if scale or site.phase == "state" else guilty_samples(replace(trial, backward=verdict.spoilt == "gradients"))
+    )
     return Diagnosis(
         ok=False,
         precision=precision,

@@ -48,7 +48,14 @@ class Diagnosis:
             ("advice", self.advice),
         ]
         lines = [
-            textwrap.fill(text, 100, initial_indent=f"  {label:10}", subsequent_indent=" " * 12, break_long_words=False, break_on_hyphens=False)
+            textwrap.fill(
+                text,
+                100,
+                initial_indent=f"  {label:10}",
+                subsequent_indent=" " * 12,
+                break_long_words=False,
+                break_on_hyphens=False,
+            )
             for label, text in rows
             if text
         ]

@@ -2,6 +2,7 @@
 
 import json
 import math
+import warnings
 from dataclasses import asdict, dataclass
 from typing import Any
 
@@ -39,11 +40,17 @@ class Headroom:
 
     def __str__(self) -> str:
         verdict = "Safe" if self.safe else "Not safe"
-        lines = [f"{verdict} in {self.precision} on this batch: the tightest module has {self.bits:.1f} bits of headroom."]
-        lines.append(f"{'bits':>6} {'largest':>10} {'underflow':>10}  module (gradients at a loss scale of {self.loss_scale:g})")
+        lines = [
+            f"{verdict} in {self.precision} on this batch: the tightest module has {self.bits:.1f} bits of headroom."
+        ]
+        lines.append(
+            f"{'bits':>6} {'largest':>10} {'underflow':>10}  module (gradients at a loss scale of {self.loss_scale:g})"
+        )
         for name, module in list(self.modules.items())[:_SHOWN]:
             underflow = "" if module.underflow is None else f"{module.underflow:.1%}"
-            lines.append(f"{module.bits:6.1f} {module.largest:10.4g} {underflow:>10}  {name or '(top level)'}: {module.op}")
+            lines.append(
+                f"{module.bits:6.1f} {module.largest:10.4g} {underflow:>10}  {name or '(top level)'}: {module.op}"
+            )
         return "\n".join(lines)
 
 
@@ -52,7 +59,8 @@ def headroom(
 ) -> Headroom:
     """Measures an fp32 pass against the range of `precision` under autocast. The model is left as it was found."""
     model, meter = unwrapped(model), ForecastingMeter(dtype_of(precision))
-    with left_as_found(model), torch.enable_grad(), no_autocast():
+    with left_as_found(model), torch.enable_grad(), no_autocast(), warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "In CPU autocast")  # activation checkpointing meets our autocast to fp32
         batch = copied(convert(model, batch, weights_dtype(model), torch.float32))
         with meter.measuring(model):
             with meter.forecasting():

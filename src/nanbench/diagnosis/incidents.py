@@ -35,7 +35,13 @@ class Incident:
 
     @classmethod
     def of(
-        cls, model: nn.Module, batch: Any, buffers: dict[str, Tensor], randomness: dict[str, Any], precision: str, scale: float
+        cls,
+        model: nn.Module,
+        batch: Any,
+        buffers: dict[str, Tensor],
+        randomness: dict[str, Any],
+        precision: str,
+        scale: float,
     ) -> "Incident":
         state = {name: tensor.detach() for name, tensor in (named_state(model) | buffers).items()}
         evaluating = [name for name, module in model.named_modules() if not module.training]
@@ -53,7 +59,9 @@ class Incident:
             raise InputError(f"The incident is of another model: only one of the two has {strangers[0]}.")
         for name, weight in model.named_parameters():
             if weight.shape != self.state[name].shape:
-                raise InputError(f"The incident is of another model: its {name} has the shape {tuple(self.state[name].shape)}.")
+                raise InputError(
+                    f"The incident is of another model: its {name} has the shape {tuple(self.state[name].shape)}."
+                )
         device = next((tensor.device for tensor in own.values()), torch.device("cpu"))
         with left_as_found(model):
             for name, tensor in own.items():

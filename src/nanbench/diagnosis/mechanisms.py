@@ -42,8 +42,10 @@ def _ranges(call: Call) -> str:
     return f"its operands span {' and '.join(shown[:_SHOWN_OPERANDS])}" if shown else "it has no tensor operand"
 
 
-def is_softmax(call: Call) -> bool:
-    return any(word in call.name for word in ("softmax", "attention", "logsumexp"))
+def is_masked_softmax(call: Call) -> bool:
+    """Whether it is a softmax whose only non-finite operands are -inf."""
+    is_softmax = any(word in call.name for word in ("softmax", "attention", "logsumexp"))
+    return is_softmax and all((tensor < math.inf).all() for tensor in call.operands if is_real_or_complex(tensor))
 
 
 def given(name: str, phase: str, bad: Tensor) -> Mechanism:
@@ -72,20 +74,26 @@ def of_birth(call: Call, outputs: list[Tensor], born: list[Tensor], site: Site) 
         peak = float(values[values.abs().argmax()])
         if abs(peak) <= torch.finfo(output.dtype).max:
             sentence = f"{subject} gives {made} where fp64 gives {_number(peak)}: a step inside it leaves the range"
-            return Mechanism(f"{sentence} of {dtype_name(output.dtype)}; {_ranges(call)}.", "Compute it in a wider dtype.", True)
+            return Mechanism(
+                f"{sentence} of {dtype_name(output.dtype)}; {_ranges(call)}.", "Compute it in a wider dtype.", True
+            )
         sentence = f"{subject} overflows: its result reaches {_number(peak)}, past {limit}; {_ranges(call)}."
         return Mechanism(sentence, _overflow_cure(call, site, peak), overflow=True)
 
-    if is_softmax(call) and made == "NaN" and site.phase == "forward":
+    if is_masked_softmax(call) and made == "NaN" and site.phase == "forward":
         sentence = f"{subject} meets a row in which every score is -inf, and makes it 0 / 0 = NaN; {_ranges(call)}."
-        return Mechanism(sentence, "Leave each row a visible key, or fill with torch.finfo(scores.dtype).min, not -inf.")
+        return Mechanism(
+            sentence, "Leave each row a visible key, or fill with torch.finfo(scores.dtype).min, not -inf."
+        )
     if "ctc" in call.name:
         sentence = f"{subject} is infinite: no alignment fits, as a transcript needs more frames than it has"
         cure = "Leave the sample out, subsample less, or pass zero_infinity=True."
         return Mechanism(f"{sentence}, counting a blank between repeats; {_ranges(call)}.", cure)
     point = _operands_at(call, places)
     what = f"computes {call.name}({', '.join(map(_number, point))}) = {made}" if point else f"gives {made}"
-    return Mechanism(f"{subject} {what}, as it would on these operands in any dtype; {_ranges(call)}.", _singular_cure(site, point))
+    return Mechanism(
+        f"{subject} {what}, as it would on these operands in any dtype; {_ranges(call)}.", _singular_cure(site, point)
+    )
 
 
 def _in_fp64(call: Call) -> Call:

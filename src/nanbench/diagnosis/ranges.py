@@ -4,7 +4,7 @@ import math
 from collections import defaultdict
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 from weakref import WeakSet
 
@@ -34,6 +34,7 @@ class RangeMeter(TorchDispatchMode):
     def __init__(self, dtype: torch.dtype) -> None:
         super().__init__()
         self._dtype, self._sites = dtype, Sites()
+        self._last_op = ""
         self._peaks: dict[str, tuple[float, str | None]] = {}
         self._gradients: dict[str, list[int]] = defaultdict(lambda: [0, 0])
 
@@ -47,19 +48,25 @@ class RangeMeter(TorchDispatchMode):
         limit, ranges = torch.finfo(self._dtype).max, {}
         for module, (peak, op) in sorted(self._peaks.items(), key=lambda item: -item[1][0]):
             small, nonzero = self._gradients[module]
-            ranges[module] = ModuleRange(peak, math.log2(limit) - math.log2(peak), op, small / nonzero if nonzero else None)
+            ranges[module] = ModuleRange(
+                peak, math.log2(limit) - math.log2(peak), op, small / nonzero if nonzero else None
+            )
         return ranges
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         call = Call(func, args, kwargs or {})
         site = self._sites.current(func, call.operands)
         result = func(*args, **call.kwargs)
+        # An emulated half product is an fp32 one, and then a cast.
+        if call.name == "to" and self._last_op in PRODUCTS:
+            site = replace(site, op=self._last_op)
         if call.computes:
             for values in self._held(call, [output for output in call.outputs(result) if output.numel()], site):
                 if site.phase == "forward":
                     self._read_activation(call, values, site)
                 elif call.name in PRODUCTS or call.name == "to":
                     self._read_gradient(values, site)
+            self._last_op = call.name
         return result
 
     def _held(self, call: Call, outputs: list[Tensor], site: Site) -> list[Tensor]:
@@ -104,7 +111,9 @@ class ForecastingMeter(RangeMeter):
                 torch.set_autocast_dtype(device, dtype)
 
     def _held(self, call: Call, outputs: list[Tensor], site: Site) -> list[Tensor]:
-        operands = [tensor for tensor in call.operands if is_real_or_complex(tensor) and tensor.dim() and tensor.numel()]
+        operands = [
+            tensor for tensor in call.operands if is_real_or_complex(tensor) and tensor.dim() and tensor.numel()
+        ]
         if site.phase == "backward":
             return outputs if call.name in PRODUCTS else []
         if not self._switch.on:
@@ -121,7 +130,9 @@ class ForecastingMeter(RangeMeter):
     def _follows_half(self, call: Call, operands: list[Tensor]) -> bool:
         """An fp32 operand promotes an elementwise result, unless it is written in place."""
         promotes = torch.Tag.pointwise in call.op.tags and not call.written
-        return bool(operands) and all(tensor.untyped_storage() in self._half for tensor in (operands if promotes else operands[:1]))
+        return bool(operands) and all(
+            tensor.untyped_storage() in self._half for tensor in (operands if promotes else operands[:1])
+        )
 
 
 class _AutocastSwitch(TorchFunctionMode):

@@ -2,10 +2,15 @@
 
 import bisect
 import math
+import re
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
+from itertools import islice
+
+from torch import nn
 
 from nanbench.diagnosis.batches import batch_size, take
+from nanbench.diagnosis.state import unwrapped
 from nanbench.diagnosis.tracing import Origin
 from nanbench.diagnosis.trials import Trial
 
@@ -48,6 +53,17 @@ def highest_safe_scale(trial: Trial) -> float | None:
     return scales[bisect.bisect_left(scales, True, key=lambda scale: bool(replace(trial, loss_scale=scale).holds()))]
 
 
+def _fp32_choices(model: nn.Module, name: str) -> Iterator[tuple[str, tuple[str, ...]]]:
+    """The module alone, then with its twins in the other layers, which often share the fault; then its parent."""
+    while name:
+        yield f"run {name} in fp32", (name,)
+        pattern = re.sub(r"\b\d+\b", "*", name)
+        twins = tuple(other for other, _ in model.named_modules() if re.sub(r"\b\d+\b", "*", other) == pattern)
+        if len(twins) > 1 and not pattern.endswith("*"):
+            yield f"run {name} and its {len(twins) - 1} twin(s) in other layers in fp32", twins
+        name = name.rpartition(".")[0]
+
+
 def working_remedies(
     trial: Trial, origin: Origin | None, samples: list[int], scale: float | None, fails_in_fp32: bool | None
 ) -> Iterator[str]:
@@ -56,11 +72,8 @@ def working_remedies(
         yield "restore the non-finite weights and buffers"
     is_half = trial.precision != "fp32"
     if is_half and origin and not fails_in_fp32:
-        module = origin.site.module
-        while module and not replace(trial, fp32_module=module).holds():
-            module = module.rpartition(".")[0]
-        if module:
-            yield f"run {module} in fp32"
+        choices = _fp32_choices(unwrapped(trial.model), origin.site.module)
+        yield from islice((text for text, names in choices if replace(trial, fp32_modules=names).holds()), 1)
     if trial.precision == "fp16" and replace(trial, precision="bf16", loss_scale=1).holds():
         yield "use bf16"
     if scale:

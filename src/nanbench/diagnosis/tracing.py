@@ -50,7 +50,9 @@ class Tracer(TorchDispatchMode):
 
     def first_origin(self, tensors: Iterable[Tensor]) -> Origin | None:
         """The earliest birth among the non-finite elements of these tensors."""
-        found = {number for tensor in filter(is_real_or_complex, tensors) for number in self._numbers(real_view(tensor))}
+        found = {
+            number for tensor in filter(is_real_or_complex, tensors) for number in self._numbers(real_view(tensor))
+        }
         return self._origins[self._ranked(found - {_UNKNOWN})[0]] if found - {_UNKNOWN} else None
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
@@ -84,7 +86,9 @@ class Tracer(TorchDispatchMode):
             def heal(tensor: Tensor) -> Tensor:
                 healed = tensor.clone()
                 if (numbers := labels.get(id(tensor))) is not None:
-                    real_view(healed).masked_fill_((numbers != _UNKNOWN) & (numbers != (_UNKNOWN if kept is None else kept)), 1)
+                    real_view(healed).masked_fill_(
+                        (numbers != _UNKNOWN) & (numbers != (_UNKNOWN if kept is None else kept)), 1
+                    )
                 return healed
 
             again = before.with_tensors(heal).rerun(like=outputs)
@@ -110,7 +114,9 @@ class Tracer(TorchDispatchMode):
         for number in inherited:
             origin = self._origins[number]
             # A -inf in a batch or a weight is a mask only if it is used as one.
-            if not origin.deliberate or (origin.site.phase in ("input", "state") and not mechanisms.is_softmax(call)):
+            if not origin.deliberate or (
+                origin.site.phase in ("input", "state") and not mechanisms.is_masked_softmax(call)
+            ):
                 continue
             spoilt = [output.isnan() & (numbers == number) for output, numbers in zip(outputs, blamed, strict=True)]
             if any(places.any() for places in spoilt):
@@ -142,7 +148,9 @@ class Tracer(TorchDispatchMode):
     def _label(self, values: Tensor, places: Tensor, number: int) -> None:
         # Through positions in the storage, as an expanded tensor cannot be written to.
         whole = self._whole_shadow(values)
-        positions = torch.arange(len(whole), device=whole.device).as_strided(values.shape, values.stride(), values.storage_offset())
+        positions = torch.arange(len(whole), device=whole.device).as_strided(
+            values.shape, values.stride(), values.storage_offset()
+        )
         whole[positions[places]] = number
 
     def _shadow(self, values: Tensor) -> Tensor:

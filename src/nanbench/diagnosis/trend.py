@@ -29,7 +29,9 @@ class Trend:
         return f"{name or 'The top level'} has {module.bits:.1f} bits of headroom in {module.op}, and {forecasts[name]}.{others}"
 
     def _forecast(self, name: str) -> str | None:
-        updates, bits = zip(*((update, ranges[name].bits) for update, ranges in self._recent if name in ranges), strict=True)
+        updates, bits = zip(
+            *((update, ranges[name].bits) for update, ranges in self._recent if name in ranges), strict=True
+        )
         if bits[-1] < SAFE_BITS:
             return "may overflow on any batch"
         if bits[-1] > _NEAR_BITS or len(bits) < _FEWEST_SAMPLES or not bits[-3] > bits[-2] > bits[-1]:

@@ -29,7 +29,10 @@ class Verdict:
 def weights_dtype(model: nn.Module) -> torch.dtype:
     """Half only if most of the weights are."""
     weights = [weight for weight in model.parameters() if weight.is_floating_point()]
-    return max({weight.dtype for weight in weights} or {torch.float32}, key=lambda dtype: sum(w.numel() for w in weights if w.dtype == dtype))
+    return max(
+        {weight.dtype for weight in weights} or {torch.float32},
+        key=lambda dtype: sum(w.numel() for w in weights if w.dtype == dtype),
+    )
 
 
 def convert(module: nn.Module, batch: Any, old: torch.dtype, new: torch.dtype) -> Any:
@@ -56,7 +59,7 @@ class Trial:
     precision: str
     loss_scale: float
     whole_model: bool
-    fp32_module: str | None = None
+    fp32_modules: tuple[str, ...] = ()
     mend_state: bool = False
     backward: bool = True
 
@@ -71,8 +74,8 @@ class Trial:
             if self.mend_state:
                 for tensor in named_state(model).values():
                     tensor.data = tensor.data.masked_fill(tensor.isnan() | tensor.isposinf(), 1)
-            if self.fp32_module is not None:
-                _run_in_fp32(model.get_submodule(self.fp32_module), new)
+            for name in self.fp32_modules:
+                _run_in_fp32(model.get_submodule(name), new)
             buffers = {name: buffer.clone() for name, buffer in model.named_buffers()}
             with self._tracing(tracer, model, batch) if tracer else nullcontext():
                 with self._arithmetic(model):

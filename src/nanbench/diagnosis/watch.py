@@ -46,7 +46,12 @@ class Watch:
         self.headroom: dict[str, ModuleRange] = {}
         self._model, self._loss_fn, self._scaler = unwrapped(model), loss_fn, scaler
         self._precision, self._dtype = precision, dtype_of(precision)
-        self._folder, self._max_incidents, self._stop, self._sample_every = Path(folder), max_incidents, stop, sample_every
+        self._folder, self._max_incidents, self._stop, self._sample_every = (
+            Path(folder),
+            max_incidents,
+            stop,
+            sample_every,
+        )
         self._distributed = dist.is_available() and dist.is_initialized() and dist.get_world_size() > 1
         self._group = getattr(model, "process_group", None)
         self._modules, self._weights = list(self._model.named_modules()), list(self._model.parameters())
@@ -119,7 +124,11 @@ class Watch:
         prefix = f"rank{dist.get_rank()}-step" if self._distributed else "step"
         if len(list(self._folder.glob(f"{prefix}*/{INCIDENT_FILE}"))) >= self._max_incidents:
             if self._max_incidents:
-                warnings.warn(f"nanbench: a step failed, but {self._folder} has its {self._max_incidents} incidents.", RuntimeWarning, stacklevel=3)
+                warnings.warn(
+                    f"nanbench: a step failed, but {self._folder} has its {self._max_incidents} incidents.",
+                    RuntimeWarning,
+                    stacklevel=3,
+                )
             return None
         folders = (self._folder / f"{prefix}{self._step}{f'-{again}' if again else ''}" for again in count())
         return next(folder for folder in folders if not (folder / INCIDENT_FILE).exists())
@@ -138,7 +147,11 @@ class Watch:
         try:
             incident.save(folder, facts, diagnosis)
         except OSError as error:
-            warnings.warn(f"{heading} It could not be saved in {folder}: {error.strerror}.", RuntimeWarning, stacklevel=3)
+            warnings.warn(
+                f"{heading} It could not be saved in {folder}: {error.strerror}.", RuntimeWarning, stacklevel=3
+            )
             return None
-        warnings.warn(f"{heading} The step is saved in {folder}.\n{diagnosis or ''}".strip(), RuntimeWarning, stacklevel=3)
+        warnings.warn(
+            f"{heading} The step is saved in {folder}.\n{diagnosis or ''}".strip(), RuntimeWarning, stacklevel=3
+        )
         return folder

@@ -80,7 +80,9 @@ class Attention(nn.Module):
     def forward(self, x: Tensor, hidden: Tensor | None = None, memory: Tensor | None = None) -> Tensor:
         """x: (batch, queries, width). The keys come from `memory`, or from x."""
         placed = self.positions.before_projection(x)
-        operands = self.positions(self._split(self.query(placed)), self._split(self.key(placed if memory is None else memory)))
+        operands = self.positions(
+            self._split(self.query(placed)), self._split(self.key(placed if memory is None else memory))
+        )
         value = self._split(self.value(x if memory is None else memory))
         if self.arithmetic.fused:
             mixed = self._fused(operands, value, hidden)

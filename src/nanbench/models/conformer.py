@@ -69,6 +69,8 @@ class ConformerBlock(nn.Module):
     def forward(self, x: Tensor, hidden: Tensor | None) -> Tensor:
         x = x.add(self.dropout(self.first_feed_forward(self.norms[0](x))), alpha=0.5)
         x = x + self.dropout(self.attention(self.norms[1](x), hidden))
-        x = self.shortcut(x if self.stride == 1 else x[:, :: self.stride]) + self.dropout(self.convolution(self.norms[2](x)))
+        x = self.shortcut(x if self.stride == 1 else x[:, :: self.stride]) + self.dropout(
+            self.convolution(self.norms[2](x))
+        )
         x = x.add(self.dropout(self.second_feed_forward(self.norms[3](x))), alpha=0.5)
         return self.norms[4](x)

@@ -44,7 +44,9 @@ class Standardiser(nn.Module):
 
     def fit(self, batches: Iterable[tuple[Tensor, Tensor]]) -> None:
         """Each batch is (batch, frames, bands) and its lengths."""
-        frames = torch.cat([clip[:length] for clips, lengths in batches for clip, length in zip(clips, lengths, strict=True)])
+        frames = torch.cat(
+            [clip[:length] for clips, lengths in batches for clip, length in zip(clips, lengths, strict=True)]
+        )
         self.mean, self.spread = frames.mean(0), frames.std(0).clamp(min=1e-3)
 
     def forward(self, features: Tensor) -> Tensor:

@@ -70,7 +70,9 @@ class NormedRotary(Positions):
             query, key = rms_norm(query, epsilon) * self.gains[0], rms_norm(key, epsilon) * self.gains[1]
         places = torch.arange(query.shape[-2], device=query.device) - self.settings.registers
         places = places.masked_fill(places < 0, _REGISTER_POSITION)
-        return Operands(rotate(query, places, _ROTARY_BASE).to(query.dtype), rotate(key, places, _ROTARY_BASE).to(key.dtype))
+        return Operands(
+            rotate(query, places, _ROTARY_BASE).to(query.dtype), rotate(key, places, _ROTARY_BASE).to(key.dtype)
+        )
 
 
 class FlowLayer(nn.Module):
@@ -122,5 +124,7 @@ class FlowTransformer(nn.Module):
         hidden, inputs = padding_mask(lengths + registers, x.shape[1]), []
         for number, layer in enumerate(self.layers):
             inputs.append(x)
-            x = layer(x, inputs[len(self.layers) - 1 - number] if number >= self._first_with_skip else None, time, hidden)
+            x = layer(
+                x, inputs[len(self.layers) - 1 - number] if number >= self._first_with_skip else None, time, hidden
+            )
         return rms_norm(x[:, registers:], self.settings.norm_epsilon) * self.final_gain

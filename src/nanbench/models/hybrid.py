@@ -67,7 +67,13 @@ class HybridSystem(CtcSystem):
 
         # The search keeps its scores in the dtype of what it is given.
         best = joint_search(
-            next_symbol, at_least_fp32(memory), lengths, ctc, end=self.end, beam=decoding.beam, ctc_weight=decoding.ctc_weight
+            next_symbol,
+            at_least_fp32(memory),
+            lengths,
+            ctc,
+            end=self.end,
+            beam=decoding.beam,
+            ctc_weight=decoding.ctc_weight,
         )
         if ctc is None:
             return {"beam": Transcripts(best)}

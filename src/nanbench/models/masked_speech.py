@@ -109,7 +109,9 @@ class MaskedFrontEnd(nn.Module):
         return F.group_norm(at_least_fp32(x), len(weight), weight, bias).to(x.dtype)
 
     def pretraining_mask(self, features: Features) -> Tensor:
-        return span_mask(features.lengths, features.normed.shape[1], self.masks.pretraining, self.masks.span, at_least=2)
+        return span_mask(
+            features.lengths, features.normed.shape[1], self.masks.pretraining, self.masks.span, at_least=2
+        )
 
     def encoder_input(self, features: Features, masked: Tensor | None = None) -> Tensor:
         """With these frames masked. Given none, training draws the masks of fine-tuning."""
@@ -119,5 +121,7 @@ class MaskedFrontEnd(nn.Module):
         if not self.training:
             return x
         in_time = span_mask(features.lengths, x.shape[1], masks.finetuning, masks.span)
-        in_channels = span_mask(torch.full_like(features.lengths, x.shape[2]), x.shape[2], masks.channels, masks.channel_span)
+        in_channels = span_mask(
+            torch.full_like(features.lengths, x.shape[2]), x.shape[2], masks.channels, masks.channel_span
+        )
         return torch.where(in_time[..., None], self.mask_vector.to(x.dtype), x).masked_fill(in_channels[:, None], 0)

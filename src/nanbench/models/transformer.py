@@ -59,7 +59,9 @@ class PositionConvolution(nn.Module):
 
 
 class TransformerLayer(nn.Module):
-    def __init__(self, settings: TransformerSettings, positions: Positions | None = None, *, cross: bool = False) -> None:
+    def __init__(
+        self, settings: TransformerSettings, positions: Positions | None = None, *, cross: bool = False
+    ) -> None:
         super().__init__()
         width, heads, dropout = settings.width, settings.heads, settings.dropout
         self.pre_norm = settings.pre_norm

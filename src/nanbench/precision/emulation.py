@@ -68,7 +68,11 @@ def _kernel(op: Any, name: str, has_rule: bool, stock: Any) -> Callable[..., Any
         with torch._C._ExcludeDispatchKeyGuard(_KEY_SET):
             if casts:
                 args, kwargs = cuda_rules.apply_rule(name, args, kwargs, torch.get_autocast_dtype("cpu"))
-            return widened(op, args, kwargs) if is_product and (_state.widen or name in cuda_rules.RECURRENT) else op(*args, **kwargs)
+            return (
+                widened(op, args, kwargs)
+                if is_product and (_state.widen or name in cuda_rules.RECURRENT)
+                else op(*args, **kwargs)
+            )
 
     return kernel
 

@@ -12,7 +12,9 @@ class MasterWeights:
         self.weights: list[Tensor] = [
             weight if weight.dtype == torch.float32 else weight.detach().float() for weight in self._working
         ]
-        self._copies = [(own, master) for own, master in zip(self._working, self.weights, strict=True) if own is not master]
+        self._copies = [
+            (own, master) for own, master in zip(self._working, self.weights, strict=True) if own is not master
+        ]
 
     def take_gradients(self, divisor: float) -> list[Tensor]:
         """Moves the gradients to fp32 first and divides them there, where small ones survive."""

@@ -39,7 +39,9 @@ def _incidence(runs: list[Record]) -> Iterator[Entry]:
     low, high = wilson_interval(outcomes["diverged"], len(runs))
     stalled = f", {outcomes['stalled']} stalled" if outcomes["stalled"] else ""
     counts = {"runs": len(runs), **{name: outcomes[name] for name in ("diverged", "stalled", "finished")}}
-    yield Entry(f"{outcomes['diverged']}/{len(runs)} ({low:.0f}–{high:.0f}%){stalled}", counts | {"low": low, "high": high})
+    yield Entry(
+        f"{outcomes['diverged']}/{len(runs)} ({low:.0f}–{high:.0f}%){stalled}", counts | {"low": low, "high": high}
+    )
 
 
 def _throughput(runs: list[Record]) -> Iterator[Entry]:
@@ -53,7 +55,9 @@ def _throughput(runs: list[Record]) -> Iterator[Entry]:
     memory = max(run.peak_memory_mb for run in used)
     marks = ("†" if used[0].emulated else "") + ("" if alone else "‡")
     values = {"runs": len(used), "audio_seconds_per_second": speed, "peak_memory_mb": memory}
-    yield Entry(f"{speed:.0f}{marks} ({memory:.0f} MB)", values | {"emulated": used[0].emulated, "timed_alone": bool(alone)})
+    yield Entry(
+        f"{speed:.0f}{marks} ({memory:.0f} MB)", values | {"emulated": used[0].emulated, "timed_alone": bool(alone)}
+    )
 
 
 def _wer(runs: list[Record]) -> Iterator[Entry]:
@@ -61,7 +65,9 @@ def _wer(runs: list[Record]) -> Iterator[Entry]:
     if not tests:
         yield Entry("diverged" if all(run.outcome == "diverged" for run in runs) else "no WER", {"runs": 0})
     test = runs[0].data.splits.test
-    for (subset, condition, reading), scored in grouped(tests, lambda at: (at[1].subset, at[1].condition, at[1].reading)).items():
+    for (subset, condition, reading), scored in grouped(
+        tests, lambda at: (at[1].subset, at[1].condition, at[1].reading)
+    ).items():
         errors = [WordErrors.from_tally(score.tally) for _, score in scored]
         if not errors[0].words:
             continue
@@ -86,13 +92,25 @@ def _margins(runs: list[Record]) -> Iterator[Entry]:
 
 def _causes(runs: list[Record]) -> Iterator[Entry]:
     causes = Counter(
-        (cause.phase, cause.module, cause.op, cause.fails_in_fp32, next(iter(cause.remedies), "none; the code must change"))
+        (
+            cause.phase,
+            cause.module,
+            cause.op,
+            cause.fails_in_fp32,
+            next(iter(cause.remedies), "none; the code must change"),
+        )
         for run in runs
         if (cause := run.diagnosis) and cause.phase
     )
     for (phase, module, op, fails, remedy), count in causes.items():
         in_fp32 = {True: "fails", False: "holds", None: "unknown"}[fails]
-        labels = {"runs": count, "phase": phase, "module": module or "(top level)", "op": op or "", "same step in fp32": in_fp32}
+        labels = {
+            "runs": count,
+            "phase": phase,
+            "module": module or "(top level)",
+            "op": op or "",
+            "same step in fp32": in_fp32,
+        }
         yield Entry("", {}, labels | {"smallest remedy": remedy})
 
 

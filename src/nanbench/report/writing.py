@@ -22,7 +22,9 @@ def write_report(records: list[Record], out: Path) -> str:
     for table in TABLES:
         markdown, latex, rows = [f"## {table.title}\n", formats.markdown_text(table.legend) + "\n"], [], []
         for section in parts:
-            entries = [(row, {name: list(table.entries(runs)) for name, runs in row.runs.items()}) for row in section.rows]
+            entries = [
+                (row, {name: list(table.entries(runs)) for name, runs in row.runs.items()}) for row in section.rows
+            ]
             if lines := _with_header([line for row, found in entries for line in _lines(table, row, found)]):
                 markdown += [formats.markdown_text(section.caption) + "\n", formats.markdown_table(lines)]
                 latex.append(formats.latex_table(f"{table.title}. {table.legend} {section.caption}", lines))
@@ -61,7 +63,10 @@ def _with_header(lines: list[dict[str, Any]]) -> list[list[str]]:
     columns = [name for name in names if name not in PRECISIONS] + [name for name in PRECISIONS if name in names]
     if all(line["stress"] == 1 for line in lines):
         columns = [name for name in columns if name != "stress"]
-    body = [[f"{value:g}" if isinstance(value := line.get(name, ""), float) else str(value) for name in columns] for line in lines]
+    body = [
+        [f"{value:g}" if isinstance(value := line.get(name, ""), float) else str(value) for name in columns]
+        for line in lines
+    ]
     return [columns, *body] if lines else []
 
 

@@ -20,13 +20,22 @@ class _DecoderScorer(BatchScorerInterface):
     def __init__(self, next_symbol: NextSymbol) -> None:
         self._next_symbol = next_symbol
 
-    def batch_score(self, ys: Tensor, states: list[Any], xs: Tensor, xs_mask: Tensor | None = None) -> tuple[Tensor, Any]:
+    def batch_score(
+        self, ys: Tensor, states: list[Any], xs: Tensor, xs_mask: Tensor | None = None
+    ) -> tuple[Tensor, Any]:
         lengths = torch.full((len(xs),), xs.shape[1], device=xs.device) if xs_mask is None else xs_mask.sum((1, 2))
         return self._next_symbol(ys, xs, lengths), [None] * len(ys)
 
 
 def joint_search(
-    next_symbol: NextSymbol, memory: Tensor, lengths: Tensor, ctc: Tensor | None, *, end: int, beam: int, ctc_weight: float
+    next_symbol: NextSymbol,
+    memory: Tensor,
+    lengths: Tensor,
+    ctc: Tensor | None,
+    *,
+    end: int,
+    beam: int,
+    ctc_weight: float,
 ) -> list[list[int]]:
     """ctc: (batch, frames, units) log-probabilities. The symbol `end` comes last, and also starts each sentence."""
     scorers: dict[str, Any] = {"decoder": _DecoderScorer(next_symbol)}

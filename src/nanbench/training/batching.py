@@ -93,7 +93,9 @@ class Examples:
             batch["labels"] = _padded([_frames(row, self.labels.__getitem__, self.label_hop) for row in rows], np.int64)
         return batch
 
-    def in_order(self, indices: Sequence[int], seconds: float, babble: float | None = None) -> Iterator[tuple[list[int], Batch]]:
+    def in_order(
+        self, indices: Sequence[int], seconds: float, babble: float | None = None
+    ) -> Iterator[tuple[list[int], Batch]]:
         """For evaluation. The noise depends on the utterance alone, so every cell hears the same."""
         for some in pack(sorted(indices, key=self.split.samples.__getitem__), self.split.samples, seconds):
             noises = [] if babble is None else [(babble, seed_of(self.split.ids[index])) for index in some]

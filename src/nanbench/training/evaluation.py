@@ -67,7 +67,9 @@ class Evaluator:
         subsets = sorted(set(data.subsets))
         scores = []
         for reading, texts in heard.items():
-            _write_transcripts(out / "transcripts" / f"{split}-reference.txt", {data.ids[i]: data.texts[i] for i in texts})
+            _write_transcripts(
+                out / "transcripts" / f"{split}-reference.txt", {data.ids[i]: data.texts[i] for i in texts}
+            )
             name = f"{split}-{condition}-{reading}.txt".replace(" ", "_")
             _write_transcripts(out / "transcripts" / name, {data.ids[index]: text for index, text in texts.items()})
             for subset in [None, *subsets] if len(subsets) > 1 else [None]:

@@ -48,10 +48,14 @@ def cluster_codes(examples: dict[str, Examples], settings: Labels, teacher: Syst
             yield (teacher.layer_output(batch, settings.layer)[0] if teacher else mfcc(batch["sound"])).numpy()
 
     train = examples["train"]
-    frames = np.concatenate(list(features(train, int(train.split.samples.sum()) // SAMPLE_RATE // _FITTING_SECONDS + 1)))
+    frames = np.concatenate(
+        list(features(train, int(train.split.samples.sum()) // SAMPLE_RATE // _FITTING_SECONDS + 1))
+    )
     if len(frames) < settings.clusters:
         raise InputError(f'The corpus has {len(frames)} frames, too few for {settings.clusters} "labels.clusters".')
-    model = make_pipeline(StandardScaler(), MiniBatchKMeans(settings.clusters, batch_size=4096, random_state=0)).fit(frames)
+    model = make_pipeline(StandardScaler(), MiniBatchKMeans(settings.clusters, batch_size=4096, random_state=0)).fit(
+        frames
+    )
     codes = {name: [model.predict(clip) for clip in features(split)] for name, split in examples.items()}
     return FrameLabels(codes, settings.clusters, 2 * HOP)
 

@@ -12,11 +12,11 @@ from nanbench.corpora.clip import SPLITS
 from nanbench.corpora.store import Corpus
 from nanbench.errors import InputError
 from nanbench.files import atomic, read_json
+from nanbench.tensor_files import load, save
 from nanbench.training import frame_labels
 from nanbench.training.batching import Examples
 from nanbench.training.models import load_model
 from nanbench.training.run import MODEL_FILE, run_cell
-from nanbench.tensor_files import load, save
 from nanbench.training.targets import JUDGE_FILE, TARGETS_FILE, load_targets
 from nanbench.training.units import Characters, Subwords, Tokeniser, train_subwords
 
@@ -50,7 +50,9 @@ def make_targets(cell: Cell, corpus: Corpus, out: Path, teacher_run: Path | None
         if config.labels.kind == "alignment":
             assert teacher and teacher_run and cell.teacher
             if cell.teacher.config.units != config.units:
-                raise InputError(f'recipe {cell.recipe}: its "units" must be those of its judge, {cell.teacher.recipe}.')
+                raise InputError(
+                    f'recipe {cell.recipe}: its "units" must be those of its judge, {cell.teacher.recipe}.'
+                )
             labels = frame_labels.aligned_units(examples, teacher)
             with atomic(out / JUDGE_FILE) as partial:
                 shutil.copyfile(teacher_run / MODEL_FILE, partial)
@@ -76,6 +78,9 @@ def _train_teacher(teacher: Cell, corpus: Corpus, out: Path) -> Path:
 
 def _about_teacher(run: Path, corpus: Corpus) -> dict[str, Any]:
     record = read_json(run / "record.json")
-    if record.get("outcome") == "diverged" or record.get("data", {}).get("fingerprint") != corpus.summary["fingerprint"]:
+    if (
+        record.get("outcome") == "diverged"
+        or record.get("data", {}).get("fingerprint") != corpus.summary["fingerprint"]
+    ):
         raise InputError(f"{run}: this run cannot teach, as it diverged or was trained on other data.")
     return {name: record[name] for name in ("recipe", "variant", "key", "updates", "wer", "training_seconds")}

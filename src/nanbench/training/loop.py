@@ -16,11 +16,11 @@ from nanbench.corpora.clip import SAMPLE_RATE
 from nanbench.models.system import Batch, Step, System
 from nanbench.precision.scaling import LossScaler
 from nanbench.progress import progress
+from nanbench.tensor_files import load, save
 from nanbench.training.batching import Examples, TrainingBatches, seed_of
 from nanbench.training.history import History
 from nanbench.training.optimisation import rate_share
 from nanbench.training.peaks import largest_values
-from nanbench.tensor_files import load, save
 from nanbench.training.update import Failure, Updater
 
 _CURVE_POINTS = 25

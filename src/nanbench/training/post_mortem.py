@@ -42,7 +42,9 @@ def post_mortem(trainer: Trainer, held_out: Iterable[Batch], out: Path) -> dict[
         if failure:
             for buffer, before in zip(model.buffers(), failure.buffers, strict=True):
                 buffer.copy_(before)
-            steps = [(_failing_loss(failure, number, trainer.device), batch) for number, batch in enumerate(failure.batches)]
+            steps = [
+                (_failing_loss(failure, number, trainer.device), batch) for number, batch in enumerate(failure.batches)
+            ]
         else:
             model.eval()
             steps = [(_held_out_loss, on_device(batch, trainer.device)) for batch in islice(held_out, 100)]
@@ -53,6 +55,8 @@ def post_mortem(trainer: Trainer, held_out: Iterable[Batch], out: Path) -> dict[
         incident = Incident.of(model, batch, {}, random_state(), cell.precision, scale)
         diagnosis = incident.diagnose(model, loss_fn)
         if diagnosis.location:  # a record is published, so it names no folder of this machine
-            diagnosis = replace(diagnosis, location=re.sub(r".*/(site-packages/|src/|(?=recipes/))", "", diagnosis.location))
+            diagnosis = replace(
+                diagnosis, location=re.sub(r".*/(site-packages/|src/|(?=recipes/))", "", diagnosis.location)
+            )
         incident.save(out, {"cell": cell.name, "step": trainer.history.attempts, "spoilt": diagnosis.spoilt}, diagnosis)
     return asdict(diagnosis)

@@ -51,7 +51,9 @@ def run_cell(cell: Cell, targets: Targets, out: Path, checkpoint_seconds: float 
         raise InputError(f"{corpus.folder}: has no video, which {cell.recipe} needs. Use grid, lrs or synthetic.")
     examples = {split: targets.examples(split, video=model.needs_video) for split in SPLITS}
     usable = examples["train"].usable()
-    model.measure_data(batch for _, batch in examples["train"].in_order(usable[:: len(usable) // _STATISTICS_CLIPS + 1], 60))
+    model.measure_data(
+        batch for _, batch in examples["train"].in_order(usable[:: len(usable) // _STATISTICS_CLIPS + 1], 60)
+    )
     model.to(device, dtype_of(cell.precision) if cell.config.half == "whole-model" else torch.float32)
 
     checkpoint = out / f"checkpoint-{digest([cell.key, corpus.summary['fingerprint']])}.pt"
@@ -99,7 +101,9 @@ def run_cell(cell: Cell, targets: Targets, out: Path, checkpoint_seconds: float 
     return record
 
 
-def _evaluate(cell: Cell, model: System, examples: dict[str, Examples], device: torch.device, out: Path) -> dict[str, Any]:
+def _evaluate(
+    cell: Cell, model: System, examples: dict[str, Examples], device: torch.device, out: Path
+) -> dict[str, Any]:
     evaluator = Evaluator(cell, model, device)
     held_out = evaluator.held_out(examples["train"], examples["validation"])
     loss = held_out["loss"]
@@ -125,6 +129,8 @@ def _progress(history: History) -> dict[str, Any]:
     series = dict.fromkeys(name for point in history.points for name in point)
     return {
         **{name: getattr(history, name) for name in (*counts, "final_loss", "peaks", "training_seconds")},
-        "audio_seconds_per_second": history.timed_audio_seconds / history.timed_seconds if history.timed_seconds else None,
+        "audio_seconds_per_second": history.timed_audio_seconds / history.timed_seconds
+        if history.timed_seconds
+        else None,
         "curves": {name: [point.get(name) for point in history.points] for name in series},
     }

@@ -10,9 +10,9 @@ from nanbench.configuration.cell import Cell
 from nanbench.corpora.store import Corpus
 from nanbench.errors import InputError
 from nanbench.models.system import Task
+from nanbench.tensor_files import load
 from nanbench.training.batching import Examples
 from nanbench.training.models import load_model
-from nanbench.tensor_files import load
 from nanbench.training.units import Characters, Subwords, Tokeniser
 
 TARGETS_FILE, JUDGE_FILE = "targets.pt", "judge.pt"
@@ -42,7 +42,8 @@ def load_targets(cell: Cell, corpus: Corpus, folder: Path) -> Targets:
     if saved["subwords"] is not None:
         tokeniser = Subwords(saved["subwords"].numpy().tobytes(), cell.config.units.size)
     labels = {
-        split: np.split(flat.numpy(), lengths.cumsum(0).tolist())[:-1] for split, (flat, lengths) in saved["labels"].items()
+        split: np.split(flat.numpy(), lengths.cumsum(0).tolist())[:-1]
+        for split, (flat, lengths) in saved["labels"].items()
     }
     judge = load_model(folder / JUDGE_FILE) if saved["has_judge"] else None
     task = Task(tokeniser.size, saved["label_kinds"], judge)

@@ -73,5 +73,7 @@ def train_subwords(texts: Iterable[str], units: Units) -> bytes:
         )
     except RuntimeError as error:
         reason = str(error).rpartition("] ")[2] or "there is no text"
-        raise InputError(f"Cannot train {units.size} {units.kind} units on the training transcripts: {reason}") from None
+        raise InputError(
+            f"Cannot train {units.size} {units.kind} units on the training transcripts: {reason}"
+        ) from None
     return model.getvalue()

@@ -6,7 +6,16 @@ import cv2
 import numpy as np
 import soxr
 
-from nanbench.corpora.clip import FRAME_RATE, MOUTH_SIZE, SAMPLE_RATE, SAMPLES_PER_FRAME, Clip, Listing, Signals, split_by_hash
+from nanbench.corpora.clip import (
+    FRAME_RATE,
+    MOUTH_SIZE,
+    SAMPLE_RATE,
+    SAMPLES_PER_FRAME,
+    Clip,
+    Listing,
+    Signals,
+    split_by_hash,
+)
 from nanbench.corpora.espeak import speak
 from nanbench.corpora.sources.grid import GRAMMAR
 

@@ -139,7 +139,14 @@ def _block(config: AvecSettings, width: int, out_width: int, stride: int, patch:
     plain = Attention(width, config.heads, config.attention, RelativePositions(width, config.heads, query_biases=False))
     attention = plain if patch == 1 else PatchAttention(plain, patch, hide_padded_queries=config.hide_padded_queries)
     return ConformerBlock(
-        attention, width, out_width, expansion=4, kernel=config.kernel, dropout=config.dropout, stride=stride, epsilon=1e-6
+        attention,
+        width,
+        out_width,
+        expansion=4,
+        kernel=config.kernel,
+        dropout=config.dropout,
+        stride=stride,
+        epsilon=1e-6,
     )
 
 
@@ -177,7 +184,9 @@ class Model(CtcSystem):
         return [head for _, heads in outputs for head in heads] + [Frames(self.head(final.values), final.lengths)]
 
     def losses(self, batch: Batch, step: Step) -> Iterator[Loss]:
-        *intermediate, final = (ctc_nats(log_probabilities(logits), lengths, batch).mean() for logits, lengths in self(batch))
+        *intermediate, final = (
+            ctc_nats(log_probabilities(logits), lengths, batch).mean() for logits, lengths in self(batch)
+        )
         yield Loss(final / 2 + sum(intermediate) / 6 if intermediate else final)
 
     def ctc_log_probs(self, batch: Batch) -> tuple[Tensor, Tensor]:

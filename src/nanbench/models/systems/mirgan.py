@@ -127,7 +127,9 @@ class Model(HybridSystem):
         config, frames = self.config, batch["mouths"].shape[1]
         mel = log_mel(batch["sound"], _BANDS)
         stacked = F.pad(mel.mT, (0, _STACKED * frames - mel.shape[1]), "replicate").mT.reshape(len(mel), frames, -1)
-        pixels = (view_mouths(batch["mouths"], lengths, config.lips, augment=self.training) - _PIXEL_MEAN) / _PIXEL_SPREAD
+        pixels = (
+            view_mouths(batch["mouths"], lengths, config.lips, augment=self.training) - _PIXEL_MEAN
+        ) / _PIXEL_SPREAD
         sound = self.project_sound(F.layer_norm(stacked, stacked.shape[-1:]).to(self.dtype))
         video = self.project_video(self.lips(pixels.to(self.dtype)))
         sound, video = (scale_gradient(x, config.front_end_gradient) for x in (sound, video))

@@ -94,10 +94,14 @@ class Model(HybridSystem):
 
         logits, truth = cosine_logits(self.predict(memory[masked]), self.code_vectors), codes[masked]
         duplicate = F.one_hot(truth, symbols).bool()
-        encoder_nats = contrastive_nats(logits.gather(1, truth[:, None]), logits, duplicate, self.config.masks.duplicate_logit)
+        encoder_nats = contrastive_nats(
+            logits.gather(1, truth[:, None]), logits, duplicate, self.config.masks.duplicate_logit
+        )
 
         merged, counts = without_repeats(codes, features.lengths)
         inputs, targets = teacher_forcing(merged, counts, symbols - 1)
         decoder_nats = summed_cross_entropy(self.decoder(self.codes, inputs, memory, features.lengths), targets)
         count = len(truth)
-        return Loss(encoder_nats + count * (decoder_nats / (counts + 1).sum() + FEATURE_PENALTY * features.mean_square), count)
+        return Loss(
+            encoder_nats + count * (decoder_nats / (counts + 1).sum() + FEATURE_PENALTY * features.mean_square), count
+        )

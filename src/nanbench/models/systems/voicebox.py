@@ -119,10 +119,14 @@ class Model(System):
 
     def _vocode_and_judge(self, mels: Tensor, samples: Tensor) -> Transcripts:
         clips = [mel[: count // HOP + 1] for mel, count in zip(mels, samples.tolist(), strict=True)]
-        sounds = [griffin_lim(clip.nan_to_num(), count, _FLOOR) for clip, count in zip(clips, samples.tolist(), strict=True)]
+        sounds = [
+            griffin_lim(clip.nan_to_num(), count, _FLOOR) for clip, count in zip(clips, samples.tolist(), strict=True)
+        ]
         heard = self._judge(nn.utils.rnn.pad_sequence(sounds, batch_first=True), samples)
         # A non-finite sample says nothing, so all its words count as deleted.
-        return Transcripts([tokens if clip.isfinite().all() else [] for tokens, clip in zip(heard, clips, strict=True)], sounds)
+        return Transcripts(
+            [tokens if clip.isfinite().all() else [] for tokens, clip in zip(heard, clips, strict=True)], sounds
+        )
 
     def _judge(self, sound: Tensor, samples: Tensor) -> list[list[int]]:
         assert self.task.judge

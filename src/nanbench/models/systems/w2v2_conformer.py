@@ -74,7 +74,13 @@ def _block(config: W2v2Settings) -> ConformerBlock:
     positions = RelativePositions(width, heads, query_biases=True) if relative else RotaryInput(heads)
     attention = Attention(width, heads, config.attention, positions, dropout=dropout)
     return ConformerBlock(
-        attention, width, width, expansion=config.inner / width, kernel=config.kernel, dropout=dropout, convolution_bias=False
+        attention,
+        width,
+        width,
+        expansion=config.inner / width,
+        kernel=config.kernel,
+        dropout=dropout,
+        convolution_bias=False,
     )
 
 
@@ -116,14 +122,20 @@ class Model(CtcSystem):
         masked = equal_counts(self.front_end.pretraining_mask(features))
         context = self.encode(self.front_end.encoder_input(features, masked), features.lengths)
         size, frames = len(masked), int(masked[0].sum())
-        targets, codes, unused = self.quantiser(self.dropout(features.normed[masked]).view(size, frames, -1), temperature)
-        logits = cosine_logits(self.project_context(context[masked]).view(size, frames, -1), self.project_target(targets))
+        targets, codes, unused = self.quantiser(
+            self.dropout(features.normed[masked]).view(size, frames, -1), temperature
+        )
+        logits = cosine_logits(
+            self.project_context(context[masked]).view(size, frames, -1), self.project_target(targets)
+        )
 
         own = torch.arange(frames, device=masked.device)[:, None]
         steps = torch.randint(1, max(2, frames), (size, frames, self.config.distractors), device=masked.device)
         distractors = (own + steps) % frames
         duplicate = (codes[:, :, None] == codes[:, None]).all(-1).gather(2, distractors)
         target_logits = logits.diagonal(dim1=1, dim2=2)[..., None]
-        nats = contrastive_nats(target_logits, logits.gather(2, distractors), duplicate, self.config.masks.duplicate_logit)
+        nats = contrastive_nats(
+            target_logits, logits.gather(2, distractors), duplicate, self.config.masks.duplicate_logit
+        )
         count = size * frames
         return Loss(nats + count * (_DIVERSITY_WEIGHT * unused + FEATURE_PENALTY * features.mean_square), count)
