@@ -92,7 +92,8 @@ def test_an_infeasible_transcript_is_named_inside_hugging_faces_loss():
 ONLY_TORCH = """
 import importlib.metadata as metadata, re, sys
 
-needs = {re.match(r"[\\w.-]+", need)[0].lower().replace("_", "-") for need in metadata.requires("torch") if "extra ==" not in need}
+needs = [need for need in metadata.requires("torch") if "extra ==" not in need]
+needs = {re.match(r"[\\w.-]+", need)[0].lower().replace("_", "-") for need in needs}
 needs |= {"torch", "nanbench", "mpmath", "markupsafe"}
 for module, owners in metadata.packages_distributions().items():
     if not needs & {owner.lower().replace("_", "-") for owner in owners} and module not in sys.stdlib_module_names:

@@ -33,7 +33,8 @@ def run(options: Namespace) -> None:
             raise InputError(f"{path}: its diagnosis is damaged.") from None
     else:
         print(
-            f"At step {about.get('step')} a non-finite value reached the {about.get('spoilt')} in {about.get('precision')}.\n"
+            f"At step {about.get('step')} a non-finite value reached the {about.get('spoilt')} "
+            f"in {about.get('precision')}.\n"
             "Finding its birth needs your model's code:\n\n"
             f"    print(nanbench.replay({str(path)!r}, model, loss_fn))"
         )

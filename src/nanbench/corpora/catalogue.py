@@ -19,6 +19,10 @@ class Kind:
     how_to_get: str = ""
     download: tuple[str, ...] = ()  # the parts that the workflow fetches, unless a suite names others
 
+    @property
+    def advice(self) -> str:
+        return f"It should hold {self.holds}. {self.how_to_get}".strip()
+
 
 CORPORA = {
     "synthetic": Kind(None, "nothing: it is generated"),
@@ -38,7 +42,8 @@ CORPORA = {
         "lrs",
         "LRS2 or LRS3: as distributed, or as prepared for Auto-AVSR or AV-HuBERT",
         "LRS cannot be downloaded. LRS2 needs an agreement with the BBC "
-        "(https://www.robots.ox.ac.uk/~vgg/data/lip_reading/), and LRS3's download was withdrawn: use your group's copy.",
+        "(https://www.robots.ox.ac.uk/~vgg/data/lip_reading/), "
+        "and LRS3's download was withdrawn: use your group's copy.",
     ),
     "kaldi": Kind(None, "wav.scp and text, or a folder with them for each split"),
     "manifest": Kind(None, "a CSV, TSV or JSON Lines file with a sound path and a text in each row, or be one"),
@@ -49,10 +54,7 @@ CORPORA = {
 
 def missing_corpus(kind: str, source: Path) -> InputError:
     state = "nothing of it is there" if source.exists() else "that does not exist"
-    return InputError(
-        f"Looked for the {kind} corpus in {source.absolute()}, but {state}. "
-        f"It should hold {CORPORA[kind].holds}. {CORPORA[kind].how_to_get}".strip()
-    )
+    return InputError(f"Looked for the {kind} corpus in {source.absolute()}, but {state}. {CORPORA[kind].advice}")
 
 
 def list_corpus(kind: str, source: str | None) -> "Listing":
@@ -63,9 +65,7 @@ def list_corpus(kind: str, source: str | None) -> "Listing":
             raise InputError(f"The synthetic corpus is generated, and takes no SOURCE ({source}).")
         return reader.list_clips()
     if not source:
-        raise InputError(
-            f"Give the SOURCE of the {kind} corpus. It should hold {CORPORA[kind].holds}. {CORPORA[kind].how_to_get}".strip()
-        )
+        raise InputError(f"Give the SOURCE of the {kind} corpus. {CORPORA[kind].advice}")
     if kind == "hub":
         return reader.list_clips(source)
     path = Path(os.path.abspath(Path(source).expanduser()))  # noqa: PTH100 (a link keeps its own name, which may tell the split)

@@ -39,7 +39,7 @@ def read_frames(path: Path, span: Span = WHOLE) -> list[np.ndarray]:
         if not container.streams.video:
             raise UnusableError("no video track")
         stream = container.streams.video[0]
-        stream.thread_count = 1
+        stream.codec_context.thread_count = 1
         period = 1 / float(stream.guessed_rate or FRAME_RATE)
         origin = None
         for index, frame in enumerate(container.decode(stream)):
@@ -105,7 +105,7 @@ def _read_container(source: Path | bytes, span: Span) -> tuple[np.ndarray, int]:
         if not container.streams.audio:
             raise UnusableError("no sound track")
         stream = container.streams.audio[0]
-        rate = stream.rate or SAMPLE_RATE
+        rate = stream.codec_context.sample_rate or SAMPLE_RATE
         declared = float(stream.duration * stream.time_base) if stream.duration else 0.0
         _require_short((span[1] or declared) - span[0])
         to_float = av.AudioResampler(format="fltp")
@@ -124,7 +124,7 @@ def _read_container(source: Path | bytes, span: Span) -> tuple[np.ndarray, int]:
         raise UnusableError("truncated file")
     first, last = _bounds(span, rate, length)
     if not chunks:
-        raise UnusableError("no samples")
+        raise UnusableError("corrupt or empty: no samples")
     return np.concatenate(chunks)[first - dropped : last - dropped], rate
 
 

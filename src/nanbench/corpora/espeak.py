@@ -11,6 +11,7 @@ import numpy as np
 _SYNCHRONOUS, _PHONEME_EVENTS, _UTF8 = 2, 1, 1
 _RATE, _PITCH = 1, 3
 _END_OF_LIST, _PHONEME = 0, 7
+_STRESS_MARKS = "',%="
 
 
 class _Event(ctypes.Structure):
@@ -39,7 +40,7 @@ def speak(text: str, voice: str, words_per_minute: int, pitch: int) -> tuple[np.
         index = 0
         while (event := events[index]).type != _END_OF_LIST:
             if event.type == _PHONEME:
-                phones.append((event.milliseconds / 1000, event.phone.decode(errors="ignore")))
+                phones.append((event.milliseconds / 1000, event.phone.decode(errors="ignore").lstrip(_STRESS_MARKS)))
             index += 1
         return 0
 

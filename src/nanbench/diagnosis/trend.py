@@ -26,7 +26,8 @@ class Trend:
             return None
         name, module = new[0], ranges[new[0]]
         others = f" So may {len(new) - 1} other module(s)." if len(new) > 1 else ""
-        return f"{name or 'The top level'} has {module.bits:.1f} bits of headroom in {module.op}, and {forecasts[name]}.{others}"
+        room = f"{module.bits:.1f} bits of headroom in {module.op}"
+        return f"{name or 'The top level'} has {room}, and {forecasts[name]}.{others}"
 
     def _forecast(self, name: str) -> str | None:
         updates, bits = zip(

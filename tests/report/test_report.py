@@ -1,0 +1,90 @@
+import csv
+import json
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+from nanbench.report.statistics import wilson_interval
+
+RESULTS = Path(__file__).parents[2] / "results"
+
+
+@pytest.fixture
+def report(cli, tmp_path):
+    """Each argument is the changes to one published record."""
+    base = json.loads(min((RESULTS / "records").glob("grid/avec_ao/fixed-fp32-*.json")).read_text())
+    base |= {
+        "scores": [{"split": "test", "subset": None, "condition": "clean", "reading": "beam", "tally": [[1, 5, 8]]}]
+    }
+
+    def run(*changes, fails=False):
+        (tmp_path / "records").mkdir(exist_ok=True)
+        for number, change in enumerate(changes):
+            (tmp_path / f"records/{number}.json").write_text(
+                change if isinstance(change, str) else json.dumps(base | change)
+            )
+        printed = cli("report", tmp_path / "records", "--out", tmp_path, fails=fails)
+        return printed if fails else {path.name: path.read_text() for path in tmp_path.glob("*.*")}
+
+    return run
+
+
+def rows(text):
+    return list(csv.DictReader(text.splitlines()))
+
+
+@pytest.mark.parametrize(
+    ("failures", "runs", "expected"), [(0, 3, (0, 56.2)), (0, 10, (0, 27.8)), (5, 10, (23.7, 76.3))]
+)
+def test_wilson_intervals_match_published_values(failures, runs, expected):
+    assert wilson_interval(failures, runs) == pytest.approx(expected, abs=0.06)
+
+
+def test_seeds_pool_a_repeated_record_counts_once_and_a_diverged_run_has_no_wer(report):
+    diverged = {"seed": 2, "outcome": "diverged", "scores": []}
+    files = report({}, {}, {"seed": 1, "outcome": "stalled"}, diverged, diverged | {"precision": "fp16"})
+    assert "| 1/3 (6–79%), 1 stalled | 1/1 (21–100%) |" in files["nan_incidence.md"]
+    assert "| 8 of 89 | 20.0 (20.0–20.0), n=2 | diverged |" in files["wer.md"]
+    assert [(row["precision"], row["runs"], row["wer"]) for row in rows(files["wer.csv"])] == [
+        ("fp32", "2", "20"),
+        ("fp16", "0", ""),
+    ]
+    assert "DIVERGED 1/3" in files["summary.txt"]
+
+
+@pytest.mark.parametrize(
+    "other", [{"hardware": "H100"}, {"protocol": 99}, {"settings_key": "x"}, {"stress": 30}, {"budget": 7}]
+)
+def test_unlike_runs_are_never_pooled(report, other):
+    assert [row["runs"] for row in rows(report({}, other | {"seed": 1})["nan_incidence.csv"])] == ["1", "1"]
+
+
+def test_short_budgets_emulation_and_busy_machines_are_marked(report):
+    files = report({"budget": 5, "emulated": True, "other_busy_cores": 1, "audio_seconds_per_second": 123})
+    assert "| short | 123†‡" in files["throughput.md"]
+    assert all("A short budget" in files[f"wer.{ending}"] for ending in ("md", "tex"))
+
+
+def test_a_users_text_stays_text(report):
+    files = report({"variant": r"=a|b_&\input{x}<i>"})
+    assert r"=a\|b\_\&\\input{x}\<i\>" in files["wer.md"]
+    assert r"=a\textbar{}b\_\&\textbackslash{}input\{x\}\textless{}i\textgreater{}" in files["wer.tex"]
+    assert rows(files["wer.csv"])[0]["variant"].startswith("'=a|")
+
+
+def test_every_damaged_record_is_named_and_no_table_is_written(report, tmp_path):
+    message = report({}, '{"format": 1, "reci', {"outcome": "fine"}, {"format": 99}, fails=True)
+    assert all(
+        text in message for text in ("1.json, line 1: damaged", '2.json: "outcome" cannot be', "3.json: format 99")
+    )
+    assert not (tmp_path / "wer.md").exists()
+
+
+def test_the_published_tables_are_what_the_published_records_give_without_torch(tmp_path):
+    without_torch = "import sys; sys.modules['torch'] = None; from nanbench.cli import main; sys.exit(main())"
+    subprocess.run([sys.executable, "-c", without_torch, "report", RESULTS / "records", "--out", tmp_path], check=True)
+    assert {path.name: path.read_text() for path in tmp_path.iterdir()} == {
+        path.name: path.read_text() for path in (RESULTS / "tables").iterdir()
+    }
