@@ -87,11 +87,12 @@ def _frames(bad: float | None = None) -> Tensor:
 
 
 def _padding(shortest: int) -> Tensor:
-    return torch.arange(FRAMES) >= torch.tensor([FRAMES, 9, shortest, 7])[:, None]
+    """As integers, because DebugUnderflowOverflow crashes on a boolean input."""
+    return (torch.arange(FRAMES) >= torch.tensor([FRAMES, 9, shortest, 7])[:, None]).long()
 
 
 def _minus_inf(scores: Tensor, padding: Tensor) -> Tensor:
-    return scores.masked_fill(padding, -torch.inf)
+    return scores.masked_fill(padding.bool(), -torch.inf)
 
 
 def _ctc(longest: int, *, zero_infinity: bool) -> Case:
@@ -186,7 +187,7 @@ def padding_mask() -> Case:
 
 
 def mask_made_by_a_logarithm() -> Case:
-    attention = SelfAttention(Apply(lambda scores, padding: scores + (~padding).float().log()))
+    attention = SelfAttention(Apply(lambda scores, padding: scores + (1 - padding).float().log()))
     return Case(Net(attention), (_frames(), _padding(3)))
 
 

@@ -10,5 +10,5 @@ groups:
   # Stability. AVEC fails within its first few updates or not at all, so a short budget shows it.
   - corpus: grid
     recipes: [avec_ao, avec_vo, avec_av]
-    set: &short {updates: 60, batches.seconds: 12, decoding.babble_db: [], decoding.utterances: 20}
+    set: &short {updates: 60, batches.seconds: 12, batches.joined: 0, decoding.babble_db: [], decoding.utterances: 20}
   - {corpus: grid, recipes: [avec_ao], variants: all, precisions: [fp16], set: *short}

@@ -24,6 +24,7 @@ from nanbench.training.models import build_model
 from nanbench.training.units import Characters
 
 ROOT = Path(__file__).parents[2]
+WHOLE_CLIPS = ["--set", "batches.joined=0", "--set", "decoding.utterances=null"]
 RECORD_KEYS = """format protocol recipe variant precision size stress seed corpus parameters outcome updates
     nonfinite_losses skipped_updates first_nonfinite_update final_loss wer audio_seconds_per_second peak_memory_mb
     emulated hardware config versions commit data curves scores"""
@@ -65,12 +66,12 @@ def test_every_variant_trains_in_every_precision_from_paired_seeds(small_corpus,
 
 def test_a_finished_run_has_every_promised_key_and_transcripts_that_score_alike(train, cli, tmp_path):
     record = train(
-        "avec_ao", "--variant", "fixed", "--precision", "fp16", "--set", "decoding.babble_db=[-5]", updates=40
+        "avec_ao", "--variant", "fixed", "--precision", "fp16", "--set", "decoding.babble_db=[-5]", *WHOLE_CLIPS, updates=60
     )
     assert set(RECORD_KEYS.split()) <= set(record)
     assert (record["outcome"], record["updates"], record["emulated"], record["nonfinite_losses"]) == (
         "finished",
-        40,
+        60,
         True,
         0,
     )
@@ -213,7 +214,7 @@ def test_the_manuals_toy_recipe_trains(train, cli, tmp_path, monkeypatch):
         (tmp_path / name).write_text(contents)
     monkeypatch.chdir(tmp_path)
     assert "toy:" in cli("list")
-    assert train("toy", "--variant", "fixed", "--precision", "fp16", updates=60)["outcome"] == "finished"
+    assert train("toy", "--variant", "fixed", "--precision", "fp16", *WHOLE_CLIPS, updates=200)["outcome"] == "finished"
 
 
 @pytest.mark.parametrize(

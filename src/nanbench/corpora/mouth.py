@@ -1,6 +1,7 @@
 """Finding the mouth: a face detector on every few frames, and a crop low in the smoothed box."""
 
 import functools
+from pathlib import Path
 from typing import Any
 
 import cv2
@@ -22,7 +23,7 @@ _CENTRED_SIDE = 0.4
 @functools.cache
 def _detector() -> Any:
     cv2.setNumThreads(1)  # each core already has a worker
-    return cv2.CascadeClassifier(cv2.data.haarcascades + "haarcascade_frontalface_default.xml")
+    return cv2.CascadeClassifier(str(Path(cv2.__file__).with_name("data") / "haarcascade_frontalface_default.xml"))
 
 
 def _mouth_box(frame: np.ndarray) -> tuple[float, float, float] | None:

@@ -36,7 +36,8 @@ def prepare(name: str, listing: Listing, out: Path, *, jobs: int, max_lost: floa
     ]
     _build(name, shards, jobs)
     receipts = {shard.path: read_json(shard.receipt) for shard in shards}
-    summary = _summarise(name, listing, receipts) | {"held_out_from_train": carved}
+    summary = _summarise(name, listing, receipts)
+    summary["held_out_from_train"] = carved
     _require_enough(summary, max_lost, out)
 
     (out / "summary.json").unlink(missing_ok=True)

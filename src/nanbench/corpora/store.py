@@ -53,7 +53,7 @@ def shard_writer(path: Path) -> Iterator[Callable[[Utterance], None]]:
 def write_index(folder: Path, shards: dict[str, list[str]], fingerprint: str) -> None:
     """The files by which `datasets` finds the shards."""
     for split, names in shards.items():
-        state = {
+        state: dict[str, Any] = {
             "_data_files": [{"filename": name} for name in names],
             "_fingerprint": f"{fingerprint}-{split}",
             "_format_columns": None,

@@ -112,7 +112,7 @@ def _packed(value: Any) -> tuple[str, Any]:
 def _unpacked(packed: tuple[str, Any]) -> Any:
     kind, value = packed
     if kind == "named tuple":
-        return namedtuple("Batch", value)(*map(_unpacked, value.values()))  # type: ignore[misc]
+        return namedtuple("Batch", value)(*map(_unpacked, value.values()))
     if kind in ("list", "tuple"):
         return (list if kind == "list" else tuple)(map(_unpacked, value))
     if kind == "fields":

@@ -20,7 +20,8 @@ labels (batch, frames), for a recipe with frame labels
 """
 
 
-class Loss(NamedTuple):
+@dataclass(frozen=True)
+class Loss:
     """The backward pass starts from `total`. The gradients are then divided by `count`, in fp32."""
 
     total: Tensor

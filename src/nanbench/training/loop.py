@@ -3,7 +3,6 @@
 import copy
 import math
 import time
-from contextlib import nullcontext
 from dataclasses import asdict
 from pathlib import Path
 from typing import Any
@@ -97,7 +96,7 @@ class Trainer:
         on_curve = self._is_due(_CURVE_POINTS) or history.updates + 1 == self.cell.config.updates
         sampled = on_curve or self.failure is not None
         update, scale = history.updates + 1, scaler.scale
-        with largest_values(self.model) if sampled else nullcontext({}) as peaks:
+        with largest_values(self.model.modules() if sampled else ()) as peaks:
             moved = [on_device(batch, self.device) for batch in batches]
             result = self.updater.update(moved, step, rate, seed_of(self.cell.seed, history.attempts))
         self.failure = result.failure

@@ -1,6 +1,6 @@
 """The largest values in a forward pass, which say how near a run came to fp16's limit."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import ExitStack, contextmanager
 from functools import partial
 from typing import Any
@@ -11,7 +11,7 @@ from nanbench.models.gauge import Gauge
 
 
 @contextmanager
-def largest_values(model: nn.Module) -> Iterator[dict[str, float]]:
+def largest_values(modules: Iterable[nn.Module]) -> Iterator[dict[str, float]]:
     """Fills in the largest finite size at each gauge, and as `activation`, out of any linear layer or convolution."""
     peaks: dict[str, float] = {}
 
@@ -20,7 +20,7 @@ def largest_values(model: nn.Module) -> Iterator[dict[str, float]]:
             peaks[name] = max(peaks.get(name, 0.0), float(output.detach().abs().nan_to_num(0, 0).max()))
 
     with ExitStack() as hooks:
-        for module in model.modules():
+        for module in modules:
             if isinstance(module, Gauge | nn.Linear | nn.Conv1d | nn.Conv2d):
                 name = module.name if isinstance(module, Gauge) else "activation"
                 hooks.enter_context(module.register_forward_hook(partial(read, name)))

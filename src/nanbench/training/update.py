@@ -65,7 +65,8 @@ class Updater:
             group["lr"] = rate
         buffers = [buffer.clone() for buffer in self._buffers]
         objectives = [self.model.losses(batch, step) for batch in batches]
-        result, losses = Result(), []
+        result = Result()
+        losses: list[float] = []
         while not self.scaler.at_floor:
             phase, scale = len(losses), self.scaler.scale
             totals, count = [], 0.0

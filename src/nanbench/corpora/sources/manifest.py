@@ -4,6 +4,7 @@ import csv
 import json
 from collections.abc import Iterator
 from pathlib import Path, PurePosixPath
+from typing import Any
 
 from nanbench.corpora.clip import Clip, Listing, split_named
 from nanbench.corpora.decoding import WHOLE, Span
@@ -81,7 +82,7 @@ def _table_rows(path: Path, lines: list[str]) -> Rows:
     first, delimiter, header = _find_header(path, lines)
     places = {meaning: header.index(column) for meaning, column in meanings(header).items()}
     # In TSV a quotation mark is most often part of the sentence, and may never be closed.
-    quoting = csv.QUOTE_NONE if delimiter == "\t" else csv.QUOTE_MINIMAL
+    quoting: Any = csv.QUOTE_NONE if delimiter == "\t" else csv.QUOTE_MINIMAL
     body = (f"{line.rstrip(' ')}\n" for line in lines[first + 1 :])
     reader = csv.reader(body, delimiter=delimiter, quoting=quoting, skipinitialspace=True, strict=True)
     try:

@@ -1,7 +1,7 @@
 """The Audio-Visual Efficient Conformer (Burchi and Timofte, 2023), for sound, lips or both."""
 
 from collections.abc import Iterator
-from typing import Annotated, NamedTuple, Self
+from typing import Annotated, NamedTuple, Self, cast
 
 import torch
 import torch.nn.functional as F
@@ -128,7 +128,7 @@ class Stack(nn.Module):
         heads = []
         for number, block in enumerate(self.blocks, 1):
             x = block(x, padding_mask(lengths, x.shape[1]))
-            lengths = (lengths - 1) // block.stride + 1
+            lengths = (lengths - 1) // cast(ConformerBlock, block).stride + 1
             if str(number) in self.intermediate:
                 x, logits = self.intermediate[str(number)](x)
                 heads.append(Frames(logits, lengths))

@@ -53,7 +53,7 @@ def _build(config: dict[str, Any], vocabulary: int) -> Any:
     arguments = ASRTask.get_parser().parse_args([])
     vars(arguments).update({key: value for key, value in config.items() if value is not None or key in _PARTS})
     for key in ("init", *_PARTS):  # ESPnet's parser reads these words as null
-        if str(getattr(arguments, key)).lower() in ("none", "null", "nil"):
+        if str(getattr(arguments, key, "")).lower() in ("none", "null", "nil"):
             setattr(arguments, key, None)
     arguments.token_list = ["<blank>", *map(str, range(1, vocabulary)), "<sos/eos>"]
     is_global = arguments.normalize == "global_mvn"

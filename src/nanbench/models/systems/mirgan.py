@@ -171,7 +171,7 @@ class Model(HybridSystem):
         yield Loss(_GAN_WEIGHT * confusion / size, size)
 
         # The discriminator has just been stepped, so it judges the invariant stream afresh.
-        weights = dict(self.discriminator.named_parameters())
+        weights: dict[str, Tensor] = dict(self.discriminator.named_parameters())
         if config.adversary.frozen_in_second_phase:
             weights = {name: weight.detach() for name, weight in weights.items()}
         both = {"as_sound": True, "as_video": True}
