@@ -1,4 +1,4 @@
-"""The embedded corpus: parts of GRID sentences, spoken by espeak-ng, with a drawn mouth."""
+"""The embedded corpus: the first three to six words of GRID sentences, spoken by espeak-ng, with a drawn mouth."""
 
 from dataclasses import dataclass
 
@@ -93,9 +93,7 @@ def list_clips(count: int = CLIPS) -> Listing:
     listing = Listing(synthetic=True)
     for seed in range(count):
         words = [str(random.choice(list(slot.values()))) for slot in GRAMMAR]
-        length = random.randint(2, len(words) + 1)
-        first = random.randint(len(words) - length + 1)
-        text, voice = " ".join(words[first : first + length]), _VOICES[seed % len(_VOICES)]
+        text, voice = " ".join(words[: random.randint(3, len(words) + 1)]), _VOICES[seed % len(_VOICES)]
         # Splitting by the text keeps every test sentence out of training.
         listing.clips.append(Clip(f"synthetic-{seed:04}", text, split_by_hash(text), Spoken(seed, text, voice), voice))
     return listing
