@@ -66,7 +66,15 @@ def test_every_variant_trains_in_every_precision_from_paired_seeds(small_corpus,
 
 def test_a_finished_run_has_every_promised_key_and_transcripts_that_score_alike(train, cli, tmp_path):
     record = train(
-        "avec_ao", "--variant", "fixed", "--precision", "fp16", "--set", "decoding.babble_db=[-5]", *WHOLE_CLIPS, updates=60
+        "avec_ao",
+        "--variant",
+        "fixed",
+        "--precision",
+        "fp16",
+        "--set",
+        "decoding.babble_db=[-5]",
+        *WHOLE_CLIPS,
+        updates=60,
     )
     assert set(RECORD_KEYS.split()) <= set(record)
     assert (record["outcome"], record["updates"], record["emulated"], record["nonfinite_losses"]) == (

@@ -122,7 +122,10 @@ def _operands_at(call: Call, places: Tensor) -> list[float]:
 def _overflow_cure(call: Call, site: Site, peak: float) -> str:
     if site.phase == "backward":
         return "Lower the loss scale. If none holds, the gradient itself is exploding: bound it where it grows."
-    if peak < 0 and call.name.rstrip("_") in ("add", "sub", "mul", "rsub", "to", "copy", "where"):
+    is_masked = any(
+        (tensor == torch.finfo(tensor.dtype).min).any() for tensor in call.operands if tensor.is_floating_point()
+    )
+    if is_masked or (peak < 0 and math.log10(-peak) % 1 < 1e-3):  # masks are a dtype's minimum, or a power of ten
         return "If this is a mask, fill with torch.finfo(scores.dtype).min, or add it in fp32."
     if call.name in ("bmm", "baddbmm"):
         return "If these are attention scores, scale the query first, normalise queries and keys, or use fp32 scores."
