@@ -40,6 +40,11 @@ def write_json(path: Path, value: Any) -> None:
     write_text(path, "{\n" + ",\n".join(lines) + "\n}\n")
 
 
+def without_colours(text: str) -> str:
+    """Text that was copied from a terminal or a log may carry its colour codes."""
+    return re.sub(r"\x1b\[[\d;]*m", "", text)
+
+
 def read_text(path: Path) -> str:
     """UTF-8, or UTF-16 with its byte order mark, with every line end as a newline."""
     try:
@@ -56,6 +61,7 @@ def read_text(path: Path) -> str:
         raise InputError(f"{path}, line {line}: not UTF-8 text. Save the file as UTF-8.") from None
     if "\0" in text:
         raise InputError(f"{path}: not UTF-8 text (it holds zero bytes). Save the file as UTF-8.")
+    text = without_colours(text)
     # Files joined with `cat` carry byte order marks in the middle, and old DOS tools end with Ctrl-Z.
     return re.sub(r"\r+\n|\r", "\n", text.replace("\ufeff", "").rstrip("\x1a"))
 

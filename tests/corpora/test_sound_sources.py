@@ -144,6 +144,15 @@ def test_a_quotation_mark_in_a_tsv_swallows_no_later_row(prepare, tmp_path):
     }
 
 
+def test_a_spreadsheets_quoted_line_break_total_row_and_colour_codes_change_nothing(prepare, tmp_path):
+    write_sound(tmp_path / "a.wav")
+    rows = 'id\tpath\ttext\tstart\n\x1b[32ma\x1b[0m\ta.wav\t"one&nbsp;two\nthree"\t0,25\nTotal\t\t\t0,25\n'
+    (tmp_path / "test.tsv").write_text(rows)
+    summary = prepare("manifest", tmp_path / "test.tsv")
+    assert (summary["seconds"], summary["skipped"]) == (0.75, [])
+    assert utterances(tmp_path / "prepared")["a"][1] == "one two three"
+
+
 @pytest.mark.parametrize(
     ("contents", "message"),
     [

@@ -1,7 +1,10 @@
 """The one text normalisation, for transcripts and hypotheses alike."""
 
+import html
 import re
 import unicodedata
+
+from nanbench.files import without_colours
 
 _NOISE_MARK = re.compile(r"\{[^{}\s]*\}|\[[^\[\]\s]*\]|<(?!unk>)[^<>\s]*>")
 _APOSTROPHES = str.maketrans("’‘ʼ`´", "'''''")
@@ -10,6 +13,7 @@ _LOOSE_APOSTROPHE = re.compile(r"(?<!\S)'+|'+(?!\S)")
 
 def normalise(text: str) -> str:
     """Lower-case words and single spaces. Noise marks such as {LG} go, and all punctuation but inner apostrophes."""
+    text = re.sub(r"&#?\w+;", lambda entity: html.unescape(entity[0]), without_colours(text))
     text = _NOISE_MARK.sub(" ", unicodedata.normalize("NFKC", text.translate(_APOSTROPHES)).lower())
     kept = []
     for character in text:

@@ -3,8 +3,8 @@
 import csv
 import json
 from collections.abc import Iterator
+from itertools import chain
 from pathlib import Path, PurePosixPath
-from typing import Any
 
 from nanbench.corpora.clip import Clip, Listing, split_named
 from nanbench.corpora.decoding import WHOLE, Span
@@ -27,7 +27,8 @@ def list_clips(source: Path) -> Listing:
     listing = Listing()
     for path in paths:
         lines = split_lines(path)
-        is_json = next((line.strip() for line in lines if line.strip()), "").startswith("{")
+        opening = next((line.strip() for line in lines if line.strip()), "")
+        is_json = "json" in path.suffix.lower() or opening.startswith("{")
         folders, of_file = [path.parent, path.parent / "clips", Path.cwd()], split_named(path.stem)
         for number, row in _json_rows(path, lines) if is_json else _table_rows(path, lines):
             where, sound, text, video = f"{path}, line {number}", row["sound"], row["text"], row.get("video")
@@ -51,8 +52,8 @@ def _span(row: dict[str, str | None], where: str) -> Span:
     start, end, duration = (
         parse_seconds(value, where) if (value := row.get(name)) else None for name in ("start", "end", "duration")
     )
-    if end is None and start is not None and duration is not None:  # a duration alone only describes the file
-        end = start + duration
+    if end is None and "start" in row and duration is not None:  # a duration alone only describes the file
+        end = (start or 0) + duration
     return span_between(start or 0.0, None if end == -1 else end, where)
 
 
@@ -81,26 +82,25 @@ def _json_rows(path: Path, lines: list[str]) -> Rows:
 def _table_rows(path: Path, lines: list[str]) -> Rows:
     first, delimiter, header = _find_header(path, lines)
     places = {meaning: header.index(column) for meaning, column in meanings(header).items()}
-    # In TSV a quotation mark is most often part of the sentence, and may never be closed.
-    quoting: Any = csv.QUOTE_NONE if delimiter == "\t" else csv.QUOTE_MINIMAL
-    body = (f"{line.rstrip(' ')}\n" for line in lines[first + 1 :])
-    reader = csv.reader(body, delimiter=delimiter, quoting=quoting, skipinitialspace=True, strict=True)
-    try:
-        for cells in reader:
-            number, cells = first + 1 + reader.line_num, [_unquoted(cell) for cell in cells]
-            if any(cells[len(header) :]):
+    body = ((number, line.rstrip(" ")) for number, line in enumerate(lines[first + 1 :], first + 2))
+    for number, line in body:
+        cells = line.split(delimiter)
+        # In TSV a quotation mark is most often part of the sentence, and may never be closed.
+        if '"' in line and not (delimiter == "\t" and len(cells) == len(header)):
+            rest = (f"{text}\n" for _, text in chain([(number, line)], body))
+            try:
+                cells = next(csv.reader(rest, delimiter=delimiter, skipinitialspace=True, strict=True))
+            except csv.Error as error:
                 raise InputError(
-                    f"{path}, line {number}: more cells than columns. Quote a text that holds {delimiter!r}."
-                )
-            if any(cells) and cells[: len(header)] != header:  # joined files repeat their header
-                yield (
-                    number,
-                    {meaning: cells[place] if place < len(cells) else None for meaning, place in places.items()},
-                )
-    except csv.Error as error:
-        raise InputError(
-            f"{path}, line {first + 1 + reader.line_num}: not valid CSV ({error}). Look for an unclosed quote."
-        ) from None
+                    f"{path}, line {number}: not valid CSV ({error}). Look for an unclosed quote."
+                ) from None
+        cells = [_unquoted(cell) for cell in cells]
+        if any(cells[len(header) :]):
+            raise InputError(f"{path}, line {number}: more cells than columns. Quote a text that holds {delimiter!r}.")
+        row = {meaning: cells[place] if place < len(cells) else None for meaning, place in places.items()}
+        # Joined files repeat their header, and a spreadsheet's total has neither a sound nor a text.
+        if (row["sound"] or row["text"]) and cells[: len(header)] != header:
+            yield number, row
 
 
 def _unquoted(cell: str) -> str:
