@@ -14,7 +14,7 @@ settings:
   schedule: {warmup: 0.1, hold: 0.4, decay: exponential, final: 0.05}
 
 sizes:
-  tiny:
+  tiny: &tiny
     model:
       {width: 128, heads: 2, inner: 384, encoder_layers: 4, decoder_layers: 2, encoder_reach: 32, final_width: 64,
        position_kernel: 32, position_groups: 8}
@@ -25,6 +25,9 @@ sizes:
     pretraining: {share: 0.15, batches: {seconds: 16, crop: 2}}
     optimiser.learning_rate: 1.5e-3
     batches: {seconds: 24, joined: 0.8}
+  tiny_waveform:
+    <<: *tiny
+    model.front_end: {input: waveform, channels: [32, 32, 64, 64, 64, 64, 64], finetuning_gradient: 1}
   paper:
     model:
       {width: 768, heads: 12, inner: 3072, encoder_layers: 12, decoder_layers: 6, layer_drop: 0.05,

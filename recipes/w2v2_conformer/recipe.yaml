@@ -13,7 +13,7 @@ settings:
   schedule: {warmup: 0.1, hold: 0.4, decay: exponential, final: 0.05}
 
 sizes:
-  tiny:
+  tiny: &tiny
     model:
       {width: 128, heads: 2, inner: 256, blocks: 3, kernel: 15, codes: 32, final_width: 64, distractors: 20,
        final_temperature: 0.5}
@@ -23,6 +23,9 @@ sizes:
     pretraining: {share: 0.15, batches: {seconds: 16, crop: 2}}
     optimiser.learning_rate: 2.0e-3
     batches: {seconds: 24, joined: 0.8}
+  tiny_waveform:
+    <<: *tiny
+    model.front_end: {input: waveform, channels: [32, 32, 64, 64, 64, 64, 64], finetuning_gradient: 1}
   paper:
     model: {width: 768, heads: 12, inner: 3072, blocks: 12, layer_drop: 0.05}
     updates: 480000
