@@ -97,6 +97,7 @@ def test_the_offered_loss_scale_is_the_highest_that_holds():
         (lambda x: (x * 3).acos(), "forward", "acos"),
         (lambda x: (x * 9).tanh().acos(), "backward", "acos"),
         (lambda x: x.float() ** 0.5, "forward", "pow"),
+        (lambda x: x + x[x > 99].mean(), "forward", "mean"),
         (lambda x: torch.where(x > 0, x.float().sqrt(), 0), "forward", "sqrt"),
         (lambda x: x + (1 - (x > 0).float()) * -torch.inf, "forward", "mul"),
         (lambda x: torch.fft.fft(x.float() * 1e38).real, "forward", None),
@@ -222,6 +223,12 @@ def test_model_batch_and_random_state_are_left_as_found(whole_model):
     assert torch.equal(torch.get_rng_state(), states[0])
     assert (random.getstate(), np.random.get_state()[1].tolist()) == states[1:]
     assert not any(module._forward_hooks or "forward" in vars(module) for module in model.modules())
+
+
+def test_a_weight_outside_the_model_keeps_its_gradient():
+    temperature = nn.Parameter(torch.ones(()))
+    assert nanbench.diagnose(nn.Linear(2, 2), lambda model, x: model(x).sum() * temperature, torch.ones(2, 2)).ok
+    assert temperature.grad is None
 
 
 def test_wrong_arguments_are_refused_in_words():

@@ -82,6 +82,15 @@ def test_every_damaged_record_is_named_and_no_table_is_written(report, tmp_path)
     assert not (tmp_path / "wer.md").exists()
 
 
+def test_the_figures_in_the_manual_are_what_the_published_records_give():
+    import publish
+
+    pages = publish.pages()
+    assert len(pages) == 9
+    for path, text in pages.items():
+        assert path.read_text() == text, "run results/publish.py"
+
+
 def test_the_published_tables_are_what_the_published_records_give_without_torch(tmp_path):
     without_torch = "import sys; sys.modules['torch'] = None; from nanbench.cli import main; sys.exit(main())"
     subprocess.run([sys.executable, "-c", without_torch, "report", RESULTS / "records", "--out", tmp_path], check=True)

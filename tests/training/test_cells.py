@@ -179,14 +179,14 @@ def test_a_checkpoint_after_pretraining_resumes_the_second_stage_exactly(small_c
 
 
 def test_voicebox_trains_its_own_judge_and_writes_four_wers_and_its_samples(train, tmp_path):
-    record = train("voicebox", "--set", "labels.teacher.updates=2")
+    record = train("voicebox")
     assert [score["reading"] for score in record["scores"] if score["split"] == "test"] == [
         "samples",
         "floor",
         "chance",
         "real",
     ]
-    assert (record["teacher"]["recipe"], record["teacher"]["updates"]) == ("avec_ao", 2)
+    assert (record["teacher"]["recipe"], record["teacher"]["updates"]) == ("avec_ao", 5), "it shrinks with the budget"
     waves = list((tmp_path / "run/samples/test").glob("*.wav"))
     assert len(waves) == 2 and soundfile.info(waves[0]).samplerate == 16000
     assert train("voicebox", "--variant", "unconditional", out="other")["wer"] is None

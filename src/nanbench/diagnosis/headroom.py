@@ -12,7 +12,7 @@ from torch import nn
 from nanbench.diagnosis.batches import copied
 from nanbench.diagnosis.ranges import ForecastingMeter, ModuleRange
 from nanbench.diagnosis.state import is_finite, left_as_found, unwrapped
-from nanbench.diagnosis.trials import LossFunction, convert, scalar_loss, weights_dtype
+from nanbench.diagnosis.trials import LossFunction, backward_into, convert, scalar_loss, weights_dtype
 from nanbench.errors import InputError
 from nanbench.precision.policy import dtype_of, no_autocast
 
@@ -66,7 +66,7 @@ def headroom(
             with meter.forecasting():
                 loss = scalar_loss(loss_fn, model, batch)
             if loss.requires_grad:
-                (loss * loss_scale).backward()
+                backward_into(model, loss * loss_scale)
     if not is_finite(loss):
         raise InputError('The loss is not finite even in fp32. Call nanbench.diagnose(…, precision="fp32") first.')
     return Headroom(precision, loss_scale, meter.ranges())

@@ -89,6 +89,9 @@ def of_birth(call: Call, outputs: list[Tensor], born: list[Tensor], site: Site) 
         sentence = f"{subject} is infinite: no alignment fits, as a transcript needs more frames than it has"
         cure = "Leave the sample out, subsample less, or pass zero_infinity=True."
         return Mechanism(f"{sentence}, counting a blank between repeats; {_ranges(call)}.", cure)
+    if made == "NaN" and ("nll_loss" in call.name or any(not tensor.numel() for tensor in call.operands)):
+        sentence = f"{subject} averages over nothing, which is 0 / 0 = NaN: every element is masked out or ignored."
+        return Mechanism(sentence, "Sum, and divide by a count of at least 1; or skip such a batch.")
     point = _operands_at(call, places)
     what = f"computes {call.name}({', '.join(map(_number, point))}) = {made}" if point else f"gives {made}"
     return Mechanism(

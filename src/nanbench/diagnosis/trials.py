@@ -51,6 +51,24 @@ def scalar_loss(loss_fn: LossFunction, model: nn.Module, batch: Any) -> Tensor:
     return loss
 
 
+def backward_into(model: nn.Module, loss: Tensor) -> None:
+    """Any weight outside the model, such as a criterion's, keeps the gradient that it had."""
+    own, seen, waiting = set(model.parameters()), set(), [loss.grad_fn]
+    while waiting:
+        if (node := waiting.pop()) is not None and node not in seen:
+            seen.add(node)
+            waiting += [following for following, _ in node.next_functions]
+    leaves = (getattr(node, "variable", None) for node in seen)
+    others = {leaf: leaf.grad for leaf in leaves if isinstance(leaf, Tensor) and leaf not in own}
+    for leaf in others:
+        leaf.grad = None
+    try:
+        loss.backward()  # not with `inputs`, which reentrant checkpointing refuses
+    finally:
+        for leaf, gradient in others.items():
+            leaf.grad = gradient
+
+
 @dataclass(frozen=True)
 class Trial:
     model: nn.Module
@@ -82,7 +100,7 @@ class Trial:
                     loss = scalar_loss(self.loss_fn, model, batch)
                 # A non-finite loss settles the matter, and its backward pass would only spread it.
                 if self.backward and loss.requires_grad and is_finite(loss):
-                    (loss.float() * self.loss_scale).backward()
+                    backward_into(model, loss.float() * self.loss_scale)
 
             spoilt = {
                 "loss": [] if is_finite(loss) else [loss],

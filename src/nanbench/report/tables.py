@@ -12,7 +12,7 @@ from nanbench.report.reading import Record
 from nanbench.report.statistics import wer_over_seeds, wilson_interval
 from nanbench.scoring.wer import WordErrors
 
-_FP16_LIMIT = 65504
+FP16_LIMIT = 65504
 _IDLE_CORES = 0.25
 
 
@@ -85,7 +85,7 @@ def _wer(runs: list[Record]) -> Iterator[Entry]:
 def _margins(runs: list[Record]) -> Iterator[Entry]:
     for name in sorted({name for run in runs for name in run.peaks}):
         if (peak := max(run.peaks.get(name, 0) for run in runs)) > 0:
-            bits = math.log2(_FP16_LIMIT / peak)
+            bits = math.log2(FP16_LIMIT / peak)
             text = f"{peak:.3g} ({bits:.1f} bits)" if name.endswith(("score", "activation")) else f"{peak:.3g}"
             yield Entry(text, {"largest": peak}, {"value": name.replace("_", " ")})
 

@@ -27,6 +27,7 @@ _ROLLBACK_POINTS = 10
 _MIN_INTERVAL = 5  # updates between two points of either kind
 _WARM_UP_ATTEMPTS = 3  # are not timed
 _MAX_NONFINITE_STREAK = 50
+_SAVE_SPACING = 2  # a checkpoint that takes over half a second to write stretches the interval in proportion
 
 
 def on_device(batch: Batch, device: torch.device) -> Batch:
@@ -53,7 +54,7 @@ class Trainer:
             saved = load(checkpoint)
             self._restore(saved)
             self._safe_state = saved["safe_state"]
-        config, last_saved = self.cell.config, time.monotonic()
+        config, next_save = self.cell.config, time.monotonic() + checkpoint_seconds
         self.model.train()
         with progress(self.cell.name, config.updates) as show:
             while self.history.updates < config.updates:
@@ -64,9 +65,9 @@ class Trainer:
                         return reason
                     self._roll_back()
                 show(self.history.updates, f"loss {self.history.final_loss or math.nan:.3g}")
-                if self.failure is None and time.monotonic() - last_saved >= checkpoint_seconds:
+                if self.failure is None and (now := time.monotonic()) >= next_save:
                     save(self._state() | {"safe_state": self._safe_state}, checkpoint)
-                    last_saved = time.monotonic()
+                    next_save = now + checkpoint_seconds * max(1, _SAVE_SPACING * (time.monotonic() - now))
         return self._nonfinite_state()
 
     def _enter_stage(self) -> None:
