@@ -13,10 +13,10 @@ sizes:
     model:
       lips: {crop: [56, 72], shrink: 2, shift: 3, mask_frames: 4, stem_kernel: [3, 5], channels: [16, 32, 64], blocks: 1}
       video: {widths: [80, 96], blocks: [2, 2], strides: [1], intermediate: [2]}
-    updates: 1600
-    optimiser.learning_rate: 3.0e-3
+    updates: 2400
+    optimiser: {learning_rate: 3.0e-3, clip: 100}
     schedule: {warmup: 0.1, decay: linear}
-    batches: {seconds: 24, joined: 0.7}
+    batches: {seconds: 24, joined: 0.75}
   paper:
     model:
       video: {widths: [256, 360], blocks: [6, 6], strides: [2], intermediate: [3, 6, 9]}
