@@ -198,6 +198,7 @@ def test_voicebox_trains_its_own_judge_and_writes_four_wers_and_its_samples(trai
         ("speech2c", ["--variant", "better_labels", "--set", "labels.teacher.updates=2"]),
         ("mirgan", ["--precision", "fp16", "--set", "model.ctc_weight=0", "--set", "units.kind=unigram"]),
         ("avec_av", ["--set", "units.kind=bpe"]),
+        ("w2v2_conformer", ["--size", "tiny_waveform", "--precision", "fp16", "--set", "pretraining.share=0.4"]),
     ],
 )
 def test_labels_and_subwords_are_made_on_the_way_to_a_wer(train, recipe, arguments):

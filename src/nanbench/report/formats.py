@@ -5,6 +5,7 @@ import io
 import re
 from typing import Any
 
+_WRAP_BEYOND = 28  # characters in a LaTeX cell
 _LATEX = str.maketrans(
     {character: "\\" + character for character in "&%$#_{}"}
     | {"\\": r"\textbackslash{}", "~": r"\textasciitilde{}", "^": r"\textasciicircum{}", "|": r"\textbar{}"}
@@ -19,7 +20,8 @@ def markdown_text(text: str) -> str:
 
 
 def latex_text(text: str) -> str:
-    return " ".join(text.split()).replace("--", "-\0-").translate(_LATEX).replace("\0", "{}")
+    escaped = " ".join(text.split()).replace("--", "-\0-").translate(_LATEX).replace("\0", "{}")
+    return re.sub(r"(?<=\w\.)(?=[a-z]{3})", r"\\allowbreak{}", escaped)  # inside a module's long name
 
 
 def markdown_table(lines: list[list[str]]) -> str:
@@ -30,7 +32,9 @@ def markdown_table(lines: list[list[str]]) -> str:
 def latex_table(caption: str, lines: list[list[str]]) -> str:
     """Needs the packages booktabs and longtable."""
     header, *body = [" & ".join(map(latex_text, line)) + r" \\" for line in lines]
-    opening = [r"{\scriptsize\setlength{\tabcolsep}{3pt}", rf"\begin{{longtable}}{{{'l' * len(lines[0])}}}"]
+    longest = [max(map(len, column)) for column in zip(*lines, strict=True)]
+    columns = "".join("l" if length <= _WRAP_BEYOND else r"p{0.2\linewidth}" for length in longest)
+    opening = [r"{\scriptsize\setlength{\tabcolsep}{3pt}", rf"\begin{{longtable}}{{{columns}}}"]
     top = [rf"\caption{{{latex_text(caption)}}} \\", r"\toprule", header, r"\midrule", r"\endfirsthead"]
     repeated = [r"\toprule", header, r"\midrule", r"\endhead"]
     return "\n".join([*opening, *top, *repeated, *body, r"\bottomrule", r"\end{longtable}}", ""])
