@@ -12,6 +12,7 @@ from nanbench import records
 from nanbench.configuration.cell import Cell, digest
 from nanbench.corpora.clip import SPLITS
 from nanbench.corpora.store import Corpus
+from nanbench.diagnosis.findings import INCIDENT_FILE
 from nanbench.errors import InputError
 from nanbench.models.system import System
 from nanbench.precision.policy import dtype_of
@@ -66,7 +67,8 @@ def run_cell(cell: Cell, targets: Targets, out: Path, checkpoint_seconds: float 
         ending = _evaluate(cell, model, examples, device, out)
         save_model(cell, targets.task, model, out / MODEL_FILE)
     peak_memory = machine.peak_memory_mb(device)
-    shutil.rmtree(out / "incident", ignore_errors=True)  # of an earlier run in this folder
+    if (out / "incident" / INCIDENT_FILE).exists():  # of an earlier run in this folder
+        shutil.rmtree(out / "incident")
     if ending["outcome"] == "diverged":
         held_out = (batch for _, batch in examples["validation"].in_order(examples["validation"].usable(), 60))
         ending["diagnosis"] = post_mortem(trainer, held_out, out / "incident")
