@@ -29,7 +29,7 @@ def test_a_suite_runs_to_its_tables_and_a_second_run_does_nothing(tmp_path):
     arguments = ["avec_ao", "--config", "suite=mine.yaml", "out=it's $HERE"]
     assert re.search(r"avec_ao +reported .* DIVERGED 1/1", run(tmp_path, *arguments))
     report = tmp_path / "it's $HERE/report/mine-avec_ao"
-    assert "synthetic" in (report / "wer.tex").read_text() and "add_" in (report / "causes.md").read_text()
+    assert "synthetic" in (report / "wer.tex").read_text() and "add_" in (report / "causes.csv").read_text()
     assert "avec_vo" not in (report / "nan_incidence.csv").read_text()
     assert "Nothing to be done" in run(tmp_path, *arguments)
     assert 'Did you mean "voicebox"' in run(tmp_path, "voicbox", fails=True)
@@ -57,7 +57,7 @@ def test_the_paper_suites_dry_run_lists_every_job_from_download_to_table(tmp_pat
         "download librispeech train-other-500",
         "prepare librispeech",
         "prepare lrs",
-        "targets avec_av",
+        "targets avec_ao",
         "report",
     ):
         assert f"nanbench {job} " in printed

@@ -223,7 +223,10 @@ def test_the_manuals_toy_recipe_trains(train, cli, tmp_path, monkeypatch):
         (tmp_path / name).write_text(contents)
     monkeypatch.chdir(tmp_path)
     assert "toy:" in cli("list")
-    assert train("toy", "--variant", "fixed", "--precision", "fp16", *WHOLE_CLIPS, updates=200)["outcome"] == "finished"
+    fixed = train("toy", "--variant", "fixed", "--precision", "fp16", updates=100)
+    assert fixed["updates"] == 100 and fixed["final_loss"] < 0.6 * fixed["curves"]["loss"][0]
+    cause = train("toy", "--precision", "fp16", updates=100)["diagnosis"]
+    assert cause["op"] == "log" and cause["location"].startswith("recipes/toy/model.py:")
 
 
 @pytest.mark.parametrize(
