@@ -5,23 +5,23 @@ settings:
   half: autocast
   scaler: {initial: 65536, window: 2000}
   optimiser: {kind: adam, betas: [0.9, 0.999], weight_decay: 1.0e-6, clip: 5}
-  decoding.ctc_weight: 0.3
+  # The search lets CTC score only the decoder's best 1.5 × beam symbols, so a narrow beam loses rare letters.
+  decoding: {ctc_weight: 0.3, beam: 20}
 
 sizes:
   tiny:
     model.config: tiny.yaml
-    updates: 1500
+    updates: 1900
     optimiser.learning_rate: 3.0e-3
     schedule: {warmup: 0.1, decay: linear}
     batches: {seconds: 24, joined: 0.8}
   paper:
     model.config: paper.yaml
     units: {kind: unigram, size: 5000}
-    updates: 150000
+    updates: 190000
     optimiser.learning_rate: 2.5e-3
     schedule: {warmup: 0.2667, decay: inverse_sqrt}
     batches: {seconds: 150, accumulate: 8}
-    decoding.beam: 20
 
 variants:
   reported:

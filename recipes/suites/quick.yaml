@@ -2,7 +2,8 @@ about: Every recipe on synthetic speech, with short budgets. Under 15 minutes on
 groups:
   - corpus: synthetic
     recipes: [avec_ao]
-    set: &light {updates: 250, batches.seconds: 5, batches.joined: 0, decoding.babble_db: [], decoding.utterances: 20}
+    set: &light {updates: 250, batches.seconds: 5, batches.joined: 0, decoding.babble_db: [], decoding.utterances: 20,
+                 decoding.beam: 4}
   - {corpus: synthetic, recipes: [avec_vo, avec_av, mirgan, espnet_conformer], set: {<<: *light, updates: 100}}
   - corpus: synthetic
     recipes: [speech2c, w2v2_conformer]

@@ -11,14 +11,14 @@ groups:
     recipes: [mirgan]
     variants: [reported]
     precisions: [fp16]
-    stress: [1, 10, 100]
+    stress: [1, 10, 30, 100]
     set: &plain {updates: 150, decoding.utterances: 8, decoding.babble_db: []}
   - {corpus: grid, recipes: [voicebox], variants: [reported], precisions: [fp16], stress: [1, 10], set: *plain}
 
-  # At the lowest rung that fails: the fix, and another precision.
+  # Where it fails: the fix, and another precision.
   - {corpus: grid, recipes: [speech2c, w2v2_conformer], variants: [fixed], precisions: [fp16], stress: [100], set: *pretrained}
   - {corpus: grid, recipes: [speech2c, w2v2_conformer], variants: [reported], precisions: [fp32], stress: [100], set: *pretrained}
-  - {corpus: grid, recipes: [mirgan], variants: [fixed], precisions: [fp16], stress: [100], set: *plain}
+  - {corpus: grid, recipes: [mirgan], variants: [fixed], precisions: [fp16], stress: [30, 100], set: *plain}
   - {corpus: grid, recipes: [mirgan], variants: [reported], precisions: [fp32, bf16], stress: [100], set: *plain}
-  - {corpus: grid, recipes: [voicebox], variants: [fixed, fp32_branches, warmup_cosine], precisions: [fp16], stress: [10], set: *plain}
+  - {corpus: grid, recipes: [voicebox], variants: [fixed, usual_factor, fp32_branches, warmup_cosine], precisions: [fp16], stress: [10], set: *plain}
   - {corpus: grid, recipes: [voicebox], variants: [reported], precisions: [fp32], stress: [10], set: *plain}

@@ -27,6 +27,10 @@ variants:
   reported:
     about: The library's layers, in which a score is 640 times a cosine.
   fixed:
+    about: Both `usual_factor` and `fp32_branches`.
+    changes: model
+    set: {model.score_factor: null, model.fp32_branches: true}
+  usual_factor:
     about: Keep the query-key norm, but with the usual factor, so that a score is 8 times a cosine.
     changes: model
     set: {model.score_factor: null}
