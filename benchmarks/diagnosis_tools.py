@@ -109,7 +109,7 @@ def verdicts() -> dict[str, dict[str, str]]:
 
 def healthy_update(tool: str, folder: str) -> Callable[[], None]:
     """torchaudio's Conformer with 1.2M parameters on 8 clips of 75 frames, in fp32 with Adam."""
-    model, batch = torchaudio.models.Conformer(112, 4, 448, 4, 15, 0.1), (torch.randn(8, 75, 112), torch.full((8,), 75))
+    model, batch = torchaudio.models.Conformer(112, 4, 448, 4, 15, 0.1), torch.randn(75, 8, 112)
     optimiser = torch.optim.Adam(model.parameters(), 1e-5, fused=True)
     watch = nanbench.Watch(model, precision="fp32", folder=folder, sample_every=1 if tool == "sampling" else None)
     watching = tool in ("nanbench", "sampling")
@@ -121,7 +121,10 @@ def healthy_update(tool: str, folder: str) -> Callable[[], None]:
         if watching:
             watch.before(batch)
         with torch.autograd.set_detect_anomaly(tool == "detect_anomaly"):
-            loss = model(*batch)[0][..., 0].mean()
+            x = batch
+            for layer in model.conformer_layers:  # with no mask, as a boolean one crashes DebugUnderflowOverflow
+                x = layer(x, None)
+            loss = x[..., 0].mean()
             loss.backward()
         if watching:
             watch.after(loss)

@@ -12,6 +12,7 @@ sizes:
   tiny:
     model.config: tiny.yaml
     updates: 1900
+    decoding.ctc_weight: 0.7  # as in training; so small a decoder lags behind CTC
     optimiser.learning_rate: 3.0e-3
     schedule: {warmup: 0.1, decay: linear}
     batches: {seconds: 24, joined: 0.8}
