@@ -1,4 +1,4 @@
-"""(download) → prepare → (targets) → train → report. Each job is one `nanbench` command."""
+# (download) → prepare → (targets) → train → report. Each job is one `nanbench` command.
 
 import sys
 

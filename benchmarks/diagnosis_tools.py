@@ -1,6 +1,7 @@
 """nanbench against torch's anomaly mode and Hugging Face's DebugUnderflowOverflow: culprits, false alarms and cost."""
 
 import contextlib
+import copy
 import io
 import re
 import tempfile
@@ -107,13 +108,13 @@ def verdicts() -> dict[str, dict[str, str]]:
     return table
 
 
-def healthy_update(tool: str, folder: str) -> Callable[[], None]:
-    """torchaudio's Conformer with 1.2M parameters on 8 clips of 75 frames, in fp32 with Adam."""
-    model, batch = torchaudio.models.Conformer(112, 4, 448, 4, 15, 0.1), torch.randn(75, 8, 112)
-    optimiser = torch.optim.Adam(model.parameters(), 1e-5, fused=True)
+def healthy_update(tool: str, model: nn.Module, optimiser: torch.optim.Optimizer, folder: str) -> Callable[[], None]:
+    """On 8 clips of 75 frames. The tools share one model, as two copies of it can differ in speed by a few percent."""
+    batch = torch.randn(75, 8, 112)
     watch = nanbench.Watch(model, precision="fp32", folder=folder, sample_every=1 if tool == "sampling" else None)
     watching = tool in ("nanbench", "sampling")
-    if tool == "DebugUnderflowOverflow":
+    if tool == "DebugUnderflowOverflow":  # its hooks cannot be taken off
+        model, optimiser = copy.deepcopy((model, optimiser))
         DebugUnderflowOverflow(model)
 
     def update() -> None:
@@ -137,9 +138,11 @@ def main() -> None:
     torch.set_num_threads(1)
     machine.keep_freed_memory()
     table = verdicts()
+    model = torchaudio.models.Conformer(112, 4, 448, 4, 15, 0.1)
+    optimiser = torch.optim.Adam(model.parameters(), 1e-5, fused=True)
     with tempfile.TemporaryDirectory() as folder:
         seconds = median_seconds(
-            {tool: healthy_update(tool, folder) for tool in ("none", "sampling", *TOOLS)}, rounds=60
+            {tool: healthy_update(tool, model, optimiser, folder) for tool in ("none", "sampling", *TOOLS)}, rounds=60
         )
     seconds["nanbench"] += (seconds["sampling"] - seconds["nanbench"]) / SAMPLE_EVERY
 

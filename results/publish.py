@@ -76,7 +76,7 @@ def recipe_block(runs: list[Record]) -> str:
     lines = [["variant", "precision", "stress", "updates", "outcome", "WER, %", "nearest to fp16's limit"]]
     for run in sorted(runs, key=order):
         variant = run.variant if run.size == "tiny" else f"{run.variant} ({run.size})"
-        cause = f": {run.diagnosis.op} in {run.diagnosis.module}" if run.diagnosis else ""
+        cause = f": {run.diagnosis.op or run.diagnosis.phase} in {run.diagnosis.module}" if run.diagnosis else ""
         ending = [run.outcome + cause, wer(run) if is_full(run) else "", "" if cause else margin(run)]
         lines.append([variant, run.precision, f"{run.stress:g}", f"{run.updates} of {run.budget}", *ending])
     note = "WER is shown for full budgets, with its 95% interval."

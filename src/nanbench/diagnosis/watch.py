@@ -1,6 +1,5 @@
 """`nanbench.Watch`: three lines in a user's own loop, which keep the failing step and warn before it."""
 
-import math
 import os
 import warnings
 from contextlib import ExitStack
@@ -21,6 +20,14 @@ from nanbench.diagnosis.state import is_finite, is_spoilt, random_state, unwrapp
 from nanbench.diagnosis.trend import Trend
 from nanbench.diagnosis.trials import LossFunction
 from nanbench.precision.policy import dtype_of
+
+
+def _sum_is_finite(tensors: list[Tensor]) -> bool:
+    """False may also be a mere overflow of the sum, which the caller then rules out."""
+    if len({tensor.device for tensor in tensors}) > 1:
+        return False
+    totals = [tensor.sum() for tensor in tensors] if tensors[0].is_cpu else torch._foreach_norm(tensors)
+    return bool(torch.stack(totals).sum().isfinite())
 
 
 class Watch:
@@ -105,7 +112,7 @@ class Watch:
         buffers = {name: buffer for name, buffer in self._buffers().items() if buffer.is_floating_point()}
         # One fused sum and one wait on the device while all is well.
         dense = [tensor for tensor in (loss, *gradients, *buffers.values()) if not tensor.is_sparse]
-        if math.isfinite(torch.nn.utils.get_total_norm(dense)) and not any(tensor.is_sparse for tensor in gradients):
+        if _sum_is_finite(dense) and not any(tensor.is_sparse for tensor in gradients):
             return None
         if not is_finite(loss):
             return "loss"
