@@ -108,7 +108,9 @@ def verdicts() -> dict[str, dict[str, str]]:
     return table
 
 
-def healthy_update(tool: str, model: nn.Module, optimiser: torch.optim.Optimizer, folder: str) -> Callable[[], None]:
+def healthy_update(
+    tool: str, model: torch.nn.Module, optimiser: torch.optim.Optimizer, folder: str
+) -> Callable[[], None]:
     """On 8 clips of 75 frames. The tools share one model, as two copies of it can differ in speed by a few percent."""
     batch = torch.randn(75, 8, 112)
     watch = nanbench.Watch(model, precision="fp32", folder=folder, sample_every=1 if tool == "sampling" else None)

@@ -44,6 +44,8 @@ def main(argv: Sequence[str] | None = None) -> int:
     except InputError as error:
         print(f"nanbench: {error}", file=sys.stderr)
         return 2
+    except BrokenPipeError:  # as when piped into `head`
+        return 141
     except OSError as error:
         print(f"nanbench: {f'{error.filename}: ' if error.filename else ''}{error.strerror or error}", file=sys.stderr)
         return 1

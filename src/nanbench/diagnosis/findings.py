@@ -37,6 +37,8 @@ class Diagnosis:
         heading = born.get(self.phase or "", f"It was born in the {self.phase} pass")
         place = self.module or ("" if self.phase == "input" else "the model's top level or the loss function")
         fp32 = {True: "fails too, so precision is not the cause", False: "holds, so precision is the cause"}
+        if self.phase == "state":
+            fp32[True] = "fails too, as the damage is done; the step that did it may not"
         rows = [
             ("where", f"{self.op} in {place}" if self.op else place),
             ("line", self.location),
