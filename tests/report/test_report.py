@@ -92,7 +92,7 @@ def test_the_figures_in_the_manual_are_what_the_published_records_give():
 
 
 def test_the_published_tables_are_what_the_published_records_give_without_torch(tmp_path):
-    without_torch = "import sys; sys.modules['torch'] = None; from nanbench.cli import main; sys.exit(main())"
+    without_torch = "import sys; from nanbench.cli import main; sys.exit(main() or 'torch' in sys.modules)"
     subprocess.run([sys.executable, "-c", without_torch, "report", RESULTS / "records", "--out", tmp_path], check=True)
     assert {path.name: path.read_text() for path in tmp_path.iterdir()} == {
         path.name: path.read_text() for path in (RESULTS / "tables").iterdir()
