@@ -1,5 +1,6 @@
 """Laying the tables out, and writing the report's files."""
 
+import re
 import textwrap
 from pathlib import Path
 from statistics import fmean
@@ -82,4 +83,6 @@ def _outcome(runs: list[Record]) -> str:
 
 def _summary(section: Section) -> str:
     lines = [row.labels | {name: _outcome(runs) for name, runs in row.runs.items()} for row in section.rows]
+    for line in lines:  # the overrides would not fit a terminal, and the tables have them
+        line["variant"] = re.sub(r" \(.*\)", "", line["variant"])
     return f"{textwrap.fill(section.caption, 100)}\n\n{formats.plain_table(_with_header(lines))}"
