@@ -18,16 +18,18 @@ sizes:
     model:
       {width: 128, heads: 2, inner: 384, encoder_layers: 4, decoder_layers: 2, encoder_reach: 32, final_width: 64,
        position_kernel: 32, position_groups: 8}
-    model.front_end: {input: log_mel, channels: [128, 64], kernels: [4, 1], strides: [2, 1], finetuning_gradient: 1}
+    model.front_end: {input: waveform, channels: [32, 32, 64, 64, 64, 64, 64], finetuning_gradient: 1}
     model.masks: {span: 5, pretraining: 0.16, finetuning: 0.02, channels: 0.01, channel_span: 8}
     labels: {clusters: 100, layer: 2}
-    updates: 2000
+    updates: 2600
     pretraining: {share: 0.15, batches: {seconds: 16, crop: 2}}
     optimiser.learning_rate: 1.5e-3
     batches: {seconds: 24, joined: 0.8}
-  tiny_waveform:
+  tiny_log_mel:
     <<: *tiny
-    model.front_end: {input: waveform, channels: [32, 32, 64, 64, 64, 64, 64], finetuning_gradient: 1}
+    model.front_end: {input: log_mel, channels: [128, 64], kernels: [4, 1], strides: [2, 1], finetuning_gradient: 1}
+    updates: 2000
+  tiny_waveform: {<<: *tiny, updates: 2000}
   paper:
     model:
       {width: 768, heads: 12, inner: 3072, encoder_layers: 12, decoder_layers: 6, layer_drop: 0.05,

@@ -17,15 +17,16 @@ sizes:
     model:
       {width: 128, heads: 2, inner: 256, blocks: 3, kernel: 15, codes: 32, final_width: 64, distractors: 20,
        final_temperature: 0.5}
-    model.front_end: {input: log_mel, channels: [128, 64], kernels: [4, 1], strides: [2, 1], finetuning_gradient: 1}
+    model.front_end: {input: waveform, channels: [32, 32, 64, 64, 64, 64, 64], finetuning_gradient: 1}
     model.masks: {span: 5, pretraining: 0.13, finetuning: 0.02, channels: 0.01, channel_span: 8}
     updates: 2000
     pretraining: {share: 0.15, batches: {seconds: 16, crop: 2}}
     optimiser.learning_rate: 2.0e-3
     batches: {seconds: 24, joined: 0.8}
-  tiny_waveform:
+  tiny_log_mel:
     <<: *tiny
-    model.front_end: {input: waveform, channels: [32, 32, 64, 64, 64, 64, 64], finetuning_gradient: 1}
+    model.front_end: {input: log_mel, channels: [128, 64], kernels: [4, 1], strides: [2, 1], finetuning_gradient: 1}
+  tiny_waveform: *tiny
   paper:
     model: {width: 768, heads: 12, inner: 3072, blocks: 12, layer_drop: 0.05}
     updates: 480000
