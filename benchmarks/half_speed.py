@@ -10,12 +10,11 @@ from timing import median_seconds
 from nanbench.configuration.cell import Cell
 from nanbench.corpora.store import Corpus
 from nanbench.models.system import Step, Task
-from nanbench.precision.policy import dtype_of
 from nanbench.records import PRECISIONS
 from nanbench.report.formats import markdown_table
 from nanbench.training import machine
 from nanbench.training.batching import Examples, TrainingBatches
-from nanbench.training.models import build_model
+from nanbench.training.models import build_model, place_model
 from nanbench.training.units import Characters
 from nanbench.training.update import Updater
 
@@ -27,8 +26,7 @@ def one_update(recipe: str, precision: str, corpus: Corpus) -> Callable[[], None
     """Of the recipe's own batch size, on whole clips. The scale is low, so that no update is skipped."""
     overrides = {"scaler.initial": 16} | ({"model.conditioned": False} if recipe == "voicebox" else {})
     cell, units = Cell.of(recipe, "fixed", precision, overrides=overrides), Characters(corpus.train.texts)
-    model = build_model(cell, Task(units.size))
-    model.to(dtype_of(precision) if cell.config.half == "whole-model" else torch.float32)
+    model = place_model(cell, build_model(cell, Task(units.size)), CPU)
     examples = Examples(corpus.train, units, corpus.train, model.needs_video)
     batch, updater = TrainingBatches(examples, cell.config.batches, 0).batch(0, 1), Updater(cell, model, CPU)
 

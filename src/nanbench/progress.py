@@ -5,17 +5,20 @@ import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
-from rich.console import Console
-from rich.markup import escape
-from rich.progress import MofNCompleteColumn, Progress, TextColumn
-
 _SECONDS_BETWEEN_LINES = 20
 
 
 @contextmanager
-def progress(title: str, total: int) -> Iterator[Callable[[int, str], None]]:
+def progress(title: str, total: int, *, silent: bool = False) -> Iterator[Callable[[int, str], None]]:
     """Yields `show(done, note)`."""
+    if silent:
+        yield lambda done, note: None
+        return
     if sys.stderr.isatty():
+        from rich.console import Console
+        from rich.markup import escape
+        from rich.progress import MofNCompleteColumn, Progress, TextColumn
+
         columns = (*Progress.get_default_columns(), MofNCompleteColumn(), TextColumn("{task.fields[note]}"))
         with Progress(*columns, console=Console(stderr=True), refresh_per_second=2) as bar:
             task = bar.add_task(escape(title), total=total, note="")

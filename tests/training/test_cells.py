@@ -16,11 +16,10 @@ from nanbench.configuration.cell import Cell
 from nanbench.configuration.recipes import find_recipe, recipe_files
 from nanbench.corpora.store import Corpus
 from nanbench.models.system import Step, Task
-from nanbench.precision.policy import dtype_of
 from nanbench.records import PRECISIONS
 from nanbench.training.batching import Examples
 from nanbench.training.loop import Trainer
-from nanbench.training.models import build_model
+from nanbench.training.models import build_model, place_model
 from nanbench.training.units import Characters
 
 ROOT = Path(__file__).parents[2]
@@ -38,8 +37,7 @@ def trainer_of(folder, recipe, variant="fixed", precision="fp32", stress=1, **ov
     light = {f"{stage}batches.seconds": 0.5 for stage in stages} | {"updates": 2, "scaler.initial": 4}
     cell = Cell.of(recipe, variant, precision, stress=stress, overrides=light | overrides)
     corpus = Corpus(folder)
-    model = build_model(cell, Task(29, 7))
-    model.to(dtype_of(precision) if cell.config.half == "whole-model" else torch.float32)
+    model = place_model(cell, build_model(cell, Task(29, 7)), torch.device("cpu"))
     labels = [torch.arange(samples // 160 + 1).numpy() // 9 % 7 for samples in corpus.train.samples]
     examples = Examples(corpus.train, Characters([]), corpus.train, model.needs_video, labels, 160)
     return Trainer(cell, model, examples, torch.device("cpu"))

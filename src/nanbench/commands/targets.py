@@ -15,14 +15,14 @@ def run(options: Namespace) -> None:
     from nanbench.configuration.cell import Cell
     from nanbench.corpora.store import Corpus
     from nanbench.training.labelling import make_targets
-    from nanbench.training.run import require_runnable
+    from nanbench.training.run import require_trainable
 
     cell = Cell.of(options.recipe, options.variant, size=options.size, overrides=overrides(options))
     corpus = Corpus(options.data)
     if cell.targets_key is None:
         print(f"{cell.recipe} needs no units or labels at this size.")
         return
-    require_runnable(cell, corpus)
+    require_trainable(corpus)
     default_to_one_thread()
     with writing_to(options.out):
         make_targets(cell, corpus, options.out, options.teacher)

@@ -1,7 +1,10 @@
 """Train and score one cell, and write its record.json."""
 
 import math
+import os
+import sys
 from argparse import ArgumentParser, Namespace
+from contextlib import ExitStack
 from pathlib import Path
 
 from nanbench.commands.shared import add_recipe_arguments, default_to_one_thread, overrides, writing_to
@@ -15,6 +18,8 @@ def add_arguments(parser: ArgumentParser) -> None:
     parser.add_argument("--updates", type=int, metavar="N", help="the budget; a teacher's shrinks with it")
     parser.add_argument("--targets", type=Path, metavar="DIR", help="from `nanbench targets`; default: made here")
     parser.add_argument("--checkpoint-seconds", type=float, default=10, metavar="S", help="default: 10")
+    parser.add_argument("--processes", type=int, default=1, metavar="N", help="start so many here, with torchrun")
+    parser.add_argument("--own-gpu", action="store_true", help="wait for a GPU that no other such run holds")
 
 
 def run(options: Namespace) -> None:
@@ -31,15 +36,32 @@ def run(options: Namespace) -> None:
         cell = Cell.of(options.recipe, *axes, overrides(options) | budget)
     corpus = Corpus(options.data)
 
+    if options.processes > 1 and "LOCAL_RANK" not in os.environ:
+        torchrun = [sys.executable, "-m", "torch.distributed.run", "--standalone", "--local-addr", "127.0.0.1"]
+        os.execv(
+            sys.executable, [*torchrun, f"--nproc-per-node={options.processes}", "-m", "--", "nanbench", *options.argv]
+        )
+
+    from nanbench.training.devices import own_gpu
     from nanbench.training.labelling import ensure_targets
-    from nanbench.training.run import require_runnable, run_cell
+    from nanbench.training.ranks import Ranks
+    from nanbench.training.run import require_trainable, run_cell
     from nanbench.training.targets import load_targets
 
-    require_runnable(cell, corpus)
+    require_trainable(corpus)
+    ranks, folder = Ranks.of(cell.config), options.targets or options.out / "targets"
     default_to_one_thread()
-    with writing_to(options.out):
-        folder = options.targets or ensure_targets(cell, corpus, options.out / "targets")
-        record = run_cell(cell, load_targets(cell, corpus, folder), options.out, options.checkpoint_seconds)
+    with ExitStack() as held:
+        if options.own_gpu and ranks.size == 1:
+            held.enter_context(own_gpu())
+        if ranks.leads:
+            held.enter_context(writing_to(options.out))
+        if cell.targets_key and not options.targets:
+            with writing_to(folder):  # the first rank to come makes them, however long that takes
+                ensure_targets(cell, corpus, folder)
+        record = run_cell(cell, load_targets(cell, corpus, folder), options.out, options.checkpoint_seconds, ranks)
+    if record is None:
+        return
     wer = "" if record["wer"] is None else f", WER {record['wer']:.1f}%"
     reason = f": {record['reason']}" if record["reason"] else ""
     print(f"{cell.name} {record['outcome']} after {record['updates']} updates{wer}{reason}")

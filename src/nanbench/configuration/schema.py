@@ -4,7 +4,7 @@ from typing import Annotated, Any, Literal
 
 from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt
 
-from nanbench.configuration.settings import Settings
+from nanbench.configuration.settings import Settings, added
 
 Share = Annotated[float, Field(ge=0, le=1)]
 ProperShare = Annotated[float, Field(ge=0, lt=1)]
@@ -88,6 +88,13 @@ class Decoding(Settings):
     utterances: PositiveInt | None = None  # score only so many of each held-out split
 
 
+class Gpu(Settings):
+    """Shortcuts that torch may take on a GPU. Without them fp32 is fp32, and half products are summed in fp32."""
+
+    tf32: bool = False
+    reduced_precision_sums: bool = False
+
+
 class Config(Stage):
     system: str
     model: dict[str, Any] = Field(default_factory=dict)
@@ -99,4 +106,5 @@ class Config(Stage):
     labels: Labels | None = None
     decoding: Decoding = Decoding()
     rollbacks: NonNegativeInt = 0
-    world_size: PositiveInt = 1
+    world_size: PositiveInt = 1  # checked against the real count of processes only where it is given
+    gpu: Gpu = added(Gpu())

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 import yaml
-from pydantic import BaseModel, ConfigDict, ValidationError
+from pydantic import BaseModel, ConfigDict, Field, ValidationError
 
 from nanbench.errors import InputError, suggestion
 from nanbench.files import read_text
@@ -17,6 +17,11 @@ class Settings(BaseModel):
     """A group of settings. An unknown key is an error."""
 
     model_config = ConfigDict(extra="forbid", frozen=True, allow_inf_nan=False, defer_build=True)
+
+
+def added(default: Any) -> Any:
+    """A setting that is newer than some stored runs. At its default it is no part of a cell's key, so theirs hold."""
+    return Field(default=default, exclude_if=lambda value: value == default)
 
 
 class _Loader(yaml.SafeLoader):

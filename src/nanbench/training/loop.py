@@ -3,7 +3,8 @@
 import copy
 import math
 import time
-from dataclasses import asdict
+from collections.abc import Iterable
+from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any
 
@@ -12,6 +13,7 @@ import torch
 from nanbench.configuration.cell import Cell
 from nanbench.configuration.schema import Stage
 from nanbench.corpora.clip import SAMPLE_RATE
+from nanbench.errors import InputError
 from nanbench.models.system import Batch, Step, System
 from nanbench.precision.scaling import LossScaler
 from nanbench.progress import progress
@@ -20,6 +22,7 @@ from nanbench.training.batching import Examples, TrainingBatches, seed_of
 from nanbench.training.history import History
 from nanbench.training.optimisation import rate_share
 from nanbench.training.peaks import largest_values
+from nanbench.training.ranks import ALONE, Ranks
 from nanbench.training.update import Failure, Updater
 
 _CURVE_POINTS = 25
@@ -31,13 +34,17 @@ _SAVE_SPACING = 2  # a checkpoint that takes over half a second to write stretch
 
 
 def on_device(batch: Batch, device: torch.device) -> Batch:
-    return {name: tensor.to(device) for name, tensor in batch.items()}
+    if device.type != "cuda":
+        return batch
+    return {name: tensor.pin_memory().to(device, non_blocking=True) for name, tensor in batch.items()}
 
 
 class Trainer:
-    def __init__(self, cell: Cell, model: System, examples: Examples, device: torch.device) -> None:
-        self.cell, self.model, self.examples, self.device = cell, model, examples, device
-        self.updater = Updater(cell, model, device)
+    def __init__(
+        self, cell: Cell, model: System, examples: Examples, device: torch.device, ranks: Ranks = ALONE
+    ) -> None:
+        self.cell, self.model, self.examples, self.device, self.ranks = cell, model, examples, device, ranks
+        self.updater = Updater(cell, model, device, ranks)
         self.history = History()
         self.failure: Failure | None = None
         config = cell.config
@@ -54,9 +61,11 @@ class Trainer:
             saved = load(checkpoint)
             self._restore(saved)
             self._safe_state = saved["safe_state"]
+        if len(set(self.ranks.gather((self.cell.key, self.history.attempts)))) > 1:
+            raise InputError(f"{checkpoint.parent}: every process must see this folder, and get the same arguments.")
         config, next_save = self.cell.config, time.monotonic() + checkpoint_seconds
         self.model.train()
-        with progress(self.cell.name, config.updates) as show:
+        with progress(self.cell.name, config.updates, silent=not self.ranks.leads) as show:
             while self.history.updates < config.updates:
                 if config.rollbacks and self._is_due(_ROLLBACK_POINTS) and self.failure is None:
                     self._safe_state = copy.deepcopy(self._state())
@@ -65,10 +74,15 @@ class Trainer:
                         return reason
                     self._roll_back()
                 show(self.history.updates, f"loss {self.history.final_loss or math.nan:.3g}")
-                if self.failure is None and (now := time.monotonic()) >= next_save:
+                if self.ranks.leads and self.failure is None and (now := time.monotonic()) >= next_save:
                     save(self._state() | {"safe_state": self._safe_state}, checkpoint)
                     next_save = now + checkpoint_seconds * max(1, _SAVE_SPACING * (time.monotonic() - now))
         return self._nonfinite_state()
+
+    @property
+    def batch_key(self) -> str:
+        """Where the settings of the batches in hand are."""
+        return "pretraining.batches" if self._pretraining else "batches"
 
     def _enter_stage(self) -> None:
         config, history = self.cell.config, self.history
@@ -91,8 +105,8 @@ class Trainer:
         rate = peak * rate_share(stage.schedule, history.updates - first + 1, length)
         step = Step(self._pretraining, (history.updates - first) / length)
         count = stage.batches.accumulate * stage.batches.enlarge
-        batches = [self._batches.batch(history.attempts * count + number, step.progress) for number in range(count)]
-        audio_seconds = sum(int(batch["samples"].sum()) for batch in batches) / SAMPLE_RATE
+        batches = self._draw(self.ranks.share(count), count, step)
+        (audio_seconds,) = self.ranks.total(sum(int(batch["samples"].sum()) for batch in batches) / SAMPLE_RATE)
 
         on_curve = self._is_due(_CURVE_POINTS) or history.updates + 1 == self.cell.config.updates
         sampled = on_curve or self.failure is not None
@@ -101,6 +115,11 @@ class Trainer:
             moved = [on_device(batch, self.device) for batch in batches]
             result = self.updater.update(moved, step, rate, seed_of(self.cell.seed, history.attempts))
         self.failure = result.failure
+        if self.failure and self.ranks.size > 1:  # the diagnosis needs the other ranks' batches too
+            everyones = [on_device(batch, self.device) for batch in self._draw(range(count), count, step)]
+            self.failure = replace(self.failure, batches=everyones)
+        if sampled:
+            peaks = self.ranks.largest(peaks)
         fault = not math.isfinite(result.loss) or (not result.applied and (not scaler.applied or scaler.at_floor))
         history.count(result.loss, applied=result.applied, fault=fault)
         history.note_peaks(peaks)
@@ -114,6 +133,9 @@ class Trainer:
             history.recent_losses = []
             self._enter_stage()
         return reason
+
+    def _draw(self, numbers: Iterable[int], count: int, step: Step) -> list[Batch]:
+        return [self._batches.batch(self.history.attempts * count + number, step.progress) for number in numbers]
 
     def _count_time(self, started: float, audio_seconds: float | None) -> None:
         if self.device.type == "cuda":
@@ -135,6 +157,9 @@ class Trainer:
 
     def _nonfinite_state(self) -> str | None:
         """No later update can mend this, so the run ends at once."""
+        state = [tensor for tensor in (*self.model.buffers(), *self.model.parameters()) if tensor.is_floating_point()]
+        if torch.nn.utils.get_total_norm(state).isfinite():  # one wait for the device, not one for each tensor
+            return None
         for kind, tensors in (("buffer", self.model.named_buffers()), ("weight", self.model.named_parameters())):
             for name, tensor in tensors:
                 if not tensor.isfinite().all():

@@ -15,9 +15,7 @@ import torch
 from nanbench import __version__
 from nanbench.configuration.recipes import HOME
 
-
-def find_device() -> torch.device:
-    return torch.device("cuda" if torch.cuda.is_available() else "cpu")
+COMMIT_FILE = "commit.txt"  # in an export
 
 
 def keep_freed_memory() -> None:
@@ -28,8 +26,10 @@ def keep_freed_memory() -> None:
         ctypes.CDLL(None).mallopt(trim_threshold, 2**30)
 
 
-def hardware(device: torch.device) -> str:
+def hardware(device: torch.device, processes: int = 1) -> str:
     """Results are pooled only where this is the same."""
+    if processes > 1:
+        return f"{processes} × {hardware(device)}"
     if device.type == "cuda":
         return torch.cuda.get_device_name(device)
     name = platform.processor() or platform.machine()
@@ -47,12 +47,15 @@ def peak_memory_mb(device: torch.device) -> float:
 
 
 def versions() -> dict[str, str]:
-    libraries = ["torch", "torchaudio", "numpy", *(["espnet"] if "espnet2" in sys.modules else [])]
+    optional = {"espnet2": "espnet", "transformers": "transformers"}
+    libraries = ["torch", "torchaudio", "numpy", *(name for module, name in optional.items() if module in sys.modules)]
     found = {name: metadata.version(name) for name in libraries}
     return {"nanbench": __version__, "python": platform.python_version()} | found
 
 
 def commit() -> str | None:
+    if (HOME / COMMIT_FILE).exists():
+        return (HOME / COMMIT_FILE).read_text() or None
     if not (HOME / ".git").exists():
         return None
     command = ["git", "--no-optional-locks", "describe", "--always", "--dirty", "--abbrev=12", "--exclude=*"]
@@ -66,16 +69,20 @@ class OtherWork:
     """How many cores other processes keep busy from now on. A speed means little unless this is near zero."""
 
     def __init__(self) -> None:
-        self._started, self._busy = time.monotonic(), self._others_seconds()
+        self._started, self._busy, self._own = time.monotonic(), self._busy_seconds(), time.process_time()
 
-    def cores(self) -> float | None:
-        busy = self._others_seconds()
+    def own_seconds(self) -> float:
+        return time.process_time() - self._own
+
+    def cores(self, own: float) -> float | None:
+        """`own` is the processor time of all this run's processes on this machine."""
+        busy = self._busy_seconds()
         if busy is None or self._busy is None:
             return None
-        return max(0.0, round((busy - self._busy) / (time.monotonic() - self._started), 2))
+        return max(0.0, round((busy - self._busy - own) / (time.monotonic() - self._started), 2))
 
     @staticmethod
-    def _others_seconds() -> float | None:
+    def _busy_seconds() -> float | None:
         if not (stat := Path("/proc/stat")).exists():
             return None
-        return sum(map(int, stat.read_text().split()[1:4])) / os.sysconf("SC_CLK_TCK") - time.process_time()
+        return sum(map(int, stat.read_text().split()[1:4])) / os.sysconf("SC_CLK_TCK")

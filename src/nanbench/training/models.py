@@ -7,6 +7,7 @@ import torch
 from nanbench.configuration.cell import Cell
 from nanbench.configuration.recipes import system_class
 from nanbench.models.system import System, Task
+from nanbench.precision.policy import dtype_of
 from nanbench.tensor_files import load, save
 from nanbench.training.update import seed_torch
 
@@ -16,6 +17,11 @@ def build_model(cell: Cell, task: Task) -> System:
     kind = system_class(cell.recipe, cell.config.system)
     seed_torch(torch.device("cpu"), cell.seed, "weights")
     return kind(kind.Config.model_validate(cell.config.model), task)
+
+
+def place_model(cell: Cell, model: System, device: torch.device) -> System:
+    """On its device, with the weights in the dtype in which this cell holds them."""
+    return model.to(device, dtype_of(cell.precision) if cell.config.half == "whole-model" else torch.float32)
 
 
 def save_model(cell: Cell, task: Task, model: System, path: Path) -> None:

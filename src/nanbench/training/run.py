@@ -1,7 +1,6 @@
 """One cell from start to record."""
 
 import math
-import os
 import shutil
 from pathlib import Path
 from typing import Any
@@ -15,56 +14,62 @@ from nanbench.corpora.store import Corpus
 from nanbench.diagnosis.findings import INCIDENT_FILE
 from nanbench.errors import InputError
 from nanbench.models.system import System
-from nanbench.precision.policy import dtype_of
-from nanbench.training import machine
+from nanbench.training import devices, machine
 from nanbench.training.batching import Examples
 from nanbench.training.evaluation import Evaluator
 from nanbench.training.history import History
 from nanbench.training.loop import Trainer
-from nanbench.training.models import build_model, save_model
+from nanbench.training.models import build_model, place_model, save_model
 from nanbench.training.post_mortem import post_mortem
+from nanbench.training.ranks import ALONE, Ranks
 from nanbench.training.targets import Targets
 
 MODEL_FILE = "model.pt"
 _STATISTICS_CLIPS = 500
 
 
-def require_runnable(cell: Cell, corpus: Corpus) -> None:
+def require_trainable(corpus: Corpus) -> None:
     for split in SPLITS[:2]:
         if not len(getattr(corpus, split)):
             raise InputError(f"{corpus.folder}: has no {split} utterances, so nothing can be trained on it.")
-    processes = int(os.environ.get("WORLD_SIZE", "1"))
-    if cell.config.world_size != processes:
-        raise InputError(
-            f'"world_size" is {cell.config.world_size}, but this run has {processes} process(es), which would '
-            'silently change the batch size. Run one process, and keep the batch by "batches.accumulate".'
-        )
-    if processes > 1:
-        raise InputError("A cell runs in one process: training across several is not supported yet.")
 
 
-def run_cell(cell: Cell, targets: Targets, out: Path, checkpoint_seconds: float = 30) -> dict[str, Any]:
-    """Trains, scores and writes out/record.json, last of all."""
-    corpus, device, commit = targets.corpus, machine.find_device(), machine.commit()
-    machine.keep_freed_memory()
-    model = build_model(cell, targets.task)
+def make_trainer(cell: Cell, targets: Targets, device: torch.device, ranks: Ranks = ALONE) -> Trainer:
+    corpus, model = targets.corpus, build_model(cell, targets.task)
     if model.needs_video and not corpus.summary["video"]:
         raise InputError(f"{corpus.folder}: has no video, which {cell.recipe} needs. Use grid, lrs or synthetic.")
-    examples = {split: targets.examples(split, video=model.needs_video) for split in SPLITS}
-    usable = examples["train"].usable()
-    model.measure_data(
-        batch for _, batch in examples["train"].in_order(usable[:: len(usable) // _STATISTICS_CLIPS + 1], 60)
-    )
-    model.to(device, dtype_of(cell.precision) if cell.config.half == "whole-model" else torch.float32)
+    examples = targets.examples("train", video=model.needs_video)
+    usable = examples.usable()
+    model.measure_data(batch for _, batch in examples.in_order(usable[:: len(usable) // _STATISTICS_CLIPS + 1], 60))
+    return Trainer(cell, place_model(cell, model, device), examples, device, ranks)
 
+
+def run_cell(
+    cell: Cell, targets: Targets, out: Path, checkpoint_seconds: float = 30, ranks: Ranks = ALONE
+) -> dict[str, Any] | None:
+    """Trains, scores and writes out/record.json, last of all. Every rank but the first only trains."""
+    corpus, device, commit = targets.corpus, devices.find_device(), machine.commit()
+    machine.keep_freed_memory()
+    gpu = devices.set_gpu_arithmetic(cell.config.gpu, device)
+    with devices.enough_memory(
+        'The model itself does not fit: choose a smaller --size, or lower its "model" settings.'
+    ):
+        trainer = make_trainer(cell, targets, device, ranks)
     checkpoint = out / f"checkpoint-{digest([cell.key, corpus.summary['fingerprint']])}.pt"
-    trainer, other_work = Trainer(cell, model, examples["train"], device), machine.OtherWork()
-    divergence = trainer.train(checkpoint, checkpoint_seconds)
-    other_cores = other_work.cores()
+    other_work = machine.OtherWork()
+    with ranks.together(device), devices.enough_memory(lambda: _smaller_batches(trainer.batch_key)):
+        divergence = trainer.train(checkpoint, checkpoint_seconds)
+        other_cores = other_work.cores(own=ranks.local_seconds(other_work.own_seconds()))
+    if not ranks.leads:
+        return None
+
+    model = trainer.model
+    examples = {split: targets.examples(split, video=model.needs_video) for split in SPLITS}
     if divergence:
         ending: dict[str, Any] = {"outcome": "diverged", "reason": divergence}
     else:
-        ending = _evaluate(cell, model, examples, device, out)
+        with devices.enough_memory('Scoring does not fit: lower "decoding.beam".'):
+            ending = _evaluate(cell, model, examples, device, out)
         save_model(cell, targets.task, model, out / MODEL_FILE)
     peak_memory = machine.peak_memory_mb(device)
     if (out / "incident" / INCIDENT_FILE).exists():  # of an earlier run in this folder
@@ -87,7 +92,9 @@ def run_cell(cell: Cell, targets: Targets, out: Path, checkpoint_seconds: float 
         "other_busy_cores": other_cores,
         "peak_memory_mb": peak_memory,
         "emulated": device.type == "cpu" and cell.precision != "fp32",
-        "hardware": machine.hardware(device),
+        "hardware": machine.hardware(device, ranks.size),
+        "processes": ranks.size,
+        "gpu": gpu,
         "teacher": targets.teacher,
     }
     exact = {
@@ -101,6 +108,10 @@ def run_cell(cell: Cell, targets: Targets, out: Path, checkpoint_seconds: float 
     record = records.write_record(out / "record.json", record, exact)
     checkpoint.unlink(missing_ok=True)
     return record
+
+
+def _smaller_batches(key: str) -> str:
+    return f'Halve "{key}.seconds", and double "{key}.accumulate" to keep the batch.'
 
 
 def _evaluate(

@@ -15,6 +15,7 @@ from nanbench.precision.policy import arithmetic
 from nanbench.precision.scaling import LossScaler
 from nanbench.training.batching import seed_of
 from nanbench.training.optimisation import make_optimiser
+from nanbench.training.ranks import ALONE, Ranks
 
 
 @dataclass(frozen=True)
@@ -49,8 +50,8 @@ def seed_torch(device: torch.device, *parts: object) -> None:
 
 
 class Updater:
-    def __init__(self, cell: Cell, model: System, device: torch.device) -> None:
-        self.cell, self.model, self.device = cell, model, device
+    def __init__(self, cell: Cell, model: System, device: torch.device, ranks: Ranks = ALONE) -> None:
+        self.cell, self.model, self.device, self.ranks = cell, model, device, ranks
         self.master = MasterWeights(model)
         self.scaler = LossScaler(**cell.config.scaler.model_dump(), applied=cell.precision == "fp16")
         self._buffers = list(model.buffers())
@@ -61,6 +62,7 @@ class Updater:
         self.optimiser = make_optimiser(self.master.weights, settings)
 
     def update(self, batches: list[Batch], step: Step, rate: float, seed: int) -> Result:
+        """`batches` are this rank's share. Every rank gets the same result."""
         for group in self.optimiser.param_groups:
             group["lr"] = rate
         buffers = [buffer.clone() for buffer in self._buffers]
@@ -70,26 +72,32 @@ class Updater:
         while not self.scaler.at_floor:
             phase, scale = len(losses), self.scaler.scale
             totals, count = [], 0.0
-            for number, objective in enumerate(objectives):
-                seed_torch(self.device, seed, number, phase)
+            for place, objective in enumerate(objectives):
+                seed_torch(self.device, seed, self.ranks.rank + place * self.ranks.size, phase)
                 with forward_context(self.cell, self.device):
                     loss = next(objective, None)
                 if loss is not None:
                     (loss.total * scale).backward()
                     totals.append(loss.total.detach().float())
                     count += loss.count
-            if not totals:
+            total, count, passes = self.ranks.total(
+                float(torch.stack(totals).sum()) if totals else 0, count, len(totals)
+            )
+            if not passes:
                 break
-            losses.append(float(torch.stack(totals).sum()) / max(count, 1))
+            losses.append(total / max(count, 1))
             result.gradient_norm, applied = self._step(scale * max(count, 1))
             result.applied &= applied
             if not (result.failure or (applied and math.isfinite(losses[-1]))):
                 result.failure = Failure(batches, step, seed, phase, scale, buffers)
+        self.ranks.average(self._buffers, counted=bool(batches))
         result.loss = losses[-1] if all(map(math.isfinite, losses)) else math.nan
         return result
 
     def _step(self, divisor: float) -> tuple[float, bool]:
         gradients = self.master.take_gradients(divisor)
+        if self.ranks.size > 1:
+            gradients = self.ranks.sum_gradients(self.master.weights)
         if self.settings.nonfinite_gradients == "zero":
             for gradient in gradients:
                 gradient.nan_to_num_(0, 0, 0)
