@@ -1,5 +1,6 @@
 # (download) → prepare → (targets) → train → report. Each job is one `nanbench` command.
 
+import os
 import sys
 
 from nanbench.workflow import REPORT_FILES, Plan, command_line_targets, plain_errors
@@ -34,8 +35,11 @@ rule download:
         f"{OUT}/downloads/{{name}}.done",
     log:
         f"{OUT}/downloads/{{name}}.log",
+    localrule: True  # a compute node may have no network
     conda:
         "envs/conda.yaml"
+    resources:
+        machine_share=1,
     params:
         arguments=lambda wildcards: plan.download[wildcards.name].arguments,
         out=subpath(output[0], parent=True),
@@ -53,6 +57,10 @@ rule prepare:
     conda:
         "envs/conda.yaml"
     threads: workflow.cores
+    resources:
+        mem_mb=lambda wildcards: plan.prepare[wildcards.name].memory_mb,
+        runtime=lambda wildcards: plan.prepare[wildcards.name].minutes,
+        machine_share=1,
     params:
         arguments=lambda wildcards: plan.prepare[wildcards.name].arguments,
         out=subpath(output[0], parent=True),
@@ -70,6 +78,10 @@ rule targets:
     priority: 1
     conda:
         "envs/conda.yaml"
+    resources:
+        mem_mb=lambda wildcards: plan.targets[wildcards.name].memory_mb,
+        runtime=lambda wildcards: plan.targets[wildcards.name].minutes,
+        machine_share=1,
     params:
         arguments=lambda wildcards: plan.targets[wildcards.name].arguments,
         out=subpath(output[0], parent=True),
@@ -87,11 +99,17 @@ rule train:
         f"{OUT}/cells/{{name}}/log.txt",
     conda:
         "envs/conda.yaml"
+    threads: lambda wildcards: plan.train[wildcards.name].processes
+    resources:
+        gpu=lambda wildcards: plan.train[wildcards.name].resources.gpus,
+        mem_mb=lambda wildcards: plan.train[wildcards.name].memory_mb,
+        runtime=lambda wildcards: plan.train[wildcards.name].minutes,
+        machine_share=lambda wildcards: plan.train[wildcards.name].machine_share,
     params:
         out=subpath(output[0], parent=True),
         arguments=lambda wildcards: plan.train[wildcards.name].arguments,
     shell:
-        "nanbench train {params.arguments:q} --out {params.out:q} 2>&1 | tee {log:q}"
+        "OMP_NUM_THREADS=1 nanbench train {params.arguments:q} --out {params.out:q} --own-gpu 2>&1 | tee {log:q}"
 
 
 rule report:
@@ -101,9 +119,26 @@ rule report:
         [f"{OUT}/report/{{name}}/{file}" for file in REPORT_FILES],
     log:
         f"{OUT}/report/{{name}}/log.txt",
+    localrule: True
     conda:
         "envs/conda.yaml"
+    resources:
+        machine_share=1,
     params:
         out=subpath(output[0], parent=True),
     shell:
-        "nanbench report {input:q} --out {params.out:q} --quiet 2>&1 | tee {log:q}"
+        "printf '%s\\n' {input:q} | nanbench report - --out {params.out:q} --quiet 2>&1 | tee {log:q}"
+
+
+# The only rule that writes to the checkout. It trains nothing, so a suite can be published in pieces.
+rule publish:
+    log:
+        f"{OUT}/publish.log",
+    localrule: True
+    conda:
+        "envs/conda.yaml"
+    params:
+        records=lambda wildcards: plan.finished_records(),
+        script=os.path.join(workflow.basedir, "results/publish.py"),
+    shell:
+        "python {params.script:q} {params.records:q} 2>&1 | tee {log:q}"

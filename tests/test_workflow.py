@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 from loopback import serving
 
-from nanbench.configuration.recipes import recipe_files
+from nanbench.configuration.recipes import HOME, recipe_files
 from nanbench.configuration.suites import find_suite, suite_files
 from nanbench.errors import InputError
 from nanbench.workflow import Plan
@@ -67,7 +67,7 @@ def test_the_paper_suites_dry_run_lists_every_job_from_download_to_table(tmp_pat
 
 @pytest.mark.parametrize("name", suite_files())
 def test_every_suite_resolves(name):
-    assert Plan({"suite": name}).train
+    assert Plan({"suite": name, "published": "none"}).train
 
 
 def test_the_default_suite_has_every_recipe_with_and_without_its_fix_and_downloads_nothing():
@@ -100,3 +100,34 @@ def test_a_suite_saved_with_a_bom_crlf_and_tabs_is_the_same_suite(tmp_path):
     (tmp_path / "a.yaml").write_text(clean)
     (tmp_path / "b.yaml").write_text("\ufeff" + clean.replace("  ", "\t").replace("\n", "\r\n\r\n"), newline="")
     assert find_suite(str(tmp_path / "a.yaml"))[1] == find_suite(str(tmp_path / "b.yaml"))[1]
+
+
+def test_a_published_record_counts_as_done_unless_it_is_turned_down():
+    def names(**config):
+        plan = Plan({"suite": "reference", **config})
+        return set(plan.train), set(plan.report["reference"].inputs)
+
+    (left, reported), (everything, fresh) = names(), names(published="none")
+    cell = next(name for name in everything if name.startswith("grid/avec_ao/reported-fp16-x1-seed0"))
+    assert cell not in left and any(path.endswith(f"/{cell}.json") for path in reported)
+    assert all(path.startswith("out/cells/") for path in fresh)
+    with pytest.raises(InputError, match='unknown hardware "amd-epic'):
+        names(published="amd-epic")
+
+
+def test_a_groups_resources_refine_the_suites_and_each_gpu_gets_a_process(tmp_path):
+    (tmp_path / "s.yaml").write_text(
+        "resources: {memory_gb: 32, hours: 1}\ngroups:\n"
+        "  - {corpus: synthetic, recipes: [avec_ao], variants: [fixed], precisions: [fp16],\n"
+        "     resources: {gpus: 4, hours: 0.5}}\n"
+        "  - {corpus: synthetic, recipes: [avec_vo], variants: [fixed], precisions: [fp16], alone: true}\n"
+    )
+    wide, timed = Plan({"suite": tmp_path / "s.yaml"}).train.values()
+    assert (wide.memory_mb, wide.minutes, wide.machine_share, wide.arguments[-2:]) == (
+        32000,
+        30,
+        1,
+        ["--processes", "4"],
+    )
+    assert (timed.minutes, timed.processes) == (60, 1)
+    assert f"machine_share={timed.machine_share}]" in (HOME / "profiles/default/config.yaml").read_text()

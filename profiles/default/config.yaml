@@ -8,5 +8,7 @@ rerun-incomplete: true
 nolock: true
 # A cell's settings are in its path, so editing a rule need not retrain it.
 rerun-triggers: [mtime, params, input]
-# Every job takes one core, so there is nothing for a solver to weigh.
+# A cell that is timed takes all of this, and any other job a thousandth.
+resources: [machine_share=1000]
+# Jobs are alike, so there is nothing for a solver to weigh.
 scheduler: greedy

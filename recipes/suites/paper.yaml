@@ -1,5 +1,6 @@
 about: The published sizes on LibriSpeech 960 h and LRS, for a GPU cluster. Untried beyond its dry run.
 size: paper
+resources: {gpus: 1, memory_gb: 64, hours: 48}  # more GPUs share the same batch
 corpora:
   librispeech-960:
     kind: librispeech

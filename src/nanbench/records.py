@@ -1,6 +1,8 @@
 """The record: the one small JSON file in which a cell ends."""
 
 import math
+import re
+from collections import defaultdict
 from pathlib import Path
 from typing import Any
 
@@ -16,6 +18,21 @@ def write_record(path: Path, measured: dict[str, Any], exact: dict[str, Any]) ->
     record: dict[str, Any] = _storable(measured) | exact
     write_json(path, record)
     return record
+
+
+def published_path(record: dict[str, Any]) -> Path:
+    """Under results/records/: HARDWARE/CORPUS/RECIPE/CELL-KEY.json."""
+    cell = "{variant}-{precision}-x{stress:g}-seed{seed}-{key}.json".format_map(record)
+    hardware = "-".join(re.findall(r"[a-z\d]+", record["hardware"].lower().replace("×", "x")))
+    return Path(hardware, *(re.sub(r"[^\w.+-]|^\.", "_", part) for part in (record["corpus"], record["recipe"], cell)))
+
+
+def published_records(folder: Path, hardware: str = "*") -> dict[tuple[str, str], list[Path]]:
+    """By corpus and key, which are read from the paths."""
+    found = defaultdict(list)
+    for path in sorted(folder.glob(f"{hardware}/*/*/*.json")):
+        found[path.parents[1].name, path.stem.rpartition("-")[2]].append(path)
+    return dict(found)
 
 
 def _storable(value: Any) -> Any:

@@ -1,6 +1,7 @@
 """The plan behind the Snakefile: every job's files and arguments, checked before any job starts."""
 
 import json
+import math
 import re
 import sys
 from collections import defaultdict
@@ -11,14 +12,16 @@ from pathlib import Path
 from typing import Any
 
 from nanbench.configuration.cell import Cell
-from nanbench.configuration.recipes import recipe_files
+from nanbench.configuration.recipes import HOME, recipe_files
 from nanbench.configuration.settings import Settings, validated
-from nanbench.configuration.suites import SuiteCorpus, find_suite
+from nanbench.configuration.suites import Resources, SuiteCorpus, find_suite
 from nanbench.corpora.archives import find_archive
 from nanbench.corpora.catalogue import CORPORA, missing_corpus
 from nanbench.errors import InputError, require_known
 from nanbench.files import read_text
+from nanbench.records import published_records
 
+_WHOLE_MACHINE = 1000  # as `machine_share` in profiles/default/config.yaml
 _MAIN_TABLES = ("nan_incidence", "throughput", "wer")
 REPORT_FILES = ["summary.txt", *(f"{table}.{ending}" for table in _MAIN_TABLES for ending in ("md", "csv", "tex"))]
 
@@ -49,12 +52,28 @@ class Options(Settings):
     out: str = "out"
     download: bool = False
     mirror: str | None = None
+    published: str = "any"
 
 
 @dataclass(frozen=True)
 class Job:
     inputs: list[str] = field(default_factory=list)
     arguments: list[str] = field(default_factory=list)
+    resources: Resources = field(default_factory=Resources)
+    processes: int = 1
+    alone: bool = False
+
+    @property
+    def memory_mb(self) -> int:
+        return math.ceil(1000 * self.resources.memory_gb)
+
+    @property
+    def minutes(self) -> int:
+        return math.ceil(60 * self.resources.hours)
+
+    @property
+    def machine_share(self) -> int:
+        return _WHOLE_MACHINE if self.alone else 1
 
 
 class Plan:
@@ -73,10 +92,19 @@ class Plan:
         self.targets: dict[str, Job] = {}
         self.train: dict[str, Job] = {}
         records: dict[str, dict[str, None]] = defaultdict(dict)
-        for corpus, cell in self._suite.cells(self._path):
-            record = f"{self._add_cell(corpus, cell)}/record.json"
-            records[self.suite][record] = records[f"{self.suite}-{cell.recipe}"][record] = None
+        published = self._published()
+        for group, cell in self._suite.cells(self._path):
+            done = [str(path) for path in published.get((group.corpus, cell.key), [])]
+            if not done:
+                folder = self._add_cell(group.corpus, cell, self._suite.resources_of(group), alone=group.alone)
+                done = [f"{folder}/record.json"]
+            for scope in (self.suite, f"{self.suite}-{cell.recipe}"):
+                records[scope] |= dict.fromkeys(done)
         self.report = {scope: Job(list(paths)) for scope, paths in records.items()}
+
+    def finished_records(self) -> list[str]:
+        """Those of the suite's cells that have been run here."""
+        return [path for name in self.train if Path(path := f"{self.out}/cells/{name}/record.json").exists()]
 
     def report_files(self, recipe: str | None = None) -> list[str]:
         """The files of the suite's report, or of one recipe's."""
@@ -88,12 +116,21 @@ class Plan:
             if name in self.recipes and f"{self.suite}-{name}" not in self.report:
                 raise InputError(f"The suite {self.suite} has no cell of {name}. Choose one with --config suite=NAME.")
             if not re.search(r"[/.]", name):
-                require_known("recipe", name, [*self.recipes, "all"])
+                require_known("recipe", name, [*self.recipes, "all", "publish"])
 
     def closing_words(self, targets: Iterable[str]) -> str:
         folders = [self._report_folder(name) for name in targets if name in self.recipes] or [self._report_folder(None)]
         summaries = [Path(folder, "summary.txt") for folder in folders]
         return "".join(f"\n{read_text(path)}\nThe tables are in {path.parent}\n" for path in summaries if path.exists())
+
+    def _published(self) -> dict[tuple[str, str], list[Path]]:
+        wanted = self._options.published
+        if not self._suite.reuse_published or wanted.lower() in ("none", "false"):
+            return {}
+        folder = HOME / "results" / "records"
+        if wanted != "any":
+            require_known("hardware", wanted, ["any", "none", *(path.name for path in folder.glob("*"))], "published")
+        return published_records(folder, "*" if wanted == "any" else wanted)
 
     def _report_folder(self, recipe: str | None) -> str:
         return f"{self.out}/report/{self.suite}{f'-{recipe}' if recipe else ''}"
@@ -102,7 +139,9 @@ class Plan:
         if name not in self.prepare:
             corpus = self._suite.corpus(name, self._path)
             source = self._source(name, corpus)
-            self.prepare[name] = Job(source.inputs, [corpus.kind, *source.arguments, "--name", name])
+            self.prepare[name] = Job(
+                source.inputs, [corpus.kind, *source.arguments, "--name", name], self._suite.resources
+            )
         return f"{self.out}/data/{name}"
 
     def _source(self, name: str, corpus: SuiteCorpus) -> Job:
@@ -128,28 +167,30 @@ class Plan:
         print(f"nanbench: {problem}.", file=sys.stderr)
         return Job([], [str(path)])
 
-    def _add_cell(self, corpus: str, cell: Cell) -> str:
+    def _add_cell(self, corpus: str, cell: Cell, resources: Resources, *, alone: bool = False) -> str:
         data = self._add_corpus(corpus)
         inputs = [f"{data}/summary.json"]
         arguments = [*_recipe_arguments(cell, data), "--precision", cell.precision]
         arguments += ["--seed", str(cell.seed), "--stress", repr(cell.stress)]
         if cell.targets_key:
-            targets = self._add_targets(corpus, cell)
+            targets = self._add_targets(corpus, cell, resources)
             inputs.append(f"{targets}/targets.pt")
             arguments += ["--targets", targets]
+        if (processes := max(cell.config.world_size, resources.gpus)) > 1:
+            arguments += ["--processes", str(processes)]
         name = f"{corpus}/{cell.name}-{cell.key}"
-        self.train.setdefault(name, Job(inputs, arguments))
+        self.train.setdefault(name, Job(inputs, arguments, resources, processes, alone))
         return f"{self.out}/cells/{name}"
 
-    def _add_targets(self, corpus: str, cell: Cell) -> str:
+    def _add_targets(self, corpus: str, cell: Cell, resources: Resources) -> str:
         name = f"{corpus}/{cell.targets_key}"
         if name not in self.targets:
             data = self._add_corpus(corpus)
-            job = Job([f"{data}/summary.json"], _recipe_arguments(cell, data))
+            inputs, arguments = [f"{data}/summary.json"], _recipe_arguments(cell, data)
             if teacher := cell.teacher:
-                folder = self._add_cell(corpus, teacher)
-                job = Job([*job.inputs, f"{folder}/record.json"], [*job.arguments, "--teacher", folder])
-            self.targets[name] = job
+                folder = self._add_cell(corpus, teacher, resources)
+                inputs, arguments = [*inputs, f"{folder}/record.json"], [*arguments, "--teacher", folder]
+            self.targets[name] = Job(inputs, arguments, resources)
         return f"{self.out}/targets/{name}"
 
 

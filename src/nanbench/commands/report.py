@@ -1,11 +1,14 @@
 """Write the tables from records, as Markdown, CSV and LaTeX."""
 
+import sys
 from argparse import ArgumentParser, Namespace
 from pathlib import Path
 
 
 def add_arguments(parser: ArgumentParser) -> None:
-    parser.add_argument("records", nargs="+", type=Path, metavar="RECORDS", help="record files, or folders of them")
+    parser.add_argument(
+        "records", nargs="+", type=Path, metavar="RECORDS", help="files or folders; - reads a list from stdin"
+    )
     parser.add_argument("--out", type=Path, required=True, metavar="DIR")
     parser.add_argument("--quiet", action="store_true", help="do not print the summary")
 
@@ -14,6 +17,9 @@ def run(options: Namespace) -> None:
     from nanbench.report.reading import read_records
     from nanbench.report.writing import write_report
 
-    summary = write_report(read_records(options.records), options.out)
+    places = [place for place in options.records if place != Path("-")]
+    if places != options.records:  # thousands of paths do not fit a command line
+        places += [Path(line) for line in sys.stdin.read().splitlines() if line]
+    summary = write_report(read_records(places), options.out)
     if not options.quiet:
         print(summary, end="")

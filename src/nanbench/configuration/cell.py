@@ -3,10 +3,11 @@
 import hashlib
 import json
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from functools import cached_property
 from typing import Any
 
-from nanbench.configuration.recipes import resolve
+from nanbench.configuration.recipes import checked, resolve
 from nanbench.configuration.schema import Config
 from nanbench.errors import InputError, require_known
 from nanbench.records import PRECISIONS, PROTOCOL
@@ -39,20 +40,38 @@ class Cell:
         overrides: Mapping[str, Any] | None = None,
         source: object = "--set",
     ) -> "Cell":
+        config = resolve(recipe, variant, size, overrides or {}, source)
+        return cls(recipe, variant, "fp32", size, 1.0, 0, dict(overrides or {}), config).at(precision, stress, seed)
+
+    @classmethod
+    def recorded(cls, record: Mapping[str, Any], where: object) -> "Cell":
+        """With the record's own settings, whatever its recipe's file says today."""
+        if record["protocol"] != PROTOCOL:
+            raise InputError(f"{where}: of protocol {record['protocol']}, not {PROTOCOL}. Run it at its own commit.")
+        names = record["recipe"], record["variant"], "fp32", record["size"]
+        cell = cls(*names, 1.0, 0, record["overrides"], checked(record["recipe"], record.get("config", {}), where))
+        cell = cell.at(record["precision"], record["stress"], record["seed"])
+        if cell.key != record["key"]:
+            raise InputError(
+                f"{where}: its key is not that of its settings: it was edited, or its teacher has changed."
+            )
+        return cell
+
+    def at(self, precision: str, stress: float, seed: int) -> "Cell":
+        """The same settings elsewhere on the other three axes."""
         require_known("precision", precision, PRECISIONS)
         if not 0 < stress <= 1e9:
             raise InputError(f"The stress cannot be {stress}: it multiplies the learning rate, from above 0 to 1e9.")
         if not 0 <= seed < 2**32:
             raise InputError(f"The seed cannot be {seed}: it runs from 0 to {2**32 - 1}.")
-        config = resolve(recipe, variant, size, overrides or {}, source)
-        return cls(recipe, variant, precision, size, float(stress), seed, dict(overrides or {}), config)
+        return replace(self, precision=precision, stress=float(stress), seed=seed)
 
     @property
     def settings_key(self) -> str:
         teacher = self.teacher
         return digest([self.config.model_dump(mode="json"), teacher and teacher.key])
 
-    @property
+    @cached_property
     def key(self) -> str:
         return digest([self.recipe, self.variant, self.precision, self.size, self.stress, self.seed, self.settings_key])
 
@@ -65,7 +84,7 @@ class Cell:
     def name(self) -> str:
         return f"{self.recipe}/{self.variant}-{self.precision}-x{self.stress:g}-seed{self.seed}"
 
-    @property
+    @cached_property
     def teacher(self) -> "Cell | None":
         """The run whose model makes this cell's labels."""
         labels = self.config.labels
@@ -76,7 +95,7 @@ class Cell:
         budget = {"updates": labels.teacher.updates} if labels.teacher.updates else {}
         return Cell.of(labels.teacher.recipe, labels.teacher.variant, size=self.size, overrides=budget)
 
-    @property
+    @cached_property
     def targets_key(self) -> str | None:
         """Names the subword units and frame labels that this cell needs, which other cells may share."""
         labels, units, teacher = self.config.labels, self.config.units, self.teacher

@@ -82,11 +82,11 @@ def resolve(name: str, variant: str, size: str, overrides: Mapping[str, Any], so
     require_known("variant", variant, recipe.variants, f"recipe {name}")
     require_known("size", size, recipe.sizes, f"recipe {name}")
     values = overridden(overridden(overridden({}, recipe.settings), recipe.sizes[size]), recipe.variants[variant].set)
-    config = _checked(name, values, path)
-    return _checked(name, overridden(values, overrides), source) if overrides else config
+    config = checked(name, values, path)
+    return checked(name, overridden(values, overrides), source) if overrides else config
 
 
-def _checked(name: str, values: dict[str, Any], where: object) -> Config:
+def checked(name: str, values: dict[str, Any], where: object) -> Config:
     config = validated(Config, values, where)
     model = validated(system_class(name, config.system).Config, config.model, where, ("model",))
     if config.scaler.initial <= config.scaler.floor:

@@ -5,7 +5,7 @@ from itertools import product
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
-from pydantic import Field
+from pydantic import Field, NonNegativeInt, PositiveFloat
 
 from nanbench.configuration.cell import Cell
 from nanbench.configuration.recipes import find_recipe, recipe_folders
@@ -23,6 +23,14 @@ class SuiteCorpus(Settings):
     download: tuple[Name, ...] | None = None  # the parts to fetch when no `corpora` folder is given
 
 
+class Resources(Settings):
+    """What one cell asks of a scheduler."""
+
+    gpus: NonNegativeInt = 0  # on one machine, each with a process of its own
+    memory_gb: PositiveFloat = 4
+    hours: PositiveFloat = 2
+
+
 class Group(Settings):
     corpus: Name
     recipes: tuple[str, ...]
@@ -31,11 +39,24 @@ class Group(Settings):
     stress: tuple[float, ...] = (1,)
     seeds: tuple[int, ...] = (0,)
     set: dict[str, Any] = Field(default_factory=dict)
+    alone: bool = False  # no other job runs beside these, so that their speed can be cited
+    resources: Resources = Resources()
+
+    def cells(self, size: str, where: object) -> Iterator[Cell]:
+        for name in self.recipes:
+            for variant in find_recipe(name, where)[1].variants if self.variants == "all" else self.variants:
+                try:
+                    cell = Cell.of(name, variant, size=size, overrides=self.set, source="set")
+                    yield from (cell.at(*axes) for axes in product(self.precisions, self.stress, self.seeds))
+                except InputError as error:
+                    raise InputError(f"{where}: {error}") from None
 
 
 class Suite(Settings):
     about: str = ""
     size: str = "tiny"
+    reuse_published: bool = False
+    resources: Resources = Resources()
     corpora: dict[Name, SuiteCorpus] = Field(default_factory=dict)
     groups: Annotated[tuple[Group, ...], Field(min_length=1)]
 
@@ -45,16 +66,12 @@ class Suite(Settings):
         require_known("kind of corpus", corpus.kind, CORPORA, where)
         return corpus
 
-    def cells(self, where: object) -> Iterator[tuple[str, Cell]]:
-        """Each cell with the name of its corpus."""
-        for group in self.groups:
-            for name in group.recipes:
-                variants = find_recipe(name, where)[1].variants if group.variants == "all" else group.variants
-                for variant, precision, stress, seed in product(variants, group.precisions, group.stress, group.seeds):
-                    try:
-                        yield group.corpus, Cell.of(name, variant, precision, self.size, stress, seed, group.set, "set")
-                    except InputError as error:
-                        raise InputError(f"{where}: {error}") from None
+    def cells(self, where: object) -> Iterator[tuple[Group, Cell]]:
+        return ((group, cell) for group in self.groups for cell in group.cells(self.size, where))
+
+    def resources_of(self, group: Group) -> Resources:
+        """The suite's, with whatever the group gives in their place."""
+        return self.resources.model_copy(update=group.resources.model_dump(exclude_unset=True))
 
 
 def suite_files() -> dict[str, Path]:
