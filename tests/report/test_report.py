@@ -1,5 +1,6 @@
 import csv
-import json
+import re
+import shutil
 import subprocess
 import sys
 from pathlib import Path
@@ -9,26 +10,6 @@ import pytest
 from nanbench.report.statistics import wilson_interval
 
 RESULTS = Path(__file__).parents[2] / "results"
-
-
-@pytest.fixture
-def report(cli, tmp_path):
-    """Each argument is the changes to one published record."""
-    base = json.loads(min((RESULTS / "records").glob("grid/avec_ao/fixed-fp32-*.json")).read_text())
-    base |= {
-        "scores": [{"split": "test", "subset": None, "condition": "clean", "reading": "beam", "tally": [[1, 5, 8]]}]
-    }
-
-    def run(*changes, fails=False):
-        (tmp_path / "records").mkdir(exist_ok=True)
-        for number, change in enumerate(changes):
-            (tmp_path / f"records/{number}.json").write_text(
-                change if isinstance(change, str) else json.dumps(base | change)
-            )
-        printed = cli("report", tmp_path / "records", "--out", tmp_path, fails=fails)
-        return printed if fails else {path.name: path.read_text() for path in tmp_path.glob("*.*")}
-
-    return run
 
 
 def rows(text):
@@ -82,18 +63,38 @@ def test_every_damaged_record_is_named_and_no_table_is_written(report, tmp_path)
     assert not (tmp_path / "wer.md").exists()
 
 
-def test_the_figures_in_the_manual_are_what_the_published_records_give():
+def test_a_users_text_stays_text_in_the_web_page_which_fetches_nothing(report):
+    name = "</script><img src=x> $a$ ![b](c)"
+    page = report(*({"recipe": name, "variant": "reported", "precision": "fp16", "seed": seed} for seed in range(2)))
+    assert "<img src=x" not in page["report.html"] and page["report.html"].count("</script>") == 2
+    assert {address[:18] for address in re.findall(r'<\w+ [^>]*src="([^"]*)', page["report.html"])} == {
+        "data:image/svg+xml"
+    }
+    assert "&lt;/script&gt;&lt;img src=x&gt; $a$" in next(text for name, text in page.items() if name.endswith(".svg"))
+
+
+def test_everything_published_is_what_the_published_records_give(tmp_path):
     import publish
 
-    pages = publish.pages()
-    assert len(pages) == 9
-    for path, text in pages.items():
-        assert path.read_text() == text, "run results/publish.py"
+    publish.generate(tmp_path)
+    made = {path.relative_to(tmp_path): path.read_text() for path in tmp_path.rglob("*.*")}
+    assert [str(name) for name, text in made.items() if (RESULTS.parent / name).read_text() != text] == []
+    assert {path.relative_to(RESULTS.parent) for path in RESULTS.glob("tables/*")} <= set(made)
+    assert sum(name.name == "README.md" for name in made) == 10
 
 
-def test_the_published_tables_are_what_the_published_records_give_without_torch(tmp_path):
+def test_a_report_takes_its_list_from_stdin_and_loads_no_torch(tmp_path):
     without_torch = "import sys; from nanbench.cli import main; sys.exit(main() or 'torch' in sys.modules)"
-    subprocess.run([sys.executable, "-c", without_torch, "report", RESULTS / "records", "--out", tmp_path], check=True)
-    assert {path.name: path.read_text() for path in tmp_path.iterdir()} == {
-        path.name: path.read_text() for path in (RESULTS / "tables").iterdir()
-    }
+    paths = "".join(f"{path}\n" for path in RESULTS.glob("records/*/grid/avec_ao/*.json"))
+    command = [sys.executable, "-c", without_torch, "report", "-", "--out", tmp_path]
+    subprocess.run(command, check=True, input=paths, text=True)
+    assert {row["recipe"] for row in rows((tmp_path / "wer.csv").read_text())} == {"avec_ao"}
+
+
+@pytest.mark.skipif(not shutil.which("pdflatex"), reason="needs pdflatex")
+def test_the_published_latex_tables_compile(tmp_path):
+    tables = "".join(path.read_text() for path in RESULTS.glob("tables/*.tex"))
+    opening = r"\documentclass{article}\usepackage{booktabs,longtable}\begin{document}"
+    (tmp_path / "paper.tex").write_text(f"{opening}\n{tables}\\end{{document}}")
+    subprocess.run(["pdflatex", "-halt-on-error", "-interaction=batchmode", "paper"], cwd=tmp_path, check=True)
+    assert (tmp_path / "paper.pdf").stat().st_size

@@ -1,9 +1,11 @@
 """Which records may share a table, and which a row."""
 
 import json
+import re
 from collections import Counter, defaultdict
 from collections.abc import Callable, Hashable, Iterable
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
 
 from nanbench.records import PRECISIONS
@@ -25,6 +27,17 @@ class Row:
 
     labels: dict[str, Any]
     runs: dict[str, list[Record]]
+    overrides: str  # those that change what is trained
+    twin: str  # tells apart rows that differ only in their recipe's file
+
+    @property
+    def first(self) -> Record:
+        return next(iter(self.runs.values()))[0]
+
+    def labelled(self, overrides: str) -> dict[str, Any]:
+        """With this text standing for the overrides."""
+        note = f" ({overrides})" if overrides else ""
+        return self.labels | {"variant": self.labels["variant"] + note + self.twin}
 
 
 @dataclass(frozen=True)
@@ -41,6 +54,17 @@ class Section:
         return {name: getattr(first, name) for name in names} | {"synthetic": first.data.synthetic}
 
     @property
+    def slug(self) -> str:
+        name = "{corpus} {size} {hardware} p{protocol} ".format_map(self.labels) + self.records[0].data.fingerprint[:4]
+        return "-".join(re.findall(r"[a-z\d]+", name.lower()))
+
+    @cached_property
+    def notes(self) -> dict[str, str]:
+        """A short name for each set of overrides, which would not fit a row."""
+        overrides = dict.fromkeys(row.overrides for row in self.rows if row.overrides)
+        return {"": ""} | {text: f"set {number}" for number, text in enumerate(overrides, 1)}
+
+    @cached_property
     def caption(self) -> str:
         first = self.records[0]
         train = first.data.splits.train
@@ -77,13 +101,14 @@ def _rows(records: list[Record]) -> list[Row]:
         runs = {(record.precision, record.seed): record for record in groups[key]}
         labels = {
             "recipe": first.recipe,
-            "variant": first.variant + _overrides(first) + (f" [{first.settings_key}]" if alike[key[:-1]] > 1 else ""),
+            "variant": first.variant,
             "stress": first.stress,
             "updates": first.budget,
             "budget": "short" if first.budget < first.full_budget else "full",
         }
         by_precision = {name: [runs[at] for at in sorted(runs) if at[0] == name] for name in PRECISIONS}
-        rows.append(Row(labels, {name: some for name, some in by_precision.items() if some}))
+        twin = f" [{first.settings_key}]" if alike[key[:-1]] > 1 else ""
+        rows.append(Row(labels, {name: some for name, some in by_precision.items() if some}, _overrides(first), twin))
     return rows
 
 
@@ -94,4 +119,4 @@ def _overrides(record: Record) -> str:
         for key, value in record.overrides.items()
         if not key.endswith("updates") and not key.startswith("decoding")
     ]
-    return f" ({', '.join(shown)})" if shown else ""
+    return ", ".join(shown)

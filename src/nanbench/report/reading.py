@@ -10,9 +10,13 @@ from nanbench.configuration.settings import validated
 from nanbench.errors import InputError
 from nanbench.files import read_json, require_format
 from nanbench.records import FORMAT
+from nanbench.scoring.wer import WordErrors
 
 # What else nanbench writes as JSON, which a search for records passes over.
-_NOT_RECORDS = ("summary.json", "skipped.json", "state.json", "dataset_info.json", "dataset_dict.json", "incident.json")
+_NOT_RECORDS = {
+    f"{name}.json"
+    for name in ("summary", "skipped", "state", "dataset_info", "dataset_dict", "incident", "index", "pretrained")
+}
 
 
 class _Part(BaseModel):
@@ -50,6 +54,7 @@ class Cause(_Part):
     op: str | None
     fails_in_fp32: bool | None
     remedies: list[str]
+    explanation: str = ""
 
 
 class Record(_Part):
@@ -78,6 +83,20 @@ class Record(_Part):
     data: Data
     overrides: dict[str, Any]
     settings_key: str
+    key: str
+    reason: str | None
+    curves: dict[str, list[float | None]]
+
+    @property
+    def is_full(self) -> bool:
+        """Whether its WER is what the recipe can reach."""
+        return self.budget >= self.full_budget and self.stress == 1
+
+    def errors(self, condition: str = "clean") -> WordErrors | None:
+        """On the test split, by the system's first reading."""
+        tests = (score for score in self.scores if (score.split, score.condition) == ("test", condition))
+        errors = WordErrors.from_tally(next((score.tally for score in tests), ()))
+        return errors if errors.words else None
 
 
 def _files(places: Iterable[Path]) -> Iterator[Path]:
@@ -91,13 +110,17 @@ def _files(places: Iterable[Path]) -> Iterator[Path]:
                 yield path
 
 
+def read_record(path: Path) -> Record:
+    stored = read_json(path)
+    require_format(path, stored, FORMAT)
+    return validated(Record, stored, path)
+
+
 def read_records(places: list[Path]) -> list[Record]:
     records, damaged = [], []
     for path in _files(places):
         try:
-            stored = read_json(path)
-            require_format(path, stored, FORMAT)
-            records.append(validated(Record, stored, path))
+            records.append(read_record(path))
         except InputError as error:
             damaged.append(str(error))
     if damaged:

@@ -8,11 +8,11 @@ from statistics import median
 from typing import Any
 
 from nanbench.report.grouping import grouped
+from nanbench.report.margins import FP16_LIMIT
 from nanbench.report.reading import Record
 from nanbench.report.statistics import wer_over_seeds, wilson_interval
 from nanbench.scoring.wer import WordErrors
 
-FP16_LIMIT = 65504
 _IDLE_CORES = 0.25
 
 
@@ -44,19 +44,25 @@ def _incidence(runs: list[Record]) -> Iterator[Entry]:
     )
 
 
+def timed_alone(runs: list[Record]) -> list[Record]:
+    return [run for run in runs if run.audio_seconds_per_second and (run.other_busy_cores or 0) <= _IDLE_CORES]
+
+
 def _throughput(runs: list[Record]) -> Iterator[Entry]:
     timed = [run for run in runs if run.audio_seconds_per_second]
     if not timed:
         yield Entry("not timed", {"runs": 0})
         return
-    alone = [run for run in timed if (run.other_busy_cores or 0) <= _IDLE_CORES]
+    alone = timed_alone(runs)
     used = alone or timed
-    speed = median(run.audio_seconds_per_second or 0 for run in used)
+    speeds = [run.audio_seconds_per_second or 0 for run in used]
+    speed, spread = median(speeds), f"{min(speeds):.0f}–{max(speeds):.0f}, n={len(used)}; " if len(used) > 1 else ""
     memory = max(run.peak_memory_mb for run in used)
     marks = ("†" if used[0].emulated else "") + ("" if alone else "‡")
     values = {"runs": len(used), "audio_seconds_per_second": speed, "peak_memory_mb": memory}
     yield Entry(
-        f"{speed:.0f}{marks} ({memory:.0f} MB)", values | {"emulated": used[0].emulated, "timed_alone": bool(alone)}
+        f"{speed:.0f}{marks} ({spread}{memory:.0f} MB)",
+        values | {"emulated": used[0].emulated, "timed_alone": bool(alone)},
     )
 
 
@@ -72,7 +78,7 @@ def _wer(runs: list[Record]) -> Iterator[Entry]:
         if not errors[0].words:
             continue
         wer, low, high = wer_over_seeds(errors)
-        count = f", n={len(errors)}" if len(runs) > 1 else ""
+        count = f", n={len(errors)}"
         labels = {
             "test": f"{subset}, {condition}" if subset else condition,
             "reading": reading,
@@ -125,7 +131,7 @@ TABLES = (
     Table(
         "throughput",
         "Throughput",
-        "Seconds of speech trained on per second (the median of the runs), and peak memory. "
+        "Seconds of speech trained on per second (the median of the runs, and their range), and peak memory. "
         "† Emulated, so it says nothing about a GPU. ‡ Timed beside other work, so not fit to cite: use --cores 1.",
         _throughput,
     ),
@@ -133,7 +139,7 @@ TABLES = (
         "wer",
         "Word error rate",
         "Percent, on the test split, with the 95% bootstrap interval over utterances. "
-        "Over several seeds: the mean, and the span of their intervals. Diverged runs have no WER.",
+        "Over n seeds: the mean, and the span of their intervals. Diverged runs have no WER.",
         _wer,
     ),
     Table(

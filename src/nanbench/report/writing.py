@@ -1,6 +1,5 @@
 """Laying the tables out, and writing the report's files."""
 
-import re
 import textwrap
 from pathlib import Path
 from statistics import fmean
@@ -9,53 +8,82 @@ from typing import Any
 from nanbench.files import write_text
 from nanbench.records import PRECISIONS
 from nanbench.report import formats
-from nanbench.report.grouping import Row, Section, sections
+from nanbench.report.findings import findings
+from nanbench.report.grouping import Section, sections
 from nanbench.report.reading import Record
 from nanbench.report.tables import TABLES, Entry, Table
-from nanbench.scoring.wer import WordErrors
+from nanbench.report.web import web_page
 
 Entries = dict[str, list[Entry]]  # by precision
 
 
-def write_report(records: list[Record], out: Path) -> str:
-    """Writes each table in three formats, README.md with all of them, and last summary.txt, which it returns."""
-    parts, pages = sections(records), []
-    for table in TABLES:
-        markdown, latex, rows = [f"## {table.title}\n", formats.markdown_text(table.legend) + "\n"], [], []
-        for section in parts:
-            entries = [
-                (row, {name: list(table.entries(runs)) for name, runs in row.runs.items()}) for row in section.rows
-            ]
-            if lines := _with_header([line for row, found in entries for line in _lines(table, row, found)]):
-                markdown += [formats.markdown_text(section.caption) + "\n", formats.markdown_table(lines)]
-                latex.append(formats.latex_table(f"{table.title}. {table.legend} {section.caption}", lines))
-            rows += [
-                section.labels | row.labels | {"precision": precision} | entry.labels | entry.values
-                for row, found in entries
-                for precision, some in found.items()
-                for entry in some
-            ]
-        pages.append("\n".join(markdown if rows else [*markdown, "No run has any.\n"]))
-        write_text(out / f"{table.name}.md", pages[-1])
-        write_text(out / f"{table.name}.tex", "% Needs \\usepackage{booktabs,longtable}.\n" + "\n".join(latex))
-        write_text(out / f"{table.name}.csv", formats.csv_table(rows))
-    write_text(out / "README.md", "\n".join(["# Results\n", *pages]))
+def write_report(
+    records: list[Record],
+    out: Path,
+    *,
+    command: str = "nanbench report RECORDS --out DIR",
+    opening: str = "# Results\n",
+    closing: str = "",
+    folder: str = "",
+) -> str:
+    """Writes README.md and report.html, and in `folder` their plots, each table in three formats, and last
+    summary.txt, which it returns."""
+    parts = sections(records)
+    chapter, plots = findings(parts, folder)
+    tables = [_write_table(table, parts, out / folder, command) for table in TABLES]
+    for plot in plots:
+        write_text(out / folder / plot.name, plot.svg)
+    page = "\n".join(filter(None, [opening, chapter, closing, *tables]))
+    write_text(out / "README.md", page)
+    write_text(out / "report.html", web_page(page, plots, folder, parts))
     summary = "\n".join(map(_summary, parts))
-    write_text(out / "summary.txt", summary)
+    write_text(out / folder / "summary.txt", summary)
     return summary
 
 
-def _lines(table: Table, row: Row, entries: Entries) -> list[dict[str, Any]]:
+def _write_table(table: Table, parts: list[Section], out: Path, command: str) -> str:
+    markdown, latex, rows = (
+        [f"## {table.title}\n", f"{formats.markdown_text(table.legend)} Made by `{command}`.\n"],
+        [],
+        [],
+    )
+    for section in parts:
+        entries = [(row, {name: list(table.entries(runs)) for name, runs in row.runs.items()}) for row in section.rows]
+        entries = [(row, found) for row, found in entries if any(found.values())]
+        lines = [
+            line for row, found in entries for line in _lines(table, row.labelled(section.notes[row.overrides]), found)
+        ]
+        if lines:
+            used = dict.fromkeys(row.overrides for row, _ in entries if row.overrides)
+            caption = " ".join([section.caption, *(f"{section.notes[text].capitalize()}: {text}." for text in used)])
+            markdown += [formats.markdown_text(caption) + "\n", formats.markdown_table(_with_header(lines))]
+            latex.append(formats.latex_table(f"{table.title}. {table.legend} {caption}", _with_header(lines)))
+        rows += [
+            section.labels | row.labelled(row.overrides) | {"precision": precision} | entry.labels | entry.values
+            for row, found in entries
+            for precision, some in found.items()
+            for entry in some
+        ]
+    page = "\n".join(markdown if rows else [*markdown, "No run has any.\n"])
+    write_text(out / f"{table.name}.md", page)
+    write_text(
+        out / f"{table.name}.tex",
+        f"% Made by {command}\n% Needs \\usepackage{{booktabs,longtable}}.\n" + "\n".join(latex),
+    )
+    write_text(out / f"{table.name}.csv", formats.csv_table(rows))
+    return page
+
+
+def _lines(table: Table, row: dict[str, Any], entries: Entries) -> list[dict[str, Any]]:
     if not table.by_precision:
-        return [row.labels | {"precision": name} | entry.labels for name, some in entries.items() for entry in some]
+        return [row | {"precision": name} | entry.labels for name, some in entries.items() for entry in some]
     # An entry without labels, such as "diverged", holds for every line of its row.
     labels = dict.fromkeys(tuple(entry.labels.items()) for some in entries.values() for entry in some if entry.labels)
     return [
-        row.labels
+        row
         | dict(line)
         | {name: entry.text for name, some in entries.items() for entry in some if entry.labels in ({}, dict(line))}
         for line in labels or [()]
-        if any(entries.values())
     ]
 
 
@@ -76,13 +104,11 @@ def _outcome(runs: list[Record]) -> str:
         return f"DIVERGED {diverged}/{len(runs)}"
     if stalled := sum(run.outcome == "stalled" for run in runs):
         return f"stalled {stalled}/{len(runs)}"
-    headlines = [run.scores[0] for run in runs if run.scores and run.scores[0].split == "test"]
-    wers = [wer for score in headlines if (wer := WordErrors.from_tally(score.tally).wer) is not None]
+    wers = [errors.wer or 0 for run in runs if (errors := run.errors())]
     return f"ok, WER {fmean(wers):.1f}%" if wers else "ok"
 
 
 def _summary(section: Section) -> str:
-    lines = [row.labels | {name: _outcome(runs) for name, runs in row.runs.items()} for row in section.rows]
-    for line in lines:  # the overrides would not fit a terminal, and the tables have them
-        line["variant"] = re.sub(r" \(.*\)", "", line["variant"])
+    # The overrides would not fit a terminal, and the tables have them.
+    lines = [row.labelled("") | {name: _outcome(runs) for name, runs in row.runs.items()} for row in section.rows]
     return f"{textwrap.fill(section.caption, 100)}\n\n{formats.plain_table(_with_header(lines))}"

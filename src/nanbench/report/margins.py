@@ -1,0 +1,30 @@
+"""How near a run's largest values came to what fp16 can hold."""
+
+import math
+from collections.abc import Mapping
+from typing import NamedTuple
+
+FP16_LIMIT = 65504
+_FP16_SATURATION = math.log(2**12)  # the logit above which a sigmoid rounds to 1
+
+
+class Margin(NamedTuple):
+    bits: float  # doublings left
+    name: str
+    peak: float
+    limit: float
+
+    def __str__(self) -> str:
+        peak, limit = (f"{value:,.0f}" if value >= 100 else f"{value:.3g}" for value in (self.peak, self.limit))
+        return f"{self.name.replace('_', ' ')} {peak} of {limit} ({self.bits:.1f} bits)"
+
+
+def _limit(name: str) -> float | None:
+    if name == "discriminator_logit":
+        return _FP16_SATURATION
+    return FP16_LIMIT if name.endswith(("score", "activation")) else None
+
+
+def tightest(peaks: Mapping[str, float | None]) -> Margin | None:
+    limited = ((name, peak, limit) for name, peak in peaks.items() if peak and (limit := _limit(name)))
+    return min((Margin(math.log2(limit / peak), name, peak, limit) for name, peak, limit in limited), default=None)

@@ -1,0 +1,80 @@
+"""The tables of published checkpoints."""
+
+import math
+from pathlib import Path
+
+from pydantic import BaseModel, PositiveFloat
+
+from nanbench.configuration.settings import validated
+from nanbench.files import read_json, require_format
+from nanbench.records import PRECISIONS
+from nanbench.report.formats import markdown_table, markdown_text
+from nanbench.report.margins import FP16_LIMIT
+from nanbench.scoring.wer import WordErrors
+
+FORMAT = 1
+
+
+class _Reading(BaseModel):
+    tally: list[tuple[int, int, int]]
+    nonfinite: int
+
+    def __str__(self) -> str:
+        errors = WordErrors.from_tally(self.tally)
+        spoilt = f", {self.nonfinite} not finite" if self.nonfinite else ""
+        return "{:.1f} ({:.1f}–{:.1f}){}".format(errors.wer or 0, *errors.interval(), spoilt)
+
+
+class _Layer(BaseModel):
+    layer: str
+    module: str
+    op: str | None
+    largest: PositiveFloat
+
+    @property
+    def line(self) -> list[str]:
+        bits = math.log2(FP16_LIMIT / self.largest)
+        return [self.layer, self.module, self.op or "", f"{self.largest:,.0f}", f"{bits:.1f}"]
+
+
+class Pretrained(BaseModel):
+    protocol: int
+    model: str
+    parameters: int
+    corpus: str
+    utterances: int
+    listed: int
+    seconds: float
+    hardware: str
+    emulated: bool
+    readings: dict[str, _Reading]
+    layers: list[_Layer]
+
+    @classmethod
+    def read(cls, path: Path) -> "Pretrained":
+        stored = read_json(path)
+        require_format(path, stored, FORMAT)
+        return validated(cls, stored, path)
+
+    def summary(self) -> str:
+        caption = (
+            f"{self.model} ({self.parameters / 1e6:.0f}M parameters) on {self.utterances} of {self.listed} test "
+            f"utterances of {self.corpus} ({self.seconds / 60:.0f} minutes), read greedily under "
+            f"{'emulated ' if self.emulated else ''}autocast. Hardware: {self.hardware}. Protocol {self.protocol}."
+        )
+        layer, module, op, largest, bits = max(self.layers, key=lambda layer: layer.largest).line
+        lines = [
+            [*(f"WER in {name}, %" for name in PRECISIONS), "nearest to fp16's limit"],
+            [
+                *(str(self.readings.get(name, "")) for name in PRECISIONS),
+                f"{largest} ({bits} bits): {op} in {layer} {module}",
+            ],
+        ]
+        return f"{markdown_text(caption)}\n\n{markdown_table(lines)}"
+
+    def page(self) -> str:
+        lines = [["layer", "tightest module", "op", "largest", "bits left"], *(layer.line for layer in self.layers)]
+        legend = (
+            "The largest value that autocast would hold in fp16, from the fp32 pass, and the doublings left to 65,504."
+        )
+        return f"{self.summary()}\n{legend}\n\n{markdown_table(lines)}"

@@ -1,0 +1,168 @@
+"""What one recipe's records say, by fixed rules."""
+
+import re
+from collections import Counter
+from dataclasses import dataclass
+from functools import cached_property
+
+from nanbench.report.grouping import Row, Section, grouped
+from nanbench.report.margins import Margin, tightest
+from nanbench.report.reading import Record
+from nanbench.report.statistics import ratio_interval, wer_over_seeds, wilson_interval
+from nanbench.report.tables import timed_alone
+
+RULES = (
+    "A failure is reproduced at the lowest stress at which a `reported` run diverged in fp16.",
+    "Remedies are judged at the stress where `reported` fails most surely (the highest lower bound of its interval; "
+    "the lowest such stress), with the same budget and settings.",
+    "A remedy prevents the NaN if its 95% Wilson interval lies wholly below that of `reported`, which takes four "
+    "seeds. Otherwise it still fails if any of its runs diverged, and is undecided if none did.",
+    "Speed is `fixed` over `reported`, from runs that were timed alone, with Welch's 95% interval: in fp16 on a GPU, "
+    "and in fp32 on a CPU. WER is `fixed` in fp16 beside fp32, at the full budget. "
+    "Where an interval holds 1, or two overlap, no difference is shown.",
+)
+PREVENTS, STILL_FAILS, UNDECIDED = "Prevents it", "Still fails", "Undecided"
+
+
+def failures(runs: list[Record]) -> list[Record]:
+    return [run for run in runs if run.outcome == "diverged"]
+
+
+def incidence_interval(runs: list[Record]) -> tuple[float, float]:
+    return wilson_interval(len(failures(runs)), len(runs))
+
+
+def count_text(runs: list[Record]) -> str:
+    stalled = sum(run.outcome == "stalled" for run in runs)
+    return f"{len(failures(runs))}/{len(runs)}" + (f", {stalled} stalled" if stalled else "")
+
+
+def cause_text(runs: list[Record]) -> str:
+    """The commonest birth of the non-finite value. Layers of a stack count as one."""
+    causes = Counter(
+        f"{cause.op} in {place} ({cause.phase})" if cause.op else f"the {cause.phase} of {place}"
+        for run in runs
+        if (cause := run.diagnosis) and cause.phase
+        for place in [re.sub(r"(?<=\.)\d+\b", "N", cause.module or "the top level")]
+    )
+    if not causes:
+        return ""
+    cause = min(causes, key=lambda name: (-causes[name], name))
+    return cause if causes[cause] == len(failures(runs)) else f"{cause}, in {causes[cause]} of {len(failures(runs))}"
+
+
+def wer_text(runs: list[Record], condition: str = "clean") -> str:
+    errors = [found for run in runs if (found := run.errors(condition))]
+    return "{:.1f} ({:.1f}–{:.1f})".format(*wer_over_seeds(errors)) if errors else ""
+
+
+@dataclass(frozen=True)
+class Trial:
+    """Runs at one stress and budget, with the same overrides: so they differ in variant, precision and seed alone."""
+
+    stress: float
+    rows: list[Row]
+
+    def runs(self, variant: str, precision: str) -> list[Record]:
+        """If the recipe's file changed between runs, those of its commoner version."""
+        return max(
+            (row.runs.get(precision, []) for row in self.rows if row.first.variant == variant), key=len, default=[]
+        )
+
+    @property
+    def reported(self) -> list[Record]:
+        return self.runs("reported", "fp16")
+
+    @property
+    def setting(self) -> tuple[int, str]:
+        return self.rows[0].first.budget, self.rows[0].overrides
+
+
+@dataclass(frozen=True)
+class Verdict:
+    recipe: str
+    trials: list[Trial]  # by stress
+
+    @cached_property
+    def nominal(self) -> Trial | None:
+        """The trial at the recipe's own rate that has the most runs of `reported` in fp16."""
+        trials = [trial for trial in self.trials if trial.stress == 1 and trial.reported]
+        return max(trials, key=lambda trial: len(trial.reported), default=None)
+
+    @cached_property
+    def failing(self) -> Trial | None:
+        """Where the remedies are judged."""
+        trials = [trial for trial in self.trials if failures(trial.reported)]
+        return max(trials, key=lambda trial: incidence_interval(trial.reported)[0], default=None)
+
+    @property
+    def ladder(self) -> list[Trial]:
+        rung = self.failing or self.nominal
+        return [trial for trial in self.trials if rung and trial.setting == rung.setting and trial.reported]
+
+    @property
+    def reproduced(self) -> str:
+        tried = [trial for trial in self.trials if trial.reported]
+        if not tried:
+            return "not run in fp16"
+        stress = next((trial.stress for trial in tried if failures(trial.reported)), None)
+        if stress is None:
+            return "not reproduced" + (f" up to ×{tried[-1].stress:g}" if tried[-1].stress != 1 else "")
+        return "reproduced at the nominal rate" if stress == 1 else f"reproduced under stress (×{stress:g})"
+
+    @property
+    def margin(self) -> Margin | None:
+        """Of the `reported` runs that survived in fp16 at the nominal rate."""
+        runs = [run for trial in self.trials if trial.stress == 1 for run in trial.reported]
+        return min(filter(None, (tightest(run.peaks) for run in runs if run.outcome != "diverged")), default=None)
+
+    def remedies(self) -> dict[str, dict[str, list[Record]]]:
+        """By judgement, then by name. Another precision counts as a remedy."""
+        judged: dict[str, dict[str, list[Record]]] = {PREVENTS: {}, STILL_FAILS: {}, UNDECIDED: {}}
+        if (trial := self.failing) is None:
+            return judged
+        tried = {row.first.variant: trial.runs(row.first.variant, "fp16") for row in trial.rows}
+        tried |= {precision: trial.runs("reported", precision) for precision in ("bf16", "fp32")}
+        for name, runs in tried.items():
+            if runs and name != "reported":
+                below = incidence_interval(runs)[1] < incidence_interval(trial.reported)[0]
+                judged[PREVENTS if below else STILL_FAILS if failures(runs) else UNDECIDED][name] = runs
+        return judged
+
+    def full_runs(self, variant: str, precision: str) -> list[Record]:
+        trials = [trial for trial in self.trials if trial.rows[0].first.is_full and not trial.setting[1]]
+        return max((trial.runs(variant, precision) for trial in trials), key=len, default=[])
+
+    @property
+    def speed_cost(self) -> str:
+        for trial in self.trials:
+            on_cpu = "thread" in trial.rows[0].first.hardware
+            sides = [timed_alone(trial.runs(name, "fp32" if on_cpu else "fp16")) for name in ("fixed", "reported")]
+            if trial.stress == 1 and min(map(len, sides)) > 1:
+                ratio, low, high = ratio_interval(
+                    *([run.audio_seconds_per_second or 0 for run in side] for side in sides)
+                )
+                finding = "no difference shown" if low <= 1 <= high else "slower" if ratio < 1 else "faster"
+                return f"{finding}, ×{ratio:.2f} ({low:.2f}–{high:.2f}) in {sides[0][0].precision}"
+        return "not measured"
+
+    @property
+    def wer_cost(self) -> str:
+        half, full = (
+            self.full_runs("fixed", "fp16"),
+            self.full_runs("reported", "fp32") or self.full_runs("fixed", "fp32"),
+        )
+        errors = [[found for run in runs if (found := run.errors())] for runs in (half, full)]
+        if not all(errors):
+            return "diverged at the full budget" if half and failures(half) == half else "not measured"
+        (_, half_low, half_high), (_, full_low, full_high) = map(wer_over_seeds, errors)
+        finding = "worse" if half_low > full_high else "better" if half_high < full_low else "no difference shown"
+        return f"{finding}, {wer_text(half)} beside {wer_text(full)} for {full[0].variant} in fp32"
+
+
+def verdicts(section: Section) -> list[Verdict]:
+    found = []
+    for recipe, rows in grouped(section.rows, lambda row: row.first.recipe).items():
+        trials = grouped(rows, lambda row: (row.first.stress, row.first.budget, row.overrides))
+        found.append(Verdict(recipe, [Trial(key[0], trials[key]) for key in sorted(trials)]))
+    return found

@@ -1,0 +1,87 @@
+"""Each rule of a verdict, on records that are made up to sit on either side of it."""
+
+import pytest
+
+from nanbench.report.statistics import ratio_interval
+
+
+def runs(variant, failed, of=5, precision="fp16", **changes):
+    common = {"variant": variant, "precision": precision, "budget": 9, **changes}
+    return [common | {"seed": seed, "outcome": "diverged" if seed < failed else "finished"} for seed in range(of)]
+
+
+def item(files, name):
+    return next((line.partition(":** ")[2] for line in files["README.md"].splitlines() if f"**{name}" in line), None)
+
+
+def test_a_remedy_works_only_if_its_interval_is_clear_of_the_failures(report):
+    files = report(
+        *runs("reported", 5),
+        *runs("fixed", 0),
+        *runs("clip", 1),
+        *runs("few", 0, of=2),
+        *runs("reported", 0, precision="bf16"),
+    )
+    assert item(files, "NaN in fp16").startswith("reproduced at the nominal rate")
+    assert [item(files, name) for name in ("Prevents it", "Still fails", "Undecided")] == [
+        "fixed (0/5); bf16 (0/5).",
+        "clip (1/5).",
+        "few (0/2).",
+    ]
+
+
+def test_it_is_reproduced_on_the_lowest_rung_that_fails_and_judged_on_the_surest(report):
+    ladder = [
+        run
+        for stress, failed in ((1, 0), (10, 1), (30, 5), (100, 5))
+        for run in runs("reported", failed, stress=stress)
+    ]
+    files = report(*ladder, *runs("fixed", 0, stress=30), *runs("clip", 0, stress=10), *runs("fixed", 5, stress=100))
+    assert item(files, "NaN in fp16").startswith(
+        "reproduced under stress (×10). Runs that diverged, by stress: ×1: 0/5;"
+    )
+    assert "| fixed (at ×30) |" in files["README.md"] and item(files, "Undecided") is None
+    assert sorted(name.split("-")[0] for name in files if name.endswith(".svg")) == ["incidence", "run", "survival"]
+
+
+def test_a_survivor_shows_its_margin(report):
+    files = report(
+        *runs("reported", 0, peaks={"attention_score": 2047, "code_perplexity": 1e9}), *runs("reported", 0, stress=30)
+    )
+    assert item(files, "NaN in fp16").startswith("not reproduced up to ×30")
+    assert item(files, "Margin") == "attention score 2,047 of 65,504 (5.0 bits)."
+
+
+@pytest.mark.parametrize(
+    "other", [{"hardware": "H100"}, {"protocol": 2}, {"budget": 8}, {"overrides": {"batches.seconds": 1}}]
+)
+def test_a_remedy_is_never_judged_against_unlike_runs(report, other):
+    assert item(report(*runs("reported", 5), *runs("fixed", 0, **other)), "Prevents it") is None
+
+
+@pytest.mark.parametrize(
+    ("speeds", "busy", "finding"),
+    [((50, 51, 52), 0, "slower, ×0.50"), ((90, 96, 110), 0, "no difference"), ((50, 51, 52), 1, "not measured")],
+)
+def test_a_speed_inside_its_interval_is_no_difference(report, speeds, busy, finding):
+    timed = [
+        run | {"audio_seconds_per_second": speed, "other_busy_cores": busy}
+        for variant, some in (("fixed", speeds), ("reported", (100, 102, 104)))
+        for run, speed in zip(runs(variant, 0, of=3, precision="fp32"), some, strict=True)
+    ]
+    assert item(report(*runs("reported", 0), *timed), "The fix's speed").startswith(finding)
+
+
+@pytest.mark.parametrize(("wrong", "finding"), [(12, "no difference shown"), (60, "worse")])
+def test_a_wer_inside_its_interval_is_no_difference(report, wrong, finding):
+    def scored(count):
+        tally = [[0, 5, 100 - count], [1, 5, count]]
+        return {"scores": [{"split": "test", "subset": None, "condition": "clean", "reading": "beam", "tally": tally}]}
+
+    files = report(*runs("reported", 0), scored(10), scored(wrong) | {"precision": "fp16"})
+    assert item(files, "The fix's WER").startswith(finding)
+
+
+def test_welchs_interval_matches_one_worked_by_hand():
+    # In logs to base 2: means 2 and 1, variances 1, so the half-width is t(4) = 2.776 times the root of 2/3.
+    assert ratio_interval([2, 4, 8], [1, 2, 4]) == pytest.approx((2, 2 ** (1 - 2.267), 2 ** (1 + 2.267)), rel=1e-3)
