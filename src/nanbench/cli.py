@@ -5,7 +5,21 @@ import sys
 from collections.abc import Sequence
 
 from nanbench import __version__
-from nanbench.commands import download, explain, listing, prepare, report, run, score, targets, train
+from nanbench.commands import (
+    check_gpu,
+    download,
+    explain,
+    export,
+    listing,
+    prepare,
+    pretrained,
+    report,
+    reproduce,
+    run,
+    score,
+    targets,
+    train,
+)
 from nanbench.errors import InputError, require_known
 
 _COMMANDS = {
@@ -18,6 +32,10 @@ _COMMANDS = {
     "score": score,
     "report": report,
     "explain": explain,
+    "reproduce": reproduce,
+    "pretrained": pretrained,
+    "export": export,
+    "check-gpu": check_gpu,
 }
 
 
@@ -39,10 +57,13 @@ def main(argv: Sequence[str] | None = None) -> int:
             require_known("command", arguments[0], _COMMANDS)
         if arguments[:1] == ["run"]:  # all the rest is Snakemake's to parse
             return run.run(argparse.Namespace(arguments=arguments[1:]))
-        options = _parser().parse_args(arguments)
-        _COMMANDS[options.command].run(options)
+        options = _parser().parse_args(arguments, argparse.Namespace(argv=arguments))
+        return _COMMANDS[options.command].run(options) or 0
     except InputError as error:
         print(f"nanbench: {error}", file=sys.stderr)
+        return 2
+    except ModuleNotFoundError as error:  # as in an export, or after `pip install --no-deps`
+        print(f'nanbench: this needs the package "{error.name}", which is not installed here.', file=sys.stderr)
         return 2
     except BrokenPipeError:  # as when piped into `head`
         return 141
@@ -52,4 +73,3 @@ def main(argv: Sequence[str] | None = None) -> int:
     except KeyboardInterrupt:
         print("nanbench: stopped. The same command goes on from here.", file=sys.stderr)
         return 130
-    return 0

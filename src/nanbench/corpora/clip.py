@@ -44,6 +44,21 @@ class Media(Protocol):
     def load(self) -> Signals: ...
 
 
+class Split(Protocol):
+    """One prepared split's utterances, by position."""
+
+    ids: list[str]
+    texts: list[str]
+    subsets: list[str]
+    samples: np.ndarray
+
+    def __len__(self) -> int: ...
+
+    def sound(self, index: int) -> np.ndarray: ...
+
+    def mouths(self, index: int) -> np.ndarray: ...
+
+
 @dataclass(frozen=True, slots=True)
 class Clip:
     id: str

@@ -11,7 +11,7 @@ from itertools import batched
 from pathlib import Path
 from typing import Any
 
-from nanbench.corpora import store
+from nanbench.corpora import arrow, store
 from nanbench.corpora.clip import MAX_CLIPS, SAMPLE_RATE, SPLITS, Clip, Listing, stable_hash
 from nanbench.corpora.contact_sheet import write_contact_sheet
 from nanbench.corpora.shards import Shard
@@ -43,7 +43,7 @@ def prepare(name: str, listing: Listing, out: Path, *, jobs: int, max_lost: floa
     (out / "summary.json").unlink(missing_ok=True)
     filled = [path for path, receipt in receipts.items() if receipt["utterances"]]
     index = {split: names for split in SPLITS if (names := [path.name for path in filled if path.parent.name == split])}
-    store.write_index(out, index, summary["fingerprint"])
+    arrow.write_index(out, index, summary["fingerprint"])
     for split in SPLITS:
         for path in (out / split).glob("shard-*"):
             if path.with_suffix(".arrow") not in receipts:

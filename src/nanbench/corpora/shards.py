@@ -5,9 +5,10 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from nanbench.corpora.arrow import shard_writer
 from nanbench.corpora.checks import nan_hazards, to_utterance
 from nanbench.corpora.clip import Clip, UnusableError
-from nanbench.corpora.store import FORMAT, shard_writer
+from nanbench.corpora.store import FORMAT
 from nanbench.files import read_json, write_json
 
 

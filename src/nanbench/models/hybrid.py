@@ -1,5 +1,7 @@
 """What recognisers with an attention decoder do alike, with or without a CTC head."""
 
+from importlib.util import find_spec
+
 import torch
 import torch.nn.functional as F
 from torch import Tensor
@@ -57,6 +59,8 @@ class HybridSystem(CtcSystem):
     def transcribe(self, batch: Batch, decoding: Decoding) -> dict[str, Transcripts]:
         if not self.has_decoder:
             return super().transcribe(batch, decoding)
+        if self.has_ctc and not find_spec("espnet2"):  # as in an export; the record names each reading
+            return ctc_readings(*self.ctc_log_probs(batch), beam=1)
         from nanbench.scoring.joint_search import joint_search  # importing ESPnet takes seconds
 
         memory, lengths = self.encode(batch)

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from nanbench.corpora.store import Split
+from nanbench.corpora.clip import Split
 
 TALKERS = 8
 

@@ -9,8 +9,7 @@ import numpy as np
 import torch
 
 from nanbench.configuration.schema import Batches
-from nanbench.corpora.clip import SAMPLE_RATE, SAMPLES_PER_FRAME, stable_hash
-from nanbench.corpora.store import Split
+from nanbench.corpora.clip import SAMPLE_RATE, SAMPLES_PER_FRAME, Split, stable_hash
 from nanbench.errors import InputError
 from nanbench.models.system import Batch
 from nanbench.training.babble import add_babble

@@ -11,8 +11,9 @@ from pydantic import field_validator
 from torch import Tensor
 
 from nanbench.configuration.recipes import HOME
-from nanbench.configuration.settings import Settings, read_yaml
+from nanbench.configuration.settings import Settings, added, read_yaml
 from nanbench.errors import InputError
+from nanbench.models.faster import use_faster_kernels
 from nanbench.models.features import Standardiser
 from nanbench.models.hybrid import HybridSystem
 from nanbench.models.system import Batch, Loss, Step, Task
@@ -23,6 +24,7 @@ _MODEL_KEYS = ("init", *_PARTS, *(f"{part}_conf" for part in _PARTS))
 
 class EspnetSettings(Settings):
     config: dict[str, Any]
+    faster_kernels: bool = added(False)
 
     @field_validator("config", mode="before")
     @classmethod
@@ -74,6 +76,8 @@ class Model(HybridSystem):
     def __init__(self, config: EspnetSettings, task: Task) -> None:
         super().__init__(config, task)
         self.espnet, self.end = _build(config.config, task.vocabulary), task.vocabulary
+        if config.faster_kernels:
+            use_faster_kernels(self.espnet)
         self.has_ctc, self.has_decoder = self.espnet.ctc is not None, self.espnet.decoder is not None
 
     def measure_data(self, batches: Iterable[Batch]) -> None:

@@ -1,0 +1,27 @@
+"""Check this machine's GPU against the CPU's emulation, and run every recipe on it."""
+
+from argparse import ArgumentParser, Namespace
+
+from nanbench.commands.shared import default_to_one_thread
+from nanbench.errors import InputError
+
+
+def add_arguments(parser: ArgumentParser) -> None:
+    """It takes none."""
+
+
+def run(options: Namespace) -> int:
+    from nanbench.training.devices import find_device
+    from nanbench.training.gpu_checks import checks
+    from nanbench.training.machine import hardware, versions
+
+    if (device := find_device()).type != "cuda":
+        raise InputError("torch sees no GPU here, so there is nothing to check.")
+    default_to_one_thread()
+    print(hardware(device), *(f"{name} {version}" for name, version in versions().items()), sep=", ")
+    failed = 0
+    for check in checks(device):
+        failed += not check.holds
+        print(check, flush=True)
+    print(f"{failed} check(s) failed." if failed else "Every check holds.")
+    return int(bool(failed))

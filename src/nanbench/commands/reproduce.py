@@ -1,0 +1,50 @@
+"""Run a record's cell again, and say whether the two agree."""
+
+from argparse import ArgumentParser, Namespace
+from pathlib import Path
+
+from nanbench.commands.shared import default_to_one_thread, writing_to
+from nanbench.errors import InputError
+from nanbench.files import read_json
+
+
+def add_arguments(parser: ArgumentParser) -> None:
+    parser.add_argument("record", type=Path, metavar="RECORD")
+    parser.add_argument("--data", type=Path, metavar="DIR", help="its prepared corpus; default: out/data/CORPUS")
+    parser.add_argument("--out", type=Path, metavar="DIR", help="default: out/reproduced/KEY")
+
+
+def run(options: Namespace) -> int:
+    from nanbench.configuration.cell import Cell
+    from nanbench.corpora.store import Corpus
+    from nanbench.report.agreement import compare
+    from nanbench.report.formats import plain_table
+    from nanbench.report.reading import read_record
+
+    path = options.record / "record.json" if options.record.is_dir() else options.record
+    old = read_record(path)
+    cell = Cell.recorded(read_json(path), path)
+    data, out = options.data or Path("out", "data", old.corpus), options.out or Path("out", "reproduced", cell.key)
+    if (out / "record.json").resolve() == path.resolve():
+        raise InputError(f"{out}: holds the record itself, which would be overwritten. Choose another --out.")
+    if not (options.data or data.exists()):
+        raise InputError(
+            f"{data}: not there. Give --data, or make it: nanbench prepare {old.corpus} SOURCE --out {data}"
+        )
+    corpus = Corpus(data)
+    if corpus.summary["fingerprint"] != old.data.fingerprint:
+        train = old.data.splits.train.utterances
+        raise InputError(
+            f"{data}: not the data of this record, which is {old.corpus} with {train} training utterances."
+        )
+
+    from nanbench.training.labelling import ensure_targets
+    from nanbench.training.run import run_cell
+    from nanbench.training.targets import load_targets
+
+    default_to_one_thread()
+    with writing_to(out):
+        run_cell(cell, load_targets(cell, corpus, ensure_targets(cell, corpus, out / "targets")), out)
+    agreement = compare(old, read_record(out / "record.json"))
+    print(f"{plain_table(agreement.lines)}\n{cell.name} {agreement.finding}")
+    return 0 if agreement.agrees else 1
