@@ -110,9 +110,10 @@ def espnets_trainer(data: Path) -> Turn:
 def serve(make: Callable[[Path], Turn], data: Path, pipe: Connection) -> None:
     torch.set_num_threads(1)
     turn = make(data)
-    while pipe.recv():
-        turn()
-        pipe.send(True)
+    with contextlib.suppress(EOFError):
+        while pipe.recv():
+            turn()
+            pipe.send(True)
 
 
 def race(contestants: dict[str, Callable[[Path], Turn]], data: Path, rounds: int) -> dict[str, float]:

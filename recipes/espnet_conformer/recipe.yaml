@@ -3,6 +3,7 @@ about: ESPnet's own Conformer and Transformer decoder, as the healthy reference
 settings:
   system: espnet
   half: autocast
+  model.faster_kernels: true
   scaler: {initial: 65536, window: 2000}
   optimiser: {kind: adam, betas: [0.9, 0.999], weight_decay: 1.0e-6, clip: 5}
   # The search lets CTC score only the decoder's best 1.5 × beam symbols, so a narrow beam loses rare letters.

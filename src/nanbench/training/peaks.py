@@ -1,5 +1,6 @@
 """The largest values in a forward pass, which say how near a run came to fp16's limit."""
 
+import math
 from collections.abc import Iterable, Iterator
 from contextlib import ExitStack, contextmanager
 from functools import partial
@@ -17,7 +18,9 @@ def largest_values(modules: Iterable[nn.Module]) -> Iterator[dict[str, float]]:
 
     def read(name: str, _module: nn.Module, _inputs: Any, output: Tensor) -> None:
         if output.numel():
-            peaks[name] = max(peaks.get(name, 0.0), float(output.detach().abs().nan_to_num(0, 0).max()))
+            low, high = map(float, output.detach().aminmax())
+            peak = max(high, -low) if math.isfinite(high - low) else float(output.detach().abs().nan_to_num(0, 0).max())
+            peaks[name] = max(peaks.get(name, 0.0), peak)
 
     with ExitStack() as hooks:
         for module in modules:

@@ -13,7 +13,7 @@ from torch import Tensor
 from nanbench.configuration.recipes import HOME
 from nanbench.configuration.settings import Settings, added, read_yaml
 from nanbench.errors import InputError
-from nanbench.models.faster import use_faster_kernels
+from nanbench.models.espnet_kernels import use_faster_kernels
 from nanbench.models.features import Standardiser
 from nanbench.models.hybrid import HybridSystem
 from nanbench.models.system import Batch, Loss, Step, Task
