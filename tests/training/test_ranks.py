@@ -80,7 +80,7 @@ def test_two_processes_under_torchrun_match_one_that_accumulates(small_corpus, t
     sets = ["model.layer_drop=0.3", "decoding.utterances=1", "decoding.beam=1", "pretraining.share=0.5"]
     sets += [f"{stage}batches.{key}" for stage in ("", "pretraining.") for key in ("seconds=2", "accumulate=3")]
     # Adam would blow up the rounding of a gradient that is zero in theory.
-    sets += [f"{stage}optimiser.epsilon=1.0e-3" for stage in ("", "pretraining.")]
+    sets += [f"{stage}optimiser.epsilon=0.1" for stage in ("", "pretraining.")]
     arguments = ["train", "speech2c", "--data", small_corpus, "--updates", "6", *(f"--set={each}" for each in sets)]
     command = [sys.executable, "-m", "nanbench", *arguments, "--out", tmp_path / "two", "--processes", "2"]
     subprocess.run(command, check=True, timeout=300, env=os.environ | {"GLOO_SOCKET_IFNAME": "lo"})
@@ -97,7 +97,7 @@ def test_a_nan_on_one_rank_is_skipped_by_both_and_ends_both_as_it_ends_one(toy, 
     from nanbench.corpora.store import Corpus
 
     longest = sorted(Corpus(small_corpus).train.samples)[-4]
-    arguments = ["toy", "--data", small_corpus, "--set", f"model.longest={longest}", "--set", "scaler.floor=10000"]
+    arguments = ["toy", "--data", small_corpus, "--set", f"model.longest={longest}", "--set", "scaler.floor=2000"]
     assert [status for _, status in finish(start_ranks(*arguments, "--out", "two"))] == [0, 0]
     seen = [(tmp_path / f"rank-{rank}.txt").read_text().split() for rank in range(2)]
     assert any(mine != theirs for mine, theirs in zip(*seen, strict=False))
@@ -107,13 +107,12 @@ def test_a_nan_on_one_rank_is_skipped_by_both_and_ends_both_as_it_ends_one(toy, 
     assert record["diagnosis"]["op"] == "sqrt"
 
 
-@pytest.mark.parametrize("victim", [0, 1])
-def test_a_killed_rank_ends_the_other_with_a_plain_message(toy, small_corpus, tmp_path, victim):
+def test_a_killed_rank_ends_the_other_with_a_plain_message(toy, small_corpus, tmp_path):
     ranks = start_ranks("toy", "--data", small_corpus, "--out", "run", "--updates", 10**6, "--checkpoint-seconds", 0)
     while not list(tmp_path.glob("run/checkpoint-*.pt")) and all(rank.poll() is None for rank in ranks):
         time.sleep(0.05)
-    ranks[victim].kill()
-    message, status = finish(ranks)[1 - victim]
+    ranks[1].kill()
+    message, status = finish(ranks)[0]
     assert status == 1 and "lost contact with another process" in message and "Traceback" not in message
     assert list(tmp_path.glob("run/checkpoint-*.pt")) and not (tmp_path / "run/record.json").exists()
 

@@ -22,7 +22,8 @@ class _Reading(BaseModel):
     def __str__(self) -> str:
         errors = WordErrors.from_tally(self.tally)
         spoilt = f", {self.nonfinite} not finite" if self.nonfinite else ""
-        return "{:.1f} ({:.1f}–{:.1f}){}".format(errors.wer or 0, *errors.interval(), spoilt)
+        low, high = errors.interval()
+        return f"{errors.wer or 0:.1f} ({low:.1f}–{high:.1f}){spoilt}"
 
 
 class _Layer(BaseModel):

@@ -47,8 +47,8 @@ def cause_text(runs: list[Record]) -> str:
     )
     if not causes:
         return ""
-    cause = min(causes, key=lambda name: (-causes[name], name))
-    return cause if causes[cause] == len(failures(runs)) else f"{cause}, in {causes[cause]} of {len(failures(runs))}"
+    text, count = min(causes.items(), key=lambda item: (-item[1], item[0]))
+    return text if count == len(failures(runs)) else f"{text}, in {count} of {len(failures(runs))}"
 
 
 def wer_text(runs: list[Record], condition: str = "clean") -> str:
