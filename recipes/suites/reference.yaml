@@ -27,12 +27,25 @@ groups:
 
   # Every remedy, and the other precisions, on the lowest rung where the most seeds fail.
   - {corpus: grid, recipes: [avec_ao, avec_av], variants: all, precisions: [fp16], seeds: *five, set: *avec}
+  - &unlabelled {corpus: grid, recipes: [speech2c, w2v2_conformer], stress: [300], seeds: *five, set: *pretraining}
+  - {<<: *unlabelled, variants: all, precisions: [fp16]}
+  - &adversarial {corpus: grid, recipes: [mirgan], stress: [100], seeds: *five, set: *short}
+  - {<<: *adversarial, variants: all, precisions: [fp16]}
+  - &generative {corpus: grid, recipes: [voicebox], stress: [10], seeds: *five, set: *voicebox}
+  - {<<: *generative, variants: all, precisions: [fp16]}
 
   # Accuracy, at the full budget.
   - corpus: grid
     recipes: &all [avec_ao, avec_vo, avec_av, speech2c, voicebox, w2v2_conformer, mirgan, espnet_conformer]
   - {corpus: grid, recipes: [avec_ao], variants: [fixed], precisions: [fp32, fp16], seeds: [1, 2]}
   - {corpus: grid, recipes: [speech2c, w2v2_conformer], variants: [no_pretraining], precisions: [fp32]}
+
+  # Throughput, at the recipe's own batch size.
+  - corpus: grid
+    recipes: *all
+    seeds: [0, 1, 2]
+    alone: true
+    set: {updates: 20, decoding.babble_db: [], decoding.utterances: 1, decoding.beam: 1, decoding.ode_steps: 1}
 
   # Real speech of varied length, too little of it to recognise.
   - corpus: librispeech
