@@ -28,7 +28,14 @@ groups:
   # Every remedy, and the other precisions, on the lowest rung where the most seeds fail.
   - {corpus: grid, recipes: [avec_ao, avec_av], variants: all, precisions: [fp16], seeds: *five, set: *avec}
   - &unlabelled {corpus: grid, recipes: [speech2c, w2v2_conformer], stress: [300], seeds: *five, set: *pretraining}
-  - {<<: *unlabelled, variants: all, precisions: [fp16]}
+  - <<: *unlabelled
+    recipes: [speech2c]
+    variants: [wavlm, large_batch, better_labels, lower_lr, pre_norm, clip, finite_mask]
+    precisions: [fp16]
+  - <<: *unlabelled
+    recipes: [w2v2_conformer]
+    variants: [scale_first, wavlm, lower_lr, clip, large_batch, fp32_softmax, autocast, finite_mask, rope]
+    precisions: [fp16]
   - &adversarial {corpus: grid, recipes: [mirgan], stress: [100], seeds: *five, set: *short}
   - {<<: *adversarial, variants: all, precisions: [fp16]}
   - &generative {corpus: grid, recipes: [voicebox], stress: [10], seeds: *five, set: *voicebox}

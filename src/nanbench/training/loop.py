@@ -2,6 +2,7 @@
 
 import copy
 import math
+import sys
 import time
 from collections.abc import Iterable
 from dataclasses import asdict, replace
@@ -61,6 +62,8 @@ class Trainer:
             saved = load(checkpoint)
             self._restore(saved)
             self._safe_state = saved["safe_state"]
+            if self.ranks.leads:
+                print(f"{self.cell.name}: going on from update {self.history.updates}", file=sys.stderr)
         if len(set(self.ranks.gather((self.cell.key, self.history.attempts)))) > 1:
             raise InputError(f"{checkpoint.parent}: every process must see this folder, and get the same arguments.")
         config, next_save = self.cell.config, time.monotonic() + checkpoint_seconds
