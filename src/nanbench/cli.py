@@ -1,6 +1,7 @@
 """The `nanbench` command. Each subcommand imports its heavy libraries only when it runs."""
 
 import argparse
+import gc
 import sys
 from collections.abc import Sequence
 
@@ -52,6 +53,7 @@ def _parser() -> argparse.ArgumentParser:
 
 def main(argv: Sequence[str] | None = None) -> int:
     arguments = list(sys.argv[1:] if argv is None else argv)
+    gc.set_threshold(50_000)  # at the usual 700, collecting takes a fifth of the time of importing torch
     try:
         if arguments and not arguments[0].startswith("-"):
             require_known("command", arguments[0], _COMMANDS)

@@ -9,7 +9,7 @@ from nanbench.corpora.store import Corpus
 from nanbench.training.babble import add_babble
 from nanbench.training.batching import Examples, TrainingBatches, pack
 from nanbench.training.frame_labels import align
-from nanbench.training.optimisation import rate_share
+from nanbench.training.schedule import rate_share
 from nanbench.training.units import Characters, Subwords, train_subwords
 
 

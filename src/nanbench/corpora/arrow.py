@@ -10,7 +10,6 @@ from typing import Any
 
 import numpy as np
 import pyarrow as pa
-import pyarrow.compute as pc
 
 from nanbench.corpora.clip import MOUTH_SIZE
 from nanbench.corpora.store import FORMAT, Utterance
@@ -62,13 +61,14 @@ class ArrowSplit:
         self.ids: list[str] = table["id"].to_pylist()
         self.texts: list[str] = table["text"].to_pylist()
         self.subsets: list[str] = table["subset"].to_pylist()
-        self.samples: np.ndarray = pc.list_value_length(table["sound"]).to_numpy().astype(np.int64)
+        self.samples: np.ndarray = np.array([len(row["sound"].values) for row in self._rows], np.int64)
 
     def __len__(self) -> int:
         return len(self._rows)
 
     def sound(self, index: int) -> np.ndarray:
-        return self._rows[index]["sound"][0].values.to_numpy()
+        values = self._rows[index]["sound"][0].values  # whose `to_numpy` would import pandas
+        return np.frombuffer(values.buffers()[1], np.int16, len(values), 2 * values.offset)
 
     def mouths(self, index: int) -> np.ndarray:
         return np.frombuffer(self._rows[index]["mouths"][0].as_buffer(), np.uint8).reshape(-1, MOUTH_SIZE, MOUTH_SIZE)

@@ -21,9 +21,9 @@ from nanbench.progress import progress
 from nanbench.tensor_files import load, save
 from nanbench.training.batching import Examples, TrainingBatches, seed_of
 from nanbench.training.history import History
-from nanbench.training.optimisation import rate_share
 from nanbench.training.peaks import largest_values
 from nanbench.training.ranks import ALONE, Ranks
+from nanbench.training.schedule import rate_share
 from nanbench.training.update import Failure, Updater
 
 _CURVE_POINTS = 25

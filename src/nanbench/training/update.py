@@ -13,8 +13,8 @@ from nanbench.models.system import Batch, Step, System
 from nanbench.precision.master import MasterWeights
 from nanbench.precision.policy import arithmetic
 from nanbench.precision.scaling import LossScaler
+from nanbench.training.adam import Adam
 from nanbench.training.batching import seed_of
-from nanbench.training.optimisation import make_optimiser
 from nanbench.training.ranks import ALONE, Ranks
 
 
@@ -59,12 +59,10 @@ class Updater:
 
     def start_stage(self, settings: Optimiser) -> None:
         self.settings = settings
-        self.optimiser = make_optimiser(self.master.weights, settings)
+        self.optimiser = Adam(self.master.weights, settings)
 
     def update(self, batches: list[Batch], step: Step, rate: float, seed: int) -> Result:
         """`batches` are this rank's share. Every rank gets the same result."""
-        for group in self.optimiser.param_groups:
-            group["lr"] = rate
         buffers = [buffer.clone() for buffer in self._buffers]
         objectives = [self.model.losses(batch, step) for batch in batches]
         result = Result()
@@ -86,7 +84,7 @@ class Updater:
             if not passes:
                 break
             losses.append(total / max(count, 1))
-            result.gradient_norm, applied = self._step(scale * max(count, 1))
+            result.gradient_norm, applied = self._step(scale * max(count, 1), rate)
             result.applied &= applied
             if not (result.failure or (applied and math.isfinite(losses[-1]))):
                 result.failure = Failure(batches, step, seed, phase, scale, buffers)
@@ -94,7 +92,7 @@ class Updater:
         result.loss = losses[-1] if all(map(math.isfinite, losses)) else math.nan
         return result
 
-    def _step(self, divisor: float) -> tuple[float, bool]:
+    def _step(self, divisor: float, rate: float) -> tuple[float, bool]:
         gradients = self.master.take_gradients(divisor)
         if self.ranks.size > 1:
             gradients = self.ranks.sum_gradients(self.master.weights)
@@ -105,7 +103,7 @@ class Updater:
         if finite := math.isfinite(norm):
             if self.settings.clip and norm > self.settings.clip:
                 torch._foreach_mul_(gradients, self.settings.clip / norm)
-            self.optimiser.step()
+            self.optimiser.step(rate)
             self.master.round_into_model()
         self.master.clear_gradients()
         self.scaler.update(finite)

@@ -1,18 +1,10 @@
-"""The optimiser and its learning rate."""
+"""The learning rate over a stage."""
 
 import math
 
-import torch
-from torch import Tensor
-
-from nanbench.configuration.schema import Optimiser, Schedule
+from nanbench.configuration.schema import Schedule
 
 _EXPONENTIAL_END = 0.01  # where no final rate is given, as an exponential never reaches zero
-
-
-def make_optimiser(weights: list[Tensor], settings: Optimiser) -> torch.optim.Optimizer:
-    kind = torch.optim.AdamW if settings.kind == "adamw" else torch.optim.Adam
-    return kind(weights, 0.0, settings.betas, settings.epsilon, settings.weight_decay, fused=True)
 
 
 def rate_share(schedule: Schedule, update: int, updates: int) -> float:
