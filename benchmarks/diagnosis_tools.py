@@ -18,6 +18,7 @@ from timing import median_seconds
 from transformers.debug_utils import DebugUnderflowOverflow
 
 import nanbench
+from nanbench.diagnosis.trials import graph_nodes
 from nanbench.report.formats import markdown_table
 from nanbench.training import machine
 
@@ -55,7 +56,7 @@ def with_anomaly_mode(case: Case) -> str | None:
         with nanbench.autocast(case.precision), Nodes():
             loss = case.loss_fn(case.model, case.batch).float() * case.loss_scale
         started = []
-        for node in _graph(loss.grad_fn):
+        for node in graph_nodes(loss):
             node.register_prehook(lambda _, node=node: started.append(node._sequence_nr()))
         try:
             loss.backward()
@@ -63,15 +64,6 @@ def with_anomaly_mode(case: Case) -> str | None:
             assert "nan values" in str(error), error
             return made_in.get(started[-1], "")
     return None
-
-
-def _graph(root: Any) -> set[Any]:
-    nodes, waiting = set(), [root]
-    while waiting:
-        if (node := waiting.pop()) is not None and node not in nodes:
-            nodes.add(node)
-            waiting += [following for following, _ in node.next_functions]
-    return nodes
 
 
 def with_hugging_face(case: Case) -> str | None:

@@ -51,14 +51,19 @@ def scalar_loss(loss_fn: LossFunction, model: nn.Module, batch: Any) -> Tensor:
     return loss
 
 
+def graph_nodes(loss: Tensor) -> set[Any]:
+    nodes, waiting = set(), [loss.grad_fn]
+    while waiting:
+        if (node := waiting.pop()) is not None and node not in nodes:
+            nodes.add(node)
+            waiting += [following for following, _ in node.next_functions]
+    return nodes
+
+
 def backward_into(model: nn.Module, loss: Tensor) -> None:
     """Any weight outside the model, such as a criterion's, keeps the gradient that it had."""
-    own, seen, waiting = set(model.parameters()), set(), [loss.grad_fn]
-    while waiting:
-        if (node := waiting.pop()) is not None and node not in seen:
-            seen.add(node)
-            waiting += [following for following, _ in node.next_functions]
-    leaves = (getattr(node, "variable", None) for node in seen)
+    own = set(model.parameters())
+    leaves = (getattr(node, "variable", None) for node in graph_nodes(loss))
     others = {leaf: leaf.grad for leaf in leaves if isinstance(leaf, Tensor) and leaf not in own}
     for leaf in others:
         leaf.grad = None
