@@ -10,7 +10,7 @@ from nanbench.configuration.suites import find_suite
 from nanbench.errors import InputError
 from nanbench.files import read_json
 from nanbench.records import PRECISIONS, published_path
-from nanbench.report.findings import headline_table, verdict_list
+from nanbench.report.findings import headline_table, verdict_text
 from nanbench.report.formats import markdown_table, markdown_text
 from nanbench.report.grouping import Section, sections
 from nanbench.report.pretrained import Pretrained
@@ -70,7 +70,7 @@ def figures(parts: list[Section]) -> dict[Path, str]:
     for section in on_grid:
         for verdict in verdicts(section):
             page = Path("recipes", verdict.recipe, "README.md")
-            block = f"{verdict_list(verdict)}\n{accuracy_table(verdict)}{markdown_text(section.caption)}\n"
+            block = f"{verdict_text(verdict)}\n{accuracy_table(verdict)}{markdown_text(section.caption)}\n"
             blocks[page] = f"{blocks[page]}\n{block}" if page in blocks else block
     picture = f"![NaN incidence by recipe and precision](results/tables/incidence-{main.slug}.svg)"
     return blocks | {

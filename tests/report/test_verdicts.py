@@ -37,9 +37,8 @@ def test_it_is_reproduced_on_the_lowest_rung_that_fails_and_judged_on_the_surest
         for run in runs("reported", failed, stress=stress)
     ]
     files = report(*ladder, *runs("fixed", 0, stress=30), *runs("clip", 0, stress=10), *runs("fixed", 5, stress=100))
-    assert item(files, "NaN in fp16").startswith(
-        "reproduced under stress (×10). Runs that diverged, by stress: ×1: 0/5;"
-    )
+    assert item(files, "NaN in fp16") == "reproduced under stress (×10)."
+    assert "| ×10 | 9 | 1/5 |  | not run |  |\n| ×30 | 9 | 5/5 |  | 0/5 |  |" in files["README.md"]
     assert "| fixed (at ×30) |" in files["README.md"] and item(files, "Undecided") is None
     assert sorted(name.split("-")[0] for name in files if name.endswith(".svg")) == ["incidence", "run", "survival"]
 

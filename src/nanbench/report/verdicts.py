@@ -12,7 +12,8 @@ from nanbench.report.statistics import ratio_interval, wer_over_seeds, wilson_in
 from nanbench.report.tables import timed_alone
 
 RULES = (
-    "A failure is reproduced at the lowest stress at which a `reported` run diverged in fp16.",
+    "A failure is reproduced at the lowest stress at which a `reported` run diverged in fp16. That alone "
+    "does not make its cause the reported one: compare where it was born with the recipe's page.",
     "Remedies are judged at the stress where `reported` fails most surely (the highest lower bound of its interval; "
     "the lowest such stress), with the same budget and settings.",
     "A remedy prevents the NaN if its 95% Wilson interval lies wholly below that of `reported`, which takes four "
@@ -89,6 +90,10 @@ class Verdict:
         trials = [trial for trial in self.trials if trial.stress == 1 and trial.reported]
         return max(trials, key=lambda trial: len(trial.reported), default=None)
 
+    @property
+    def first_failing(self) -> Trial | None:
+        return next((trial for trial in self.trials if failures(trial.reported)), None)
+
     @cached_property
     def failing(self) -> Trial | None:
         """Where the remedies are judged."""
@@ -105,9 +110,9 @@ class Verdict:
         tried = [trial for trial in self.trials if trial.reported]
         if not tried:
             return "not run in fp16"
-        stress = next((trial.stress for trial in tried if failures(trial.reported)), None)
-        if stress is None:
+        if self.first_failing is None:
             return "not reproduced" + (f" up to ×{tried[-1].stress:g}" if tried[-1].stress != 1 else "")
+        stress = self.first_failing.stress
         return "reproduced at the nominal rate" if stress == 1 else f"reproduced under stress (×{stress:g})"
 
     @property
