@@ -5,7 +5,6 @@ Each contestant has a process of its own, since allocator settings are process-w
 
 import argparse
 import contextlib
-import io
 import multiprocessing
 import subprocess
 import sys
@@ -51,24 +50,22 @@ def first_batches(trainer: Trainer) -> list[Batch]:
 
 
 def our_loop(data: Path, faster_kernels: bool = True) -> Turn:
-    """With batching, and with a sampled update in every turn, which a real run has less often."""
+    """The recipe's own run, batching and sampled updates included, except that each turn has the same batches."""
     machine.keep_freed_memory()
     trainer = trainer_on(data, faster_kernels=faster_kernels)
 
     def turn() -> None:
-        trainer.history.updates = trainer.history.attempts = 0
+        trainer.history.attempts = 0
         for _ in range(UPDATES):
             assert trainer._attempt() is None
 
     return turn
 
 
-def bare_step(data: Path, compiled: bool = False) -> Turn:
+def bare_step(data: Path) -> Turn:
     machine.keep_freed_memory()
     trainer = trainer_on(data, faster_kernels=True)
     batches, optimiser = first_batches(trainer), torch.optim.Adam(trainer.model.parameters(), 1e-5, fused=True)
-    if compiled:
-        trainer.model.espnet.encoder.compile(dynamic=True)
 
     def turn() -> None:
         for batch in batches:
@@ -161,24 +158,22 @@ def main() -> None:
     parser.add_argument(
         "--start-up", type=Path, metavar="DATA", help="also time each recipe's start, on one with video"
     )
-    parser.add_argument("--compile", action="store_true", help="also try the bare step with a compiled encoder")
     parser.add_argument("--rounds", type=int, default=9)
     options = parser.parse_args()
     torch.set_num_threads(1)
     contestants = {
         "ESPnet's trainer": espnets_trainer,
-        "our loop, without `faster_kernels`": partial(our_loop, faster_kernels=False),
+        "our loop, without faster_kernels": partial(our_loop, faster_kernels=False),
         "our loop": our_loop,
         "the bare step": bare_step,
-    } | ({"the bare step, compiled": partial(bare_step, compiled=True)} if options.compile else {})
+    }
     seconds, corpus = race(contestants, options.data, options.rounds), Corpus(options.data)
-    with contextlib.redirect_stdout(io.StringIO()):
-        trainer = trainer_on(options.data, faster_kernels=False)
+    trainer = trainer_on(options.data, faster_kernels=False)
     speech = sum(int(batch["samples"].sum()) for batch in first_batches(trainer)) / SAMPLE_RATE
     lines = [["", "seconds of speech per second", "over ESPnet's trainer", "of the bare step"]]
     for name, taken in seconds.items():
         ratios = f"{seconds["ESPnet's trainer"] / taken:.2f}", f"{seconds['the bare step'] / taken:.0%}"
-        lines.append([name.replace("`", ""), f"{speech / taken:.0f}", *ratios])
+        lines.append([name, f"{speech / taken:.0f}", *ratios])
     print(f"{machine.hardware(CPU)}; {corpus.summary['corpus']}; the median of {options.rounds} rounds.\n")
     print(markdown_table(lines))
     for size in (trainer.cell.config.batches.seconds, 150):
