@@ -11,6 +11,7 @@ def report(cli, tmp_path):
     """Each argument is the changes to one published record."""
     published = (json.loads(path.read_text()) for path in sorted(RECORDS.glob("*/grid/avec_ao/fixed-fp32-x1-seed0-*")))
     base = next(record for record in published if not record["overrides"])
+    base.pop("gpu", None)
     base |= {
         "scores": [{"split": "test", "subset": None, "condition": "clean", "reading": "beam", "tally": [[1, 5, 8]]}]
     }

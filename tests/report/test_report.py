@@ -42,6 +42,12 @@ def test_unlike_runs_are_never_pooled(report, other):
     assert [row["runs"] for row in rows(report({}, other | {"seed": 1})["nan_incidence.csv"])] == ["1", "1"]
 
 
+def test_a_gpu_record_that_does_not_say_its_switches_stands_apart(report):
+    files = report({"hardware": "H100"}, {"hardware": "H100", "seed": 1, "gpu": {"tf32_products": False}})
+    hardware = [row["hardware"] for row in rows(files["nan_incidence.csv"])]
+    assert hardware == ["H100", "H100, with torch's default shortcuts"]
+
+
 def test_short_budgets_emulation_and_busy_machines_are_marked(report):
     files = report({"budget": 5, "emulated": True, "other_busy_cores": 1, "audio_seconds_per_second": 123})
     assert "| short | 123†‡" in files["throughput.md"]

@@ -1,8 +1,9 @@
 """Write the tables from records, as Markdown, CSV and LaTeX."""
 
-import sys
 from argparse import ArgumentParser, Namespace
 from pathlib import Path
+
+from nanbench.files import read_lines
 
 
 def add_arguments(parser: ArgumentParser) -> None:
@@ -19,7 +20,7 @@ def run(options: Namespace) -> None:
 
     places = [place for place in options.records if place != Path("-")]
     if places != options.records:  # thousands of paths do not fit a command line
-        places += [Path(line) for line in sys.stdin.read().splitlines() if line]
+        places += [Path(line) for _, line in read_lines(Path("/dev/stdin"))]
     summary = write_report(read_records(places), options.out)
     if not options.quiet:
         print(summary, end="")

@@ -80,7 +80,7 @@ def suite_files() -> dict[str, Path]:
 
 def find_suite(name: str) -> tuple[Path, Suite]:
     """By its name, or by the path of a YAML file."""
-    if not name.endswith((".yaml", ".yml")):
+    if not name.lower().endswith((".yaml", ".yml")):
         require_known("suite", name, suite_files())
     path = suite_files().get(name, Path(name))
     return path, validated(Suite, read_yaml(path), path)

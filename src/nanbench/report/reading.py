@@ -88,6 +88,10 @@ class Record(_Part):
     curves: dict[str, list[float | None]]
 
     @property
+    def on_cpu(self) -> bool:
+        return self.hardware.endswith((" thread", " threads"))
+
+    @property
     def is_full(self) -> bool:
         """Whether its WER is what the recipe can reach."""
         return self.budget >= self.full_budget and self.stress == 1
@@ -113,7 +117,10 @@ def _files(places: Iterable[Path]) -> Iterator[Path]:
 def read_record(path: Path) -> Record:
     stored = read_json(path)
     require_format(path, stored, FORMAT)
-    return validated(Record, stored, path)
+    record = validated(Record, stored, path)
+    if not (record.on_cpu or "gpu" in stored):  # its convolutions could use TF32, so it is other arithmetic
+        return record.model_copy(update={"hardware": f"{record.hardware}, with torch's default shortcuts"})
+    return record
 
 
 def read_records(places: list[Path]) -> list[Record]:

@@ -141,14 +141,14 @@ class Verdict:
     @property
     def speed_cost(self) -> str:
         for trial in self.trials:
-            on_cpu = "thread" in trial.rows[0].first.hardware
-            sides = [timed_alone(trial.runs(name, "fp32" if on_cpu else "fp16")) for name in ("fixed", "reported")]
+            precision = "fp32" if trial.rows[0].first.on_cpu else "fp16"
+            sides = [timed_alone(trial.runs(name, precision)) for name in ("fixed", "reported")]
             if trial.stress == 1 and min(map(len, sides)) > 1:
                 ratio, low, high = ratio_interval(
                     *([run.audio_seconds_per_second or 0 for run in side] for side in sides)
                 )
                 finding = "no difference shown" if low <= 1 <= high else "slower" if ratio < 1 else "faster"
-                return f"{finding}, ×{ratio:.2f} ({low:.2f}–{high:.2f}) in {sides[0][0].precision}"
+                return f"{finding}, ×{ratio:.2f} ({low:.2f}–{high:.2f}) in {precision}"
         return "not measured"
 
     @property
