@@ -3,7 +3,7 @@
 import os
 import sys
 
-from nanbench.workflow import REPORT_FILES, Plan, command_line_targets, plain_errors
+from nanbench.workflow import REPORT_FILES, Plan, command_line_targets, each, plain_errors
 
 with plain_errors():
     plan = Plan(config)
@@ -58,8 +58,8 @@ rule prepare:
         "envs/conda.yaml"
     threads: workflow.cores
     resources:
-        mem_mb=lambda wildcards: plan.prepare[wildcards.name].memory_mb,
-        runtime=lambda wildcards: plan.prepare[wildcards.name].minutes,
+        mem_mb=each(plan.prepare, "memory_mb"),
+        runtime=each(plan.prepare, "minutes"),
         machine_share=1,
     params:
         arguments=lambda wildcards: plan.prepare[wildcards.name].arguments,
@@ -79,8 +79,8 @@ rule targets:
     conda:
         "envs/conda.yaml"
     resources:
-        mem_mb=lambda wildcards: plan.targets[wildcards.name].memory_mb,
-        runtime=lambda wildcards: plan.targets[wildcards.name].minutes,
+        mem_mb=each(plan.targets, "memory_mb"),
+        runtime=each(plan.targets, "minutes"),
         machine_share=1,
     params:
         arguments=lambda wildcards: plan.targets[wildcards.name].arguments,
@@ -99,12 +99,12 @@ rule train:
         f"{OUT}/cells/{{name}}/log.txt",
     conda:
         "envs/conda.yaml"
-    threads: lambda wildcards: plan.train[wildcards.name].processes
+    threads: each(plan.train, "processes")
     resources:
-        gpu=lambda wildcards: plan.train[wildcards.name].resources.gpus,
-        mem_mb=lambda wildcards: plan.train[wildcards.name].memory_mb,
-        runtime=lambda wildcards: plan.train[wildcards.name].minutes,
-        machine_share=lambda wildcards: plan.train[wildcards.name].machine_share,
+        gpu=each(plan.train, "gpus"),
+        mem_mb=each(plan.train, "memory_mb"),
+        runtime=each(plan.train, "minutes"),
+        machine_share=each(plan.train, "machine_share"),
     params:
         out=subpath(output[0], parent=True),
         arguments=lambda wildcards: plan.train[wildcards.name].arguments,

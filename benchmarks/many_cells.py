@@ -6,6 +6,7 @@ import subprocess
 import sys
 import tempfile
 import time
+from collections import Counter
 from pathlib import Path
 
 from nanbench.configuration.recipes import HOME, recipe_files
@@ -21,16 +22,19 @@ def seconds(folder: Path, *arguments: str) -> float:
     return time.perf_counter() - started
 
 
+def redrawn(tally: list[list[int]], dice: random.Random) -> list[list[int]]:
+    """As many utterances, drawn from these, as another seed might give."""
+    utterances = [(errors, words) for errors, words, times in tally for _ in range(times)]
+    return [[*kind, times] for kind, times in sorted(Counter(dice.choices(utterances, k=len(utterances))).items())]
+
+
 def invent_records(folder: Path, count: int) -> None:
-    """Published records under other seeds, each with its own tallies, so that no interval comes from a cache."""
+    """Published records under other seeds, each with tallies of its own."""
     published = [json.loads(path.read_text()) for path in sorted(HOME.glob("results/records/**/*.json"))]
     folder.mkdir()
     for seed in range(count):
         record, dice = published[seed % len(published)], random.Random(seed)
-        scores = [
-            score | {"tally": [[errors, words, times + dice.randrange(9)] for errors, words, times in score["tally"]]}
-            for score in record["scores"]
-        ]
+        scores = [score | {"tally": redrawn(score["tally"], dice)} for score in record["scores"]]
         (folder / f"{seed}.json").write_text(json.dumps(record | {"seed": seed, "scores": scores}))
 
 

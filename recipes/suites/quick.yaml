@@ -4,10 +4,10 @@ groups:
     recipes: [avec_ao]
     set: &light {updates: 250, batches.seconds: 5, batches.joined: 0, decoding.babble_db: [], decoding.utterances: 20,
                  decoding.beam: 4}
-  - {corpus: synthetic, recipes: [avec_vo, avec_av, mirgan, espnet_conformer], set: {<<: *light, updates: 100}}
+  - {corpus: synthetic, recipes: [avec_vo, avec_av, mirgan, espnet_conformer], set: {<<: *light, updates: 80}}
   - corpus: synthetic
     recipes: [speech2c, w2v2_conformer]
-    set: {<<: *light, updates: 120, pretraining.batches.seconds: 4}
+    set: {<<: *light, updates: 80, pretraining.batches.seconds: 4}
   - corpus: synthetic
     recipes: [voicebox]
-    set: {<<: *light, updates: 100, labels.teacher.updates: 300, decoding.utterances: 4, decoding.ode_steps: 2}
+    set: {<<: *light, updates: 80, labels.teacher.updates: 300, decoding.utterances: 4, decoding.ode_steps: 2}

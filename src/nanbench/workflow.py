@@ -64,6 +64,10 @@ class Job:
     alone: bool = False
 
     @property
+    def gpus(self) -> int:
+        return self.resources.gpus
+
+    @property
     def memory_mb(self) -> int:
         return math.ceil(1000 * self.resources.memory_gb)
 
@@ -74,6 +78,12 @@ class Job:
     @property
     def machine_share(self) -> int:
         return _WHOLE_MACHINE if self.alone else 1
+
+
+def each(jobs: Mapping[str, Job], name: str) -> Any:
+    """A rule's resource. It is a constant where all jobs agree, as calling functions is a third of a large dry run."""
+    values = {getattr(job, name) for job in jobs.values()} or {getattr(Job(), name)}
+    return values.pop() if len(values) == 1 else lambda wildcards: getattr(jobs[wildcards.name], name)
 
 
 class Plan:

@@ -58,15 +58,17 @@ class Cell:
         return cell
 
     def at(self, precision: str, stress: float, seed: int) -> "Cell":
-        """The same settings elsewhere on the other three axes."""
+        """The same settings elsewhere on the other three axes. What follows from them is not worked out again."""
         require_known("precision", precision, PRECISIONS)
         if not 0 < stress <= 1e9:
             raise InputError(f"The stress cannot be {stress}: it multiplies the learning rate, from above 0 to 1e9.")
         if not 0 <= seed < 2**32:
             raise InputError(f"The seed cannot be {seed}: it runs from 0 to {2**32 - 1}.")
-        return replace(self, precision=precision, stress=float(stress), seed=seed)
+        cell = replace(self, precision=precision, stress=float(stress), seed=seed)
+        vars(cell).update({name: getattr(self, name) for name in ("teacher", "settings_key", "targets_key")})
+        return cell
 
-    @property
+    @cached_property
     def settings_key(self) -> str:
         teacher = self.teacher
         return digest([self.config.model_dump(mode="json"), teacher and teacher.key])

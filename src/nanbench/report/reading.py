@@ -109,7 +109,7 @@ def _files(places: Iterable[Path]) -> Iterator[Path]:
             yield place
             continue
         for path in sorted(place.rglob("*.json")):
-            hidden = any(part.startswith(".") for part in path.relative_to(place).parts)
+            hidden = any(part.startswith(".") for part in path.parts[len(place.parts) :])
             if not (hidden or path.name in _NOT_RECORDS or path.name.startswith("shard-")):
                 yield path
 

@@ -1,5 +1,6 @@
 """Corpus word error rate and its bootstrap interval. Needs no torch."""
 
+import functools
 from collections import Counter
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
@@ -49,8 +50,14 @@ class WordErrors:
 
     def interval(self) -> tuple[float, float]:
         """The 95% percentile bootstrap over utterances, in percent."""
-        errors, words, counts = np.array(self.tally).T
-        # The legacy generator's stream is frozen, so a table comes out the same under every NumPy.
-        drawn = np.random.RandomState(0).multinomial(self.utterances, counts / counts.sum(), _RESAMPLES)
-        low, high = np.percentile(100 * (drawn @ errors) / np.maximum(drawn @ words, 1), [2.5, 97.5])
+        errors, words, counts = zip(*self.tally, strict=True)
+        drawn = _resampled(counts)
+        rates = np.sort(100 * (drawn @ np.array(errors, float)) / np.maximum(drawn @ np.array(words, float), 1))
+        low, high = np.interp([0.025 * (_RESAMPLES - 1), 0.975 * (_RESAMPLES - 1)], np.arange(_RESAMPLES), rates)
         return float(low), float(high)
+
+
+@functools.lru_cache(maxsize=512)
+def _resampled(counts: tuple[int, ...]) -> np.ndarray:
+    # The legacy generator's stream is frozen, so a table comes out the same under every NumPy.
+    return np.random.RandomState(0).multinomial(sum(counts), np.array(counts) / sum(counts), _RESAMPLES).astype(float)
