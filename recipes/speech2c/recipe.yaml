@@ -21,15 +21,14 @@ sizes:
     model.front_end: {input: waveform, channels: [32, 32, 64, 64, 64, 64, 64], finetuning_gradient: 1}
     model.masks: {span: 5, pretraining: 0.16, finetuning: 0.02, channels: 0.01, channel_span: 8}
     labels: {clusters: 100, layer: 2}
-    updates: 2600
+    updates: 2000
     pretraining: {share: 0.15, batches: {seconds: 16, crop: 2}}
     optimiser.learning_rate: 1.5e-3
     batches: {seconds: 24, joined: 0.8}
   tiny_log_mel:
     <<: *tiny
     model.front_end: {input: log_mel, channels: [128, 64], kernels: [4, 1], strides: [2, 1], finetuning_gradient: 1}
-    updates: 2000
-  tiny_waveform: {<<: *tiny, updates: 2000}
+  tiny_waveform: *tiny
   paper:
     model:
       {width: 768, heads: 12, inner: 3072, encoder_layers: 12, decoder_layers: 6, layer_drop: 0.05,
