@@ -52,6 +52,8 @@ class System(nn.Module):
 
     Config: ClassVar[type[Settings]] = Settings
     needs_video: bool = False
+    # The submodule that `measure_data` fills, if no setting affects it. It is then measured once, with the targets.
+    measured_part: ClassVar[str | None] = None
     # The trivial baseline's name and held-out loss. None is the default: guessing units by their frequency.
     baseline: ClassVar[tuple[str, float] | None] = None
 

@@ -1,6 +1,7 @@
 """Making a recipe's targets: subword units, k-means codes and aligned letters."""
 
 import shutil
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -8,14 +9,16 @@ import numpy as np
 import torch
 
 from nanbench.configuration.cell import Cell
+from nanbench.configuration.recipes import system_class
 from nanbench.corpora.clip import SPLITS
 from nanbench.corpora.store import Corpus
 from nanbench.errors import InputError
 from nanbench.files import atomic, read_json
+from nanbench.models.system import Task
 from nanbench.tensor_files import load, save
 from nanbench.training import frame_labels
 from nanbench.training.batching import Examples
-from nanbench.training.models import load_model
+from nanbench.training.models import build_model, load_model, measure_data
 from nanbench.training.run import MODEL_FILE, run_cell
 from nanbench.training.targets import JUDGE_FILE, TARGETS_FILE, load_targets
 from nanbench.training.units import Characters, Subwords, Tokeniser, train_subwords
@@ -61,6 +64,10 @@ def make_targets(cell: Cell, corpus: Corpus, out: Path, teacher_run: Path | None
             labels = frame_labels.cluster_codes(examples, config.labels, teacher)
         contents |= {"label_kinds": labels.kinds, "label_hop": labels.hop}
         contents["labels"] = {split: _flattened(rows) for split, rows in labels.by_split.items()}
+        train = replace(examples["train"], labels=labels.by_split["train"], label_hop=labels.hop)
+        if (part := system_class(cell.recipe, config.system).measured_part) and train.usable():
+            measure_data(model := build_model(cell, Task(tokeniser.size, labels.kinds)), train)
+            contents["measured"] = {config.system: model.get_submodule(part).state_dict()}
     save(contents, out / TARGETS_FILE)
 
 

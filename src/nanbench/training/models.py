@@ -9,7 +9,10 @@ from nanbench.configuration.recipes import system_class
 from nanbench.models.system import System, Task
 from nanbench.precision.policy import dtype_of
 from nanbench.tensor_files import load, save
+from nanbench.training.batching import Examples
 from nanbench.training.update import seed_torch
+
+_STATISTICS_CLIPS = 500
 
 
 def build_model(cell: Cell, task: Task) -> System:
@@ -17,6 +20,11 @@ def build_model(cell: Cell, task: Task) -> System:
     kind = system_class(cell.recipe, cell.config.system)
     seed_torch(torch.device("cpu"), cell.seed, "weights")
     return kind(kind.Config.model_validate(cell.config.model), task)
+
+
+def measure_data(model: System, examples: Examples) -> None:
+    usable = examples.usable()
+    model.measure_data(batch for _, batch in examples.in_order(usable[:: len(usable) // _STATISTICS_CLIPS + 1], 60))
 
 
 def place_model(cell: Cell, model: System, device: torch.device) -> System:

@@ -19,13 +19,12 @@ from nanbench.training.batching import Examples
 from nanbench.training.evaluation import Evaluator
 from nanbench.training.history import History
 from nanbench.training.loop import Trainer
-from nanbench.training.models import build_model, place_model, save_model
+from nanbench.training.models import build_model, measure_data, place_model, save_model
 from nanbench.training.post_mortem import post_mortem
 from nanbench.training.ranks import ALONE, Ranks
 from nanbench.training.targets import Targets
 
 MODEL_FILE = "model.pt"
-_STATISTICS_CLIPS = 500
 
 
 def require_trainable(corpus: Corpus) -> None:
@@ -39,8 +38,10 @@ def make_trainer(cell: Cell, targets: Targets, device: torch.device, ranks: Rank
     if model.needs_video and not corpus.summary["video"]:
         raise InputError(f"{corpus.folder}: has no video, which {cell.recipe} needs. Use grid, lrs or synthetic.")
     examples = targets.examples("train", video=model.needs_video)
-    usable = examples.usable()
-    model.measure_data(batch for _, batch in examples.in_order(usable[:: len(usable) // _STATISTICS_CLIPS + 1], 60))
+    if model.measured_part and (measured := targets.measured.get(cell.config.system)):
+        model.get_submodule(model.measured_part).load_state_dict(measured)
+    else:
+        measure_data(model, examples)
     return Trainer(cell, place_model(cell, model, device), examples, device, ranks)
 
 

@@ -26,6 +26,7 @@ class Targets:
     labels: dict[str, list[np.ndarray]] = field(default_factory=dict)
     label_hop: int = 1
     teacher: dict[str, Any] | None = None  # which run made the labels, for the record
+    measured: dict[str, dict[str, Any]] = field(default_factory=dict)  # by system, the state of its `measured_part`
 
     def examples(self, split: str, *, video: bool) -> Examples:
         data = getattr(self.corpus, split)
@@ -47,4 +48,4 @@ def load_targets(cell: Cell, corpus: Corpus, folder: Path) -> Targets:
     }
     judge = load_model(folder / JUDGE_FILE) if saved["has_judge"] else None
     task = Task(tokeniser.size, saved["label_kinds"], judge)
-    return Targets(corpus, tokeniser, task, labels, saved["label_hop"], saved["teacher"])
+    return Targets(corpus, tokeniser, task, labels, saved["label_hop"], saved["teacher"], saved.get("measured", {}))

@@ -41,6 +41,7 @@ def hidden_frames(lengths: Tensor, frames: int) -> Tensor:
 
 class Model(System):
     Config = VoiceboxSettings
+    measured_part = "standardiser"
     baseline = ("the best linear guess from the noisy value", math.pi / 2)
 
     def __init__(self, config: VoiceboxSettings, task: Task) -> None:
