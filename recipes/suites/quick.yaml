@@ -7,7 +7,7 @@ groups:
   - {corpus: synthetic, recipes: [avec_vo, avec_av, mirgan, espnet_conformer], set: {<<: *light, updates: 80}}
   - corpus: synthetic
     recipes: [speech2c, w2v2_conformer]
-    set: {<<: *light, updates: 80, pretraining.batches.seconds: 4}
+    set: {<<: *light, updates: 180, pretraining.batches.seconds: 4}
   - corpus: synthetic
     recipes: [voicebox]
     set: {<<: *light, updates: 80, labels.teacher.updates: 300, decoding.utterances: 4, decoding.ode_steps: 2}
