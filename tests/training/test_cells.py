@@ -191,12 +191,13 @@ def test_voicebox_trains_its_own_judge_and_writes_four_wers_and_its_samples(trai
 
 
 def test_statistics_kept_with_the_targets_are_those_that_a_cell_would_measure(train, tmp_path):
-    kept = train("voicebox", out="kept")
+    recipe = ["voicebox", "--set", "labels.teacher.updates=3"]
+    kept = train(*recipe, out="kept")
     path = tmp_path / "kept/targets/targets.pt"
     saved = torch.load(path)
     assert saved.pop("measured")["voicebox"]["mean"].any()
     torch.save(saved, path)
-    assert train("voicebox", "--targets", path.parent, out="afresh")["curves"] == kept["curves"]
+    assert train(*recipe, "--targets", path.parent, out="afresh")["curves"] == kept["curves"]
 
 
 @pytest.mark.parametrize(

@@ -97,7 +97,7 @@ def test_a_nan_on_one_rank_is_skipped_by_both_and_ends_both_as_it_ends_one(toy, 
     from nanbench.corpora.store import Corpus
 
     longest = sorted(Corpus(small_corpus).train.samples)[-4]
-    arguments = ["toy", "--data", small_corpus, "--set", f"model.longest={longest}", "--set", "scaler.floor=2000"]
+    arguments = ["toy", "--data", small_corpus, "--set", f"model.longest={longest}", "--set", "scaler.floor=5000"]
     assert [status for _, status in finish(start_ranks(*arguments, "--out", "two"))] == [0, 0]
     seen = [(tmp_path / f"rank-{rank}.txt").read_text().split() for rank in range(2)]
     assert any(mine != theirs for mine, theirs in zip(*seen, strict=False))

@@ -3,7 +3,18 @@
 from nanbench.report.formats import markdown_table, markdown_text
 from nanbench.report.grouping import Section
 from nanbench.report.plots import Plot, plots
-from nanbench.report.verdicts import PREVENTS, RULES, Trial, Verdict, cause_text, count_text, verdicts, wer_text
+from nanbench.report.verdicts import (
+    PREVENTS,
+    RULES,
+    STILL_FAILS,
+    UNDECIDED,
+    Trial,
+    Verdict,
+    cause_text,
+    count_text,
+    verdicts,
+    wer_text,
+)
 
 
 def _birth(trial: Trial) -> str:
@@ -11,12 +22,21 @@ def _birth(trial: Trial) -> str:
     return max(sorted(births), key=births.count, default="")
 
 
+def _what_prevents(verdict: Verdict) -> str:
+    remedies = verdict.remedies()
+    if remedies[PREVENTS]:
+        return ", ".join(remedies[PREVENTS])
+    if remedies[UNDECIDED] or not remedies[STILL_FAILS]:
+        return "too few runs to tell"
+    return f"not {', '.join(remedies[STILL_FAILS])}"
+
+
 def headline_table(found: list[Verdict]) -> str:
     lines = [["recipe", "NaN in fp16, as reported", "born in", "shown to prevent it", "WER, %"]]
     for verdict in found:
         birth = prevents = ""
         if verdict.first_failing and verdict.failing:
-            birth, prevents = _birth(verdict.first_failing), ", ".join(verdict.remedies()[PREVENTS]) or "nothing"
+            birth, prevents = _birth(verdict.first_failing), _what_prevents(verdict)
             prevents += "" if verdict.failing.stress == 1 else f" (at ×{verdict.failing.stress:g})"
         wer = wer_text(verdict.full_runs("fixed", "fp32"))
         if wer or verdict.ladder:

@@ -1,6 +1,7 @@
 """The three plots, as SVG text that is the same on every machine."""
 
 import io
+import math
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any
@@ -8,7 +9,7 @@ from typing import Any
 import matplotlib
 from matplotlib.figure import Figure
 from matplotlib.lines import Line2D
-from matplotlib.ticker import FuncFormatter, MaxNLocator
+from matplotlib.ticker import MaxNLocator
 
 from nanbench.records import PRECISIONS
 from nanbench.report.margins import tightest
@@ -29,7 +30,6 @@ _STYLE: Any = {
     "svg.fonttype": "none",
     "svg.hashsalt": "nanbench",
 }
-_PLAIN_NUMBERS = FuncFormatter(lambda value, _: f"{value:g}")
 
 
 @dataclass(frozen=True)
@@ -76,7 +76,7 @@ def headroom_curve(run: Record) -> list[float | None]:
 def _draw_run(axes: Any, run: Record, values: list[float | None]) -> None:
     updates, colour = run.curves.get("update", []), _COLOURS[run.variant]
     points = [point for point in zip(updates, values, strict=False) if point[1] is not None]
-    if points and (axes.get_yscale() != "log" or all((value or 0) > 0 for _, value in points)):
+    if points:
         axes.plot(*zip(*points, strict=True), color=colour, linewidth=0.9, alpha=0.7)
     if run.outcome == "diverged":
         axes.plot(run.updates + 1, 0.04, "x", color=colour, transform=axes.get_xaxis_transform())
@@ -89,19 +89,17 @@ def _run_up(verdicts: list[Verdict]) -> Figure | None:
     figure = Figure((9, 0.8 + 1.6 * len(trials)), layout="constrained")
     grid = figure.subplots(len(trials), 3, squeeze=False, sharex="row")
     for (loss, scale, bits), (recipe, trial) in zip(grid, trials, strict=True):
-        loss.set(yscale="asinh", ylabel=f"{recipe} ×{trial.stress:g}")
-        scale.set_yscale("log", base=2)
+        loss.set_ylabel(f"{recipe} ×{trial.stress:g}")
         bits.axhline(0, color="black", linewidth=0.6)
         for run in [run for variant in _VARIANTS[::-1] for run in trial.runs(variant, "fp16")[:_SEEDS_DRAWN]]:
             _draw_run(loss, run, run.curves.get("loss", []))
-            _draw_run(scale, run, run.curves.get("loss_scale", []))
+            _draw_run(scale, run, [math.log2(value) if value else None for value in run.curves.get("loss_scale", [])])
             _draw_run(bits, run, headroom_curve(run))
-        for axes in (loss, scale):
-            axes.minorticks_off()
-            axes.yaxis.set_major_formatter(_PLAIN_NUMBERS)
-        loss.yaxis.get_major_locator().set_params(numticks=5)
+        scale.yaxis.set_major_locator(MaxNLocator(4, integer=True))
         loss.xaxis.set_major_locator(MaxNLocator(5, integer=True))
-    for top, bottom, title in zip(grid[0], grid[-1], ("loss", "loss scale", "headroom, bits"), strict=True):
+    for top, bottom, title in zip(
+        grid[0], grid[-1], ("loss", "loss scale, as a power of 2", "headroom, bits"), strict=True
+    ):
         top.set_title(title)
         bottom.set_xlabel("update")
     _key(figure, _VARIANTS)
