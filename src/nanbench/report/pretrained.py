@@ -61,7 +61,8 @@ class Pretrained(BaseModel):
         caption = (
             f"{self.model} ({self.parameters / 1e6:.0f}M parameters) on {self.utterances} of {self.listed} test "
             f"utterances of {self.corpus} ({self.seconds / 60:.0f} minutes), read greedily under "
-            f"{'emulated ' if self.emulated else ''}autocast. Hardware: {self.hardware}. Protocol {self.protocol}."
+            f"{'emulated ' if self.emulated else ''}autocast, with eager attention. "
+            f"Hardware: {self.hardware}. Protocol {self.protocol}."
         )
         layer, module, op, largest, bits = max(self.layers, key=lambda layer: layer.largest).line
         lines = [
@@ -74,7 +75,10 @@ class Pretrained(BaseModel):
         return f"{markdown_text(caption)}\n\n{markdown_table(lines)}"
 
     def page(self) -> str:
-        lines = [["layer", "tightest module", "op", "largest", "bits left"], *(layer.line for layer in self.layers)]
+        lines = [
+            ["layer", "tightest module", "op", "largest", "bits left"],
+            *(layer.line for layer in self.layers if layer.layer),
+        ]
         legend = (
             "The largest value that autocast would hold in fp16, from the fp32 pass, and the doublings left to 65,504."
         )
