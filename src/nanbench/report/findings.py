@@ -28,7 +28,7 @@ def _what_prevents(verdict: Verdict) -> str:
         return ", ".join(remedies[PREVENTS])
     if remedies[UNDECIDED] or not remedies[STILL_FAILS]:
         return "too few runs to tell"
-    return f"not {', '.join(remedies[STILL_FAILS])}"
+    return f"none of: {', '.join(remedies[STILL_FAILS])}"
 
 
 def headline_table(found: list[Verdict]) -> str:
