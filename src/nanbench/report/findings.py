@@ -18,7 +18,7 @@ from nanbench.report.verdicts import (
 
 
 def _birth(trial: Trial) -> str:
-    births = [f"{cause.op or 'state'}, {cause.phase}" for run in trial.reported if (cause := run.diagnosis)]
+    births = [run.birth for run in trial.reported if run.birth]
     return max(sorted(births), key=births.count, default="")
 
 

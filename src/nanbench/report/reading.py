@@ -96,9 +96,14 @@ class Record(_Part):
         """Whether its WER is what the recipe can reach."""
         return self.budget >= self.full_budget and self.stress == 1
 
-    def errors(self, condition: str = "clean") -> WordErrors | None:
-        """On the test split, by the system's first reading."""
-        tests = (score for score in self.scores if (score.split, score.condition) == ("test", condition))
+    @property
+    def birth(self) -> str:
+        """The operation and the pass in which its non-finite value was born."""
+        return f"{self.diagnosis.op or 'state'}, {self.diagnosis.phase}" if self.diagnosis else ""
+
+    def errors(self) -> WordErrors | None:
+        """On the clean test split, by the system's first reading."""
+        tests = (score for score in self.scores if (score.split, score.condition) == ("test", "clean"))
         errors = WordErrors.from_tally(next((score.tally for score in tests), ()))
         return errors if errors.words else None
 

@@ -52,8 +52,8 @@ def cause_text(runs: list[Record]) -> str:
     return text if count == len(failures(runs)) else f"{text}, in {count} of {len(failures(runs))}"
 
 
-def wer_text(runs: list[Record], condition: str = "clean") -> str:
-    errors = [found for run in runs if (found := run.errors(condition))]
+def wer_text(runs: list[Record]) -> str:
+    errors = [found for run in runs if (found := run.errors())]
     return "{:.1f} ({:.1f}–{:.1f})".format(*wer_over_seeds(errors)) if errors else ""
 
 
