@@ -115,6 +115,16 @@ def test_a_published_record_counts_as_done_unless_it_is_turned_down():
         names(published="amd-epic")
 
 
+def test_a_group_may_have_a_size_of_its_own(tmp_path):
+    (tmp_path / "s.yaml").write_text(
+        "size: paper\ngroups:\n"
+        "  - &one {corpus: synthetic, recipes: [w2v2_conformer], variants: [fixed], precisions: [fp16]}\n"
+        "  - {<<: *one, size: tiny_log_mel}\n"
+    )
+    jobs = Plan({"suite": tmp_path / "s.yaml"}).train.values()
+    assert [job.arguments[job.arguments.index("--size") + 1] for job in jobs] == ["paper", "tiny_log_mel"]
+
+
 def test_a_groups_resources_refine_the_suites_and_each_gpu_gets_a_process(tmp_path):
     (tmp_path / "s.yaml").write_text(
         "resources: {memory_gb: 32, hours: 1}\ngroups:\n"

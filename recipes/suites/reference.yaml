@@ -20,26 +20,35 @@ groups:
     seeds: *five
     set: &voicebox {updates: 100, batches.seconds: 6, decoding.utterances: 4, decoding.ode_steps: 1}
 
-  # The ladder.
-  - {corpus: grid, recipes: [speech2c, w2v2_conformer], precisions: [fp16], stress: [10, 30, 100, 300], seeds: *five, set: *pretraining}
-  - {corpus: grid, recipes: [mirgan], precisions: [fp16], stress: [10, 30, 100], seeds: *five, set: *short}
-  - {corpus: grid, recipes: [voicebox], precisions: [fp16], stress: [3, 10], seeds: *five, set: *voicebox}
+  # The ladder. The fix joins it on the rungs where `reported` fails.
+  - &ladder {corpus: grid, recipes: [speech2c, w2v2_conformer], variants: [reported], precisions: [fp16], seeds: *five, set: *pretraining}
+  - {<<: *ladder, stress: [10, 30, 100, 300]}
+  - {<<: *ladder, recipes: [w2v2_conformer], variants: [fixed], stress: [100]}
+  - {<<: *ladder, recipes: [mirgan], stress: [10, 30, 100], set: *short}
+  - {<<: *ladder, recipes: [voicebox], stress: [3, 10], set: *voicebox}
 
   # Every remedy, and the other precisions, on the lowest rung where the most seeds fail.
-  - {corpus: grid, recipes: [avec_ao, avec_av], variants: all, precisions: [fp16], seeds: *five, set: *avec}
-  - &unlabelled {corpus: grid, recipes: [speech2c, w2v2_conformer], stress: [300], seeds: *five, set: *pretraining}
-  - <<: *unlabelled
-    recipes: [speech2c]
-    variants: [wavlm, large_batch, better_labels, lower_lr, pre_norm, clip, finite_mask]
-    precisions: [fp16]
-  - <<: *unlabelled
-    recipes: [w2v2_conformer]
-    variants: [scale_first, wavlm, lower_lr, clip, large_batch, fp32_softmax, autocast, finite_mask, rope]
-    precisions: [fp16]
-  - &adversarial {corpus: grid, recipes: [mirgan], stress: [100], seeds: *five, set: *short}
-  - {<<: *adversarial, variants: all, precisions: [fp16]}
-  - &generative {corpus: grid, recipes: [voicebox], stress: [10], seeds: *five, set: *voicebox}
-  - {<<: *generative, variants: all, precisions: [fp16]}
+  - {<<: *ladder, recipes: [avec_ao, avec_av], variants: all, set: *avec}
+  - &adversarial {<<: *ladder, recipes: [mirgan], stress: [100], set: *short}
+  - {<<: *adversarial, variants: all}
+  - {<<: *adversarial, precisions: [fp32, bf16]}
+  - {<<: *adversarial, variants: [fixed], precisions: [fp32, bf16]}
+  - &generative {<<: *ladder, recipes: [voicebox], stress: [10], set: *voicebox}
+  - {<<: *generative, variants: all}
+  - {<<: *generative, precisions: [fp32, bf16]}
+
+  # On the waveform the front end overflows before the attention, so only remedies that can reach it are tried there.
+  - &waveform {<<: *ladder, stress: [300]}
+  - {<<: *waveform, variants: [fixed, lower_lr, clip]}
+  - {<<: *waveform, recipes: [speech2c], variants: [better_labels]}
+  - {<<: *waveform, precisions: [fp32, bf16]}
+  # On log-mel frames the attention fails first, which is the failure that the other remedies are for.
+  - &log_mel {<<: *waveform, size: tiny_log_mel}
+  - {<<: *log_mel, stress: [100, 300]}
+  - {<<: *log_mel, precisions: [bf16]}
+  - {<<: *log_mel, variants: [fixed, wavlm, lower_lr, clip, large_batch, finite_mask]}
+  - {<<: *log_mel, recipes: [speech2c], variants: [pre_norm]}
+  - {<<: *log_mel, recipes: [w2v2_conformer], variants: [scale_first, fp32_softmax, autocast, rope]}
 
   # Accuracy, at the full budget.
   - corpus: grid

@@ -34,6 +34,7 @@ class Resources(Settings):
 class Group(Settings):
     corpus: Name
     recipes: tuple[str, ...]
+    size: str | None = None  # in place of the suite's
     variants: tuple[str, ...] | Literal["all"] = ("reported", "fixed")
     precisions: tuple[str, ...] = PRECISIONS
     stress: tuple[float, ...] = (1,)
@@ -46,7 +47,7 @@ class Group(Settings):
         for name in self.recipes:
             for variant in find_recipe(name, where)[1].variants if self.variants == "all" else self.variants:
                 try:
-                    cell = Cell.of(name, variant, size=size, overrides=self.set, source="set")
+                    cell = Cell.of(name, variant, size=self.size or size, overrides=self.set, source="set")
                     yield from (cell.at(*axes) for axes in product(self.precisions, self.stress, self.seeds))
                 except InputError as error:
                     raise InputError(f"{where}: {error}") from None
