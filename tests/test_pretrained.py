@@ -46,3 +46,20 @@ def test_an_overflow_is_forecast_in_its_layer_and_met_in_fp16_alone(cli, checkpo
     assert cli("pretrained", folder, *again) == printed
     assert "of another model, data or machine" in cli("pretrained", folder, *again, "--utterances", 1, fails=True)
     assert "cannot be loaded as a CTC model" in cli("pretrained", small_corpus, *again, fails=True)
+
+
+def test_a_measurement_made_in_pieces_is_the_one_made_at_once(cli, checkpoint, small_corpus, tmp_path, monkeypatch):
+    def measure(out, *limit):
+        cli("pretrained", checkpoint[0], "--data", small_corpus, "--out", tmp_path / out, *limit)
+        return json.loads((tmp_path / out / "pretrained.json").read_text())
+
+    monkeypatch.setattr("nanbench.pretrained._SAVED_EVERY", 1000)
+    whole = measure("whole")
+    monkeypatch.setattr("nanbench.pretrained._SAVED_EVERY", 1)
+    part = measure("pieces", "--utterances", 2)
+    assert part["utterances"] == part["readings"]["fp16"]["nonfinite"] == 2 < whole["utterances"]
+
+    # A file may also hold one precision alone, and no revision.
+    part |= {"readings": {"fp32": part["readings"]["fp32"]}, "revision": None}
+    (tmp_path / "pieces/pretrained.json").write_text(json.dumps(part))
+    assert measure("pieces") == whole

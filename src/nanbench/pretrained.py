@@ -11,16 +11,18 @@ import torch
 
 from nanbench import records
 from nanbench.configuration.schema import Gpu
-from nanbench.corpora.clip import SAMPLE_RATE, stable_hash
+from nanbench.corpora.clip import SAMPLE_RATE, Split, first_by_hash
 from nanbench.corpora.store import Corpus
 from nanbench.diagnosis.ranges import ForecastingMeter
 from nanbench.errors import InputError
 from nanbench.files import read_json, write_json
 from nanbench.precision.policy import arithmetic
 from nanbench.progress import progress
-from nanbench.report.pretrained import FORMAT
+from nanbench.report.pretrained import FORMAT, Pretrained
 from nanbench.scoring.wer import WordErrors
 from nanbench.training import devices, machine
+
+_SAVED_EVERY = 5  # utterances
 
 
 class _Recogniser:
@@ -34,13 +36,13 @@ class _Recogniser:
         except (OSError, ValueError, TypeError) as error:
             raise InputError(f"{name}: cannot be loaded as a CTC model ({str(error).splitlines()[0]})") from None
         self.model.to(device).eval()
-        self._device = device
+        self.device = device
 
     @torch.no_grad()
     def transcribe(self, sound: np.ndarray) -> str | None:
         """Greedily, and alone, so that there is no padding. None if a logit is not finite."""
         inputs = self._processor(audio=sound / np.float32(32768), sampling_rate=SAMPLE_RATE, return_tensors="pt")
-        logits = self.model(**inputs.to(self._device)).logits[0]
+        logits = self.model(**inputs.to(self.device)).logits[0]
         return str(self._processor.tokenizer.decode(logits.argmax(-1).tolist())) if logits.isfinite().all() else None
 
     @contextmanager
@@ -49,9 +51,17 @@ class _Recogniser:
             yield
 
 
-def _by_layer(meter: ForecastingMeter, model: torch.nn.Module) -> list[dict[str, Any]]:
-    """The tightest module of each numbered layer, in the model's order."""
-    ranges, layers = meter.ranges(), dict[str, dict[str, Any]]()
+def _revision(name: str) -> str | None:
+    """The hub's commit, which names the folder of a downloaded model."""
+    from huggingface_hub import try_to_load_from_cache
+
+    path = None if Path(name).exists() else try_to_load_from_cache(name, "config.json")
+    return Path(path).parent.name if isinstance(path, str) else None
+
+
+def _by_layer(meter: ForecastingMeter, model: torch.nn.Module, before: list[dict[str, Any]]) -> list[dict[str, Any]]:
+    """The tightest module of each numbered layer so far, in the model's order."""
+    ranges, layers = meter.ranges(), {layer["layer"]: layer for layer in before}
     for name in (name for name, _ in model.named_modules() if name in ranges):
         layer = numbered[0] if (numbered := re.match(r".*?\.\d+\b", name)) else name
         if ranges[name].largest > layers.get(layer, {"largest": 0})["largest"]:
@@ -60,10 +70,27 @@ def _by_layer(meter: ForecastingMeter, model: torch.nn.Module) -> list[dict[str,
     return list(layers.values())
 
 
+def _catch_up(stored: dict[str, Any], recogniser: _Recogniser, test: Split, chosen: list[int]) -> None:
+    """Adds to each precision's reading those of `chosen` that it lacks."""
+    for precision in records.PRECISIONS:
+        reading = stored["readings"].get(precision, {"tally": [], "nonfinite": 0})
+        errors, meter = WordErrors.from_tally(reading["tally"]), ForecastingMeter(torch.float16)
+        new = chosen[errors.utterances :]
+        with ExitStack() as stack:
+            stack.enter_context(arithmetic(precision, whole_model=False, device=recogniser.device))
+            if precision == "fp32":
+                stack.enter_context(recogniser.forecasting(meter))
+            heard = [recogniser.transcribe(test.sound(index)) for index in new]
+        errors += WordErrors.between((test.texts[index] for index in new), (text or "" for text in heard))
+        stored["readings"][precision] = {"tally": errors.tally, "nonfinite": reading["nonfinite"] + heard.count(None)}
+        stored["layers"] = _by_layer(meter, recogniser.model, stored["layers"])
+    stored |= {"utterances": len(chosen), "seconds": round(int(test.samples[chosen].sum()) / SAMPLE_RATE, 2)}
+
+
 def measure(name: str, corpus: Corpus, utterances: int | None, path: Path) -> None:
-    """Writes `path` after each precision, and goes on from what it holds."""
+    """Goes on from what `path` holds, and writes it every few utterances, each time whole."""
     test, device = corpus.test, devices.find_device()
-    chosen = sorted(range(len(test)), key=lambda index: stable_hash(test.ids[index]))[:utterances]
+    chosen = first_by_hash(test.ids, range(len(test)), utterances)
     if not chosen:
         raise InputError(f"{corpus.folder}: has no test utterances.")
     machine.keep_freed_memory()
@@ -72,31 +99,24 @@ def measure(name: str, corpus: Corpus, utterances: int | None, path: Path) -> No
         "format": FORMAT,
         "protocol": records.PROTOCOL,
         "model": name,
-        "revision": getattr(recogniser.model.config, "_commit_hash", None),
+        "revision": _revision(name),
         "parameters": sum(weight.numel() for weight in recogniser.model.parameters()),
         "corpus": corpus.summary["corpus"],
         "fingerprint": corpus.summary["fingerprint"],
-        "utterances": len(chosen),
         "listed": len(test) + corpus.summary["splits"]["test"]["lost"],
-        "seconds": round(int(test.samples[chosen].sum()) / SAMPLE_RATE, 2),
         "hardware": machine.hardware(device),
         "emulated": device.type == "cpu",
         "gpu": devices.set_gpu_arithmetic(Gpu(), device),
     }
-    stored = read_json(path) if path.exists() else about | {"readings": {}, "layers": []}
-    if any(stored.get(key) != value for key, value in about.items()):
-        raise InputError(f"{path}: is of another model, data or machine. Choose another --out.")
-    for precision in (name for name in records.PRECISIONS if name not in stored["readings"]):
-        meter, heard = ForecastingMeter(torch.float16), list[str | None]()
-        with ExitStack() as stack:
-            show = stack.enter_context(progress(f"{name} in {precision}", len(chosen)))
-            stack.enter_context(arithmetic(precision, whole_model=False, device=device))
-            if precision == "fp32":
-                stack.enter_context(recogniser.forecasting(meter))
-            for index in chosen:
-                heard.append(recogniser.transcribe(test.sound(index)))
-                show(len(heard), "")
-        errors = WordErrors.between((test.texts[index] for index in chosen), (text or "" for text in heard))
-        stored["readings"][precision] = {"tally": errors.tally, "nonfinite": heard.count(None)}
-        stored["layers"] += _by_layer(meter, recogniser.model)
-        write_json(path, stored | {"versions": machine.versions(), "commit": machine.commit()})
+    stored = about | {"utterances": 0, "seconds": 0, "readings": {}, "layers": []}
+    if path.exists():
+        Pretrained.read(path)  # which refuses a damaged one
+        stored = read_json(path)
+        stored["revision"] = stored.get("revision") or about["revision"]
+    if any(stored.get(key) != value for key, value in about.items()) or stored["utterances"] > len(chosen):
+        raise InputError(f"{path}: is of another model, data or machine, or of more utterances. Choose another --out.")
+    with progress(name, len(chosen)) as show:
+        for count in [*range(stored["utterances"] or _SAVED_EVERY, len(chosen), _SAVED_EVERY), len(chosen)]:
+            _catch_up(stored, recogniser, test, chosen[:count])
+            write_json(path, stored | {"versions": machine.versions(), "commit": machine.commit()})
+            show(count, "")

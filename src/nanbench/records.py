@@ -20,10 +20,14 @@ def write_record(path: Path, measured: dict[str, Any], exact: dict[str, Any]) ->
     return record
 
 
+def slug_of(text: str) -> str:
+    return "-".join(re.findall(r"[a-z\d]+", text.lower().replace("×", "x")))
+
+
 def published_path(record: dict[str, Any]) -> Path:
     """Under results/records/: HARDWARE/CORPUS/RECIPE/CELL-KEY.json."""
     cell = "{variant}-{precision}-x{stress:g}-seed{seed}-{key}.json".format_map(record)
-    hardware = "-".join(re.findall(r"[a-z\d]+", record["hardware"].lower().replace("×", "x")))
+    hardware = slug_of(record["hardware"])
     return Path(hardware, *(re.sub(r"[^\w.+-]|^\.", "_", part) for part in (record["corpus"], record["recipe"], cell)))
 
 

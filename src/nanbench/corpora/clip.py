@@ -2,6 +2,7 @@
 
 import hashlib
 import re
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import Protocol
 
@@ -81,6 +82,11 @@ class Listing:
 
 def stable_hash(name: str) -> int:
     return int.from_bytes(hashlib.sha256(name.encode()).digest()[:8])
+
+
+def first_by_hash(ids: Sequence[str], indices: Iterable[int], limit: int | None) -> list[int]:
+    """A fixed sample, which a larger `limit` extends."""
+    return sorted(indices, key=lambda index: stable_hash(ids[index]))[:limit]
 
 
 def split_by_hash(name: str) -> str:

@@ -1,14 +1,13 @@
 """Which records may share a table, and which a row."""
 
 import json
-import re
 from collections import Counter, defaultdict
 from collections.abc import Callable, Hashable, Iterable
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
 
-from nanbench.records import PRECISIONS
+from nanbench.records import PRECISIONS, slug_of
 from nanbench.report.reading import Record
 
 _FIRST_VARIANTS = {"reported": 0, "fixed": 1}
@@ -56,7 +55,7 @@ class Section:
     @property
     def slug(self) -> str:
         name = "{corpus} {size} {hardware} p{protocol} ".format_map(self.labels) + self.records[0].data.fingerprint[:4]
-        return "-".join(re.findall(r"[a-z\d]+", name.lower()))
+        return slug_of(name)
 
     @cached_property
     def notes(self) -> dict[str, str]:

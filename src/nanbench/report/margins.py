@@ -8,6 +8,10 @@ FP16_LIMIT = 65504
 _FP16_SATURATION = math.log(2**12)  # the logit above which a sigmoid rounds to 1
 
 
+def bits_left(peak: float, limit: float = FP16_LIMIT) -> float:
+    return math.log2(limit / peak)
+
+
 class Margin(NamedTuple):
     bits: float  # doublings left
     name: str
@@ -27,4 +31,4 @@ def _limit(name: str) -> float | None:
 
 def tightest(peaks: Mapping[str, float | None]) -> Margin | None:
     limited = ((name, peak, limit) for name, peak in peaks.items() if peak and (limit := _limit(name)))
-    return min((Margin(math.log2(limit / peak), name, peak, limit) for name, peak, limit in limited), default=None)
+    return min((Margin(bits_left(peak, limit), name, peak, limit) for name, peak, limit in limited), default=None)

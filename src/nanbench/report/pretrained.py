@@ -1,6 +1,5 @@
 """The tables of published checkpoints."""
 
-import math
 from pathlib import Path
 
 from pydantic import BaseModel, PositiveFloat
@@ -9,7 +8,7 @@ from nanbench.configuration.settings import validated
 from nanbench.files import read_json, require_format
 from nanbench.records import PRECISIONS
 from nanbench.report.formats import markdown_table, markdown_text
-from nanbench.report.margins import FP16_LIMIT
+from nanbench.report.margins import bits_left
 from nanbench.scoring.wer import WordErrors
 
 FORMAT = 1
@@ -34,8 +33,7 @@ class _Layer(BaseModel):
 
     @property
     def line(self) -> list[str]:
-        bits = math.log2(FP16_LIMIT / self.largest)
-        return [self.layer, self.module, self.op or "", f"{self.largest:,.0f}", f"{bits:.1f}"]
+        return [self.layer, self.module, self.op or "", f"{self.largest:,.0f}", f"{bits_left(self.largest):.1f}"]
 
 
 class Pretrained(BaseModel):

@@ -1,6 +1,5 @@
 """What each table says of a row's runs in one precision."""
 
-import math
 from collections import Counter
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
@@ -8,7 +7,7 @@ from statistics import median
 from typing import Any
 
 from nanbench.report.grouping import grouped
-from nanbench.report.margins import FP16_LIMIT
+from nanbench.report.margins import bits_left
 from nanbench.report.reading import Record
 from nanbench.report.statistics import wer_over_seeds, wilson_interval
 from nanbench.scoring.wer import WordErrors
@@ -91,8 +90,7 @@ def _wer(runs: list[Record]) -> Iterator[Entry]:
 def _margins(runs: list[Record]) -> Iterator[Entry]:
     for name in sorted({name for run in runs for name in run.peaks}):
         if (peak := max(run.peaks.get(name, 0) for run in runs)) > 0:
-            bits = math.log2(FP16_LIMIT / peak)
-            text = f"{peak:.3g} ({bits:.1f} bits)" if name.endswith(("score", "activation")) else f"{peak:.3g}"
+            text = f"{peak:.3g}" + (f" ({bits_left(peak):.1f} bits)" if name.endswith(("score", "activation")) else "")
             yield Entry(text, {"largest": peak}, {"value": name.replace("_", " ")})
 
 

@@ -26,11 +26,21 @@ class WordErrors:
             said, heard = normalise(reference).split(), normalise(hypothesis).split()
             errors = kaldialign.edit_distance(said, heard)["total"] if said else len(heard)
             counts[errors, len(said)] += 1
+        return cls._of(counts)
+
+    @classmethod
+    def _of(cls, counts: Counter[tuple[int, int]]) -> "WordErrors":
         return cls(tuple(sorted((errors, words, count) for (errors, words), count in counts.items())))
 
     @classmethod
     def from_tally(cls, tally: Iterable[Sequence[int]]) -> "WordErrors":
         return cls(tuple((errors, words, count) for errors, words, count in tally))
+
+    def __add__(self, other: "WordErrors") -> "WordErrors":
+        counts: Counter[tuple[int, int]] = Counter()
+        for errors, words, count in (*self.tally, *other.tally):
+            counts[errors, words] += count
+        return self._of(counts)
 
     @property
     def errors(self) -> int:

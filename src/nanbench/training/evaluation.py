@@ -9,7 +9,7 @@ from urllib.parse import quote
 import torch
 
 from nanbench.configuration.cell import Cell
-from nanbench.corpora.clip import SAMPLE_RATE, stable_hash
+from nanbench.corpora.clip import SAMPLE_RATE, first_by_hash
 from nanbench.files import atomic, write_text
 from nanbench.models.system import System
 from nanbench.scoring.wer import WordErrors
@@ -21,7 +21,7 @@ _BATCH_SECONDS = 60
 
 
 def _chosen(examples: Examples, limit: int | None) -> list[int]:
-    return sorted(examples.usable(), key=lambda index: stable_hash(examples.split.ids[index]))[:limit]
+    return first_by_hash(examples.split.ids, examples.usable(), limit)
 
 
 def _unit_frequency_nats(train: Examples, held_out: Examples, indices: list[int]) -> float:
