@@ -10,12 +10,12 @@ from nanbench.configuration.suites import find_suite
 from nanbench.errors import InputError
 from nanbench.files import read_json
 from nanbench.records import PRECISIONS, published_path
-from nanbench.report.findings import headline_table, verdict_text
+from nanbench.report.findings import full_wer_text, headline, verdict_text
 from nanbench.report.formats import markdown_table, markdown_text
 from nanbench.report.grouping import Section, sections
 from nanbench.report.pretrained import Pretrained
 from nanbench.report.reading import Record, read_record, read_records
-from nanbench.report.verdicts import Verdict, failures, verdicts, wer_text
+from nanbench.report.verdicts import Verdict, verdicts
 from nanbench.report.writing import write_report
 
 RESULTS = Path(__file__).parent
@@ -54,28 +54,25 @@ def opening(records: list[Record]) -> str:
 
 
 def accuracy_table(verdict: Verdict) -> str:
-    def text(runs: list[Record]) -> str:
-        return "not run" if not runs else "diverged" if failures(runs) == runs else f"{wer_text(runs)}, n={len(runs)}"
-
     variants = dict.fromkeys(row.first.variant for trial in verdict.trials for row in trial.rows if row.first.is_full)
-    lines = [[name, *(text(verdict.full_runs(name, precision)) for precision in PRECISIONS)] for name in variants]
+    lines = [[name, *(full_wer_text(verdict.full_runs(name, each)) for each in PRECISIONS)] for name in variants]
     return markdown_table([["WER at the full budget, %", *PRECISIONS], *lines]) + "\n" if lines else ""
 
 
 def figures(parts: list[Section]) -> dict[Path, str]:
     """What goes between the two `figures` comments of each page, from the checkout's top."""
-    on_grid = [section for section in parts if (section.labels["corpus"], section.labels["size"]) == ("grid", "tiny")]
+    on_grid = [section for section in parts if section.labels["corpus"] == "grid"]
     on_grid.sort(key=lambda section: -len(section.records))
     main, blocks = on_grid[0], {}
     for section in on_grid:
         for verdict in verdicts(section):
             page = Path("recipes", verdict.recipe, "README.md")
-            block = f"{verdict_text(verdict)}\n{accuracy_table(verdict)}{markdown_text(section.caption)}\n"
+            tables = f"{verdict_text(verdict)}\n{accuracy_table(verdict)}"
+            block = f"### {markdown_text(section.title)}\n\n{tables}{markdown_text(section.caption)}\n"
             blocks[page] = f"{blocks[page]}\n{block}" if page in blocks else block
     picture = f"![NaN incidence by recipe and precision](results/tables/incidence-{main.slug}.svg)"
-    return blocks | {
-        Path("README.md"): f"{headline_table(verdicts(main))}\n{picture}\n\n{markdown_text(main.caption)}\n"
-    }
+    others = [f"### {markdown_text(section.title)}\n\n{headline(section)}" for section in on_grid[1:]]
+    return blocks | {Path("README.md"): "\n".join([headline(main), f"{picture}\n", *others])}
 
 
 def generate(top: Path) -> None:

@@ -25,6 +25,8 @@ groups:
   - {<<: *ladder, stress: [10, 30, 100, 300]}
   - {<<: *ladder, recipes: [w2v2_conformer], variants: [fixed], stress: [100]}
   - {<<: *ladder, recipes: [mirgan], stress: [10, 30, 100], set: *short}
+  - {<<: *ladder, recipes: [mirgan], variants: [fixed], stress: [30], set: *short}
+  - {<<: *ladder, recipes: [mirgan], precisions: [bf16], stress: [30], set: *short}  # whose sigmoid saturates soonest
   - {<<: *ladder, recipes: [voicebox], stress: [3, 10], set: *voicebox}
 
   # Every remedy, and the other precisions, on the lowest rung where the most seeds fail.

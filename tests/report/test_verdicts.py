@@ -14,6 +14,12 @@ def item(files, name):
     return next((line.partition(":** ")[2] for line in files["README.md"].splitlines() if f"**{name}" in line), None)
 
 
+def table(files, first):
+    """The cells of the first table whose header starts so."""
+    text = files["README.md"].partition(f"| {first}")[2].partition("\n\n")[0]
+    return [[cell.strip() for cell in line.split("|")[1:-1]] for line in text.splitlines()[2:]]
+
+
 def test_a_remedy_works_only_if_its_interval_is_clear_of_the_failures(report):
     files = report(
         *runs("reported", 5),
@@ -23,10 +29,26 @@ def test_a_remedy_works_only_if_its_interval_is_clear_of_the_failures(report):
         *runs("reported", 0, precision="bf16"),
     )
     assert item(files, "NaN in fp16").startswith("reproduced at the nominal rate")
-    assert [item(files, name) for name in ("Prevents it", "Still fails", "Undecided")] == [
-        "fixed (0/5); bf16 (0/5).",
-        "clip (1/5).",
-        "few (0/2).",
+    assert [line[:3] for line in table(files, "remedy")] == [
+        ["none", "", "5/5"],
+        ["fixed", "prevents it", "0/5"],
+        ["bf16", "prevents it", "0/5"],
+        ["clip", "still fails", "1/5"],
+        ["few", "undecided", "0/2"],
+    ]
+    assert table(files, "recipe") == [["avec_ao", "reproduced at the nominal rate", "5/5", "", "fixed, bf16", "clip"]]
+
+
+def test_a_remedy_that_only_moves_the_failure_shows_when_and_where(report):
+    def failing(variant, module, updates):
+        cause = {"phase": "forward", "module": module, "op": "mm", "fails_in_fp32": False, "remedies": []}
+        some = zip(runs(variant, 3, of=4), updates, strict=True)
+        return [run | {"updates": count} | ({"diagnosis": cause} if run["seed"] < 3 else {}) for run, count in some]
+
+    files = report(*failing("reported", "layers.2.scores", [4, 1, 2, 9]), *failing("fixed", "front", [7, 8, 5, 9]))
+    assert table(files, "remedy") == [
+        ["none", "", "3/4", "2", "mm in layers.N.scores (forward)"],
+        ["fixed", "still fails", "3/4", "7", "mm in front (forward)"],
     ]
 
 
@@ -39,7 +61,7 @@ def test_it_is_reproduced_on_the_lowest_rung_that_fails_and_judged_on_the_surest
     files = report(*ladder, *runs("fixed", 0, stress=30), *runs("clip", 0, stress=10), *runs("fixed", 5, stress=100))
     assert item(files, "NaN in fp16") == "reproduced under stress (×10)."
     assert "| ×10 | 9 | 1/5 |  | not run |  |\n| ×30 | 9 | 5/5 |  | 0/5 |  |" in files["README.md"]
-    assert "| fixed (at ×30) |" in files["README.md"] and item(files, "Undecided") is None
+    assert table(files, "recipe")[0][2:] == ["5/5 at ×30", "", "fixed", ""]
     assert sorted(name.split("-")[0] for name in files if name.endswith(".svg")) == ["incidence", "run", "survival"]
 
 
@@ -55,7 +77,8 @@ def test_a_survivor_shows_its_margin(report):
     "other", [{"hardware": "H100"}, {"protocol": 2}, {"budget": 8}, {"overrides": {"batches.seconds": 1}}]
 )
 def test_a_remedy_is_never_judged_against_unlike_runs(report, other):
-    assert item(report(*runs("reported", 5), *runs("fixed", 0, **other)), "Prevents it") is None
+    files = report(*runs("reported", 5), *runs("fixed", 0, **other))
+    assert table(files, "recipe")[0][-2:] == ["too few runs to tell", ""]
 
 
 @pytest.mark.parametrize(
@@ -68,7 +91,7 @@ def test_a_speed_inside_its_interval_is_no_difference(report, speeds, busy, find
         for variant, some in (("fixed", speeds), ("reported", (100, 102, 104)))
         for run, speed in zip(runs(variant, 0, of=3, precision="fp32"), some, strict=True)
     ]
-    assert item(report(*runs("reported", 0), *timed), "The fix's speed").startswith(finding)
+    assert (item(report(*runs("reported", 0), *timed), "The fix's speed") or "not measured").startswith(finding)
 
 
 @pytest.mark.parametrize(("wrong", "finding"), [(12, "no difference shown"), (60, "worse")])

@@ -1,85 +1,125 @@
 """The verdicts and plots, in Markdown."""
 
+from statistics import median_low
+
+from nanbench.records import PRECISIONS
 from nanbench.report.formats import markdown_table, markdown_text
 from nanbench.report.grouping import Section
 from nanbench.report.plots import Plot, plots
+from nanbench.report.reading import Record
 from nanbench.report.verdicts import (
+    NOT_MEASURED,
     PREVENTS,
     RULES,
     STILL_FAILS,
     UNDECIDED,
-    Trial,
     Verdict,
     cause_text,
     count_text,
+    failures,
     verdicts,
     wer_text,
 )
 
 
-def _birth(trial: Trial) -> str:
-    births = [run.birth for run in trial.reported if run.birth]
-    return max(sorted(births), key=births.count, default="")
+def _table(header: list[str], lines: list[list[str]]) -> str:
+    return markdown_table([header, *lines]) if lines else ""
+
+
+def _joined(*blocks: str) -> str:
+    return "\n".join(filter(None, blocks))
 
 
 def _what_prevents(verdict: Verdict) -> str:
     remedies = verdict.remedies()
     if remedies[PREVENTS]:
         return ", ".join(remedies[PREVENTS])
-    if remedies[UNDECIDED] or not remedies[STILL_FAILS]:
-        return "too few runs to tell"
-    return f"none of: {', '.join(remedies[STILL_FAILS])}"
+    return "too few runs to tell" if remedies[UNDECIDED] or not remedies[STILL_FAILS] else "none of those tried"
 
 
-def headline_table(found: list[Verdict]) -> str:
-    lines = [["recipe", "NaN in fp16, as reported", "born in", "shown to prevent it", "WER, %"]]
-    for verdict in found:
-        birth = prevents = ""
-        if verdict.first_failing and verdict.failing:
-            birth, prevents = _birth(verdict.first_failing), _what_prevents(verdict)
-            prevents += "" if verdict.failing.stress == 1 else f" (at ×{verdict.failing.stress:g})"
-        wer = wer_text(verdict.full_runs("fixed", "fp32"))
-        if wer or verdict.ladder:
-            lines.append([verdict.recipe, verdict.reproduced, birth, prevents, wer])
-    return markdown_table(lines) if len(lines) > 1 else ""
+def _failure_line(verdict: Verdict) -> list[str]:
+    if (trial := verdict.failing) is None:
+        hardest = max(verdict.tried, key=lambda trial: (trial.stress, len(trial.reported)))
+        return [verdict.recipe, verdict.reproduced, count_text(hardest.reported, stalls=False), "", "", ""]
+    count = count_text(trial.reported, stalls=False) + ("" if trial.stress == 1 else f" at ×{trial.stress:g}")
+    judged = [_what_prevents(verdict), ", ".join(verdict.remedies()[STILL_FAILS])]
+    return [verdict.recipe, verdict.reproduced, count, cause_text(trial.reported), *judged]
+
+
+def full_wer_text(runs: list[Record]) -> str:
+    if runs and failures(runs) == runs:
+        return "diverged"
+    lost = f", {len(failures(runs))} diverged" if failures(runs) else ""
+    return f"{wer_text(runs)}, n={len(runs)}{lost}" if runs else "not run"
+
+
+def _cost_table(found: list[Verdict]) -> str:
+    lines = [
+        [verdict.recipe, verdict.speed_cost, *map(full_wer_text, runs)]
+        for verdict in found
+        for runs in [[verdict.full_runs("fixed", precision) for precision in PRECISIONS]]
+        if any(runs) or verdict.speed_cost != NOT_MEASURED
+    ]
+    return _table(["with the fix", "speed, over reported", *(f"WER in {name}, %" for name in PRECISIONS)], lines)
+
+
+def headline(section: Section) -> str:
+    """What fails and what prevents it, and then what the fix costs."""
+    found = verdicts(section)
+    header = ["recipe", "NaN in fp16, as reported", "diverged", "born in", "prevents it", "still fails"]
+    tables = _joined(_table(header, [_failure_line(each) for each in found if each.tried]), _cost_table(found))
+    return f"{tables}\n{markdown_text(section.caption)}\n" if tables else ""
 
 
 def _ladder_table(verdict: Verdict) -> str:
-    lines = [["stress", "updates", "diverged in fp16: reported", "born in", "fixed", "born in"]]
-    for trial in verdict.trials:
-        if trial.reported:
-            sides = (trial.reported, trial.runs("fixed", "fp16"))
-            texts = [text for runs in sides for text in (count_text(runs) if runs else "not run", cause_text(runs))]
-            lines.append([f"×{trial.stress:g}", str(trial.setting[0]), *texts])
-    return f"\n{markdown_table(lines)}" if len(lines) > 1 else ""
+    lines = []
+    for trial in verdict.tried:
+        sides = (trial.reported, trial.runs("fixed", "fp16"))
+        texts = [text for runs in sides for text in (count_text(runs) if runs else "not run", cause_text(runs))]
+        lines.append([f"×{trial.stress:g}", str(trial.setting[0]), *texts])
+    return _table(["stress", "updates", "diverged in fp16: reported", "born in", "fixed", "born in"], lines)
+
+
+def _remedy_table(verdict: Verdict) -> str:
+    if (trial := verdict.failing) is None:
+        return ""
+
+    def line(name: str, judgement: str, runs: list[Record]) -> list[str]:
+        lasted = str(median_low(run.updates for run in failures(runs))) if failures(runs) else ""
+        return [name, judgement, count_text(runs), lasted, cause_text(runs)]
+
+    lines = [line(name, kind, runs) for kind, some in verdict.remedies().items() for name, runs in some.items()]
+    header = [f"remedy at ×{trial.stress:g}", "verdict", "diverged", "after updates (median)", "born in"]
+    return _table(header, lines and [line("none", "", trial.reported), *lines])
 
 
 def verdict_text(verdict: Verdict) -> str:
-    items = {"NaN in fp16": verdict.reproduced, "Margin at the nominal rate": str(verdict.margin or "")}
-    for judgement, remedies in verdict.remedies().items():
-        if verdict.failing:
-            counts = (f"{name} ({count_text(runs)})" for name, runs in remedies.items())
-            items[f"{judgement} at ×{verdict.failing.stress:g}"] = "; ".join(counts)
-    items |= {"The fix's speed": verdict.speed_cost, "The fix's WER in fp16": verdict.wer_cost}
-    return "".join(f"- **{name}:** {markdown_text(text)}.\n" for name, text in items.items() if text) + _ladder_table(
-        verdict
+    items = {
+        "NaN in fp16": verdict.reproduced,
+        "Margin at the nominal rate": str(verdict.margin or ""),
+        "The fix's speed": verdict.speed_cost,
+        "The fix's WER in fp16": verdict.wer_cost,
+    }
+    bullets = "".join(
+        f"- **{name}:** {markdown_text(text)}.\n" for name, text in items.items() if text not in ("", NOT_MEASURED)
     )
+    return _joined(bullets, _ladder_table(verdict), _remedy_table(verdict))
 
 
 def findings(parts: list[Section], folder: str) -> tuple[str, list[Plot]]:
-    """The page's first chapter, and the plots that it expects in `folder`. The best-stocked section comes first."""
-    blocks, drawn = ["## Verdicts\n"], []
+    """The page's first chapters, and the plots that they expect in `folder`. The best-stocked section comes first."""
+    heads, details, drawn = ["## Verdicts\n"], list[str](), []
     for section in sorted(parts, key=lambda section: -len(section.records)):
-        found = verdicts(section)
-        if not (table := headline_table(found)):
+        if not (tables := headline(section)):
             continue
-        blocks += [table, markdown_text(section.caption) + " WER is of `fixed` in fp32, at the full budget.\n"]
-        if not any(len(trial.reported) > 1 for verdict in found for trial in verdict.trials):
-            blocks.append("With one seed, no remedy can be shown to work. The tables have each run.\n")
+        found, title = verdicts(section), markdown_text(section.title)
+        heads += [f"### {title}\n", tables]
+        if not any(len(trial.reported) > 1 for verdict in found for trial in verdict.tried):
+            heads.append("With one seed, no remedy can be shown to work. The tables have each run.\n")
             continue
+        details.append(f"## Evidence: {title}\n")
         for plot in plots(found, section.slug):
             drawn.append(plot)
-            blocks.append(f"![{plot.legend}]({folder}{plot.name})\n\n{plot.legend}\n")
-        blocks += [f"### {markdown_text(verdict.recipe)}\n\n{verdict_text(verdict)}" for verdict in found]
-    blocks += ["### The rules\n", "".join(f"- {rule}\n" for rule in RULES)]
-    return "\n".join(blocks), drawn
+            details.append(f"![{plot.legend}]({folder}{plot.name})\n\n{plot.legend}\n")
+        details += [f"### {markdown_text(verdict.recipe)}\n\n{verdict_text(verdict)}" for verdict in found]
+    return "\n".join([*heads, "### The rules\n", "".join(f"- {rule}\n" for rule in RULES), *details]), drawn

@@ -53,6 +53,11 @@ class Section:
         return {name: getattr(first, name) for name in names} | {"synthetic": first.data.synthetic}
 
     @property
+    def title(self) -> str:
+        first = self.records[0]
+        return f"{first.size} on {first.corpus}" + ("" if first.on_cpu else f", {first.hardware}")
+
+    @property
     def slug(self) -> str:
         name = "{corpus} {size} {hardware} p{protocol} ".format_map(self.labels) + self.records[0].data.fingerprint[:4]
         return slug_of(name)

@@ -17,12 +17,14 @@ RULES = (
     "Remedies are judged at the stress where `reported` fails most surely (the highest lower bound of its interval; "
     "the lowest such stress), with the same budget and settings.",
     "A remedy prevents the NaN if its 95% Wilson interval lies wholly below that of `reported`, which takes four "
-    "seeds. Otherwise it still fails if any of its runs diverged, and is undecided if none did.",
+    "seeds. Otherwise it still fails if any of its runs diverged, and is undecided if none did. "
+    "Stress raises the rate, so it favours any remedy that lowers the rate again.",
     "Speed is `fixed` over `reported`, from runs that were timed alone, with Welch's 95% interval: in fp16 on a GPU, "
     "and in fp32 on a CPU. WER is `fixed` in fp16 beside fp32, at the full budget. "
     "Where an interval holds 1, or two overlap, no difference is shown.",
 )
-PREVENTS, STILL_FAILS, UNDECIDED = "Prevents it", "Still fails", "Undecided"
+PREVENTS, STILL_FAILS, UNDECIDED = "prevents it", "still fails", "undecided"
+NOT_MEASURED = "not measured"
 
 
 def failures(runs: list[Record]) -> list[Record]:
@@ -33,8 +35,8 @@ def incidence_interval(runs: list[Record]) -> tuple[float, float]:
     return wilson_interval(len(failures(runs)), len(runs))
 
 
-def count_text(runs: list[Record]) -> str:
-    stalled = sum(run.outcome == "stalled" for run in runs)
+def count_text(runs: list[Record], *, stalls: bool = True) -> str:
+    stalled = sum(run.outcome == "stalled" for run in runs) if stalls else 0
     return f"{len(failures(runs))}/{len(runs)}" + (f", {stalled} stalled" if stalled else "")
 
 
@@ -85,9 +87,14 @@ class Verdict:
     trials: list[Trial]  # by stress
 
     @cached_property
+    def tried(self) -> list[Trial]:
+        """Those that have `reported` in fp16."""
+        return [trial for trial in self.trials if trial.reported]
+
+    @cached_property
     def nominal(self) -> Trial | None:
         """The trial at the recipe's own rate that has the most runs of `reported` in fp16."""
-        trials = [trial for trial in self.trials if trial.stress == 1 and trial.reported]
+        trials = [trial for trial in self.tried if trial.stress == 1]
         return max(trials, key=lambda trial: len(trial.reported), default=None)
 
     @property
@@ -103,12 +110,11 @@ class Verdict:
     @property
     def ladder(self) -> list[Trial]:
         rung = self.failing or self.nominal
-        return [trial for trial in self.trials if rung and trial.setting == rung.setting and trial.reported]
+        return [trial for trial in self.tried if rung and trial.setting == rung.setting]
 
     @property
     def reproduced(self) -> str:
-        tried = [trial for trial in self.trials if trial.reported]
-        if not tried:
+        if not (tried := self.tried):
             return "not run in fp16"
         if self.first_failing is None:
             return "not reproduced" + (f" up to ×{tried[-1].stress:g}" if tried[-1].stress != 1 else "")
@@ -149,7 +155,7 @@ class Verdict:
                 )
                 finding = "no difference shown" if low <= 1 <= high else "slower" if ratio < 1 else "faster"
                 return f"{finding}, ×{ratio:.2f} ({low:.2f}–{high:.2f}) in {precision}"
-        return "not measured"
+        return NOT_MEASURED
 
     @property
     def wer_cost(self) -> str:
@@ -159,7 +165,7 @@ class Verdict:
         )
         errors = [[found for run in runs if (found := run.errors())] for runs in (half, full)]
         if not all(errors):
-            return "diverged at the full budget" if half and failures(half) == half else "not measured"
+            return "diverged at the full budget" if half and failures(half) == half else NOT_MEASURED
         (_, half_low, half_high), (_, full_low, full_high) = map(wer_over_seeds, errors)
         finding = "worse" if half_low > full_high else "better" if half_high < full_low else "no difference shown"
         return f"{finding}, {wer_text(half)} beside {wer_text(full)} for {full[0].variant} in fp32"
