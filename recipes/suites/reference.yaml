@@ -38,19 +38,20 @@ groups:
   - &generative {<<: *ladder, recipes: [voicebox], stress: [10], set: *voicebox}
   - {<<: *generative, variants: all}
   - {<<: *generative, precisions: [fp32, bf16]}
-
-  # On the waveform the front end overflows before the attention, so only remedies that can reach it are tried there.
   - &waveform {<<: *ladder, stress: [300]}
   - {<<: *waveform, variants: [fixed, lower_lr, clip]}
-  - {<<: *waveform, recipes: [speech2c], variants: [better_labels]}
+  - {<<: *waveform, recipes: [speech2c], variants: [wavlm, large_batch, better_labels, pre_norm, finite_mask]}
   - {<<: *waveform, precisions: [fp32, bf16]}
-  # On log-mel frames the attention fails first, which is the failure that the other remedies are for.
+
+  # On the waveform the front end overflows first. On log-mel frames the attention does, which is what the fixes are for.
   - &log_mel {<<: *waveform, size: tiny_log_mel}
   - {<<: *log_mel, stress: [100, 300]}
-  - {<<: *log_mel, precisions: [bf16]}
-  - {<<: *log_mel, variants: [fixed, wavlm, lower_lr, clip, large_batch, finite_mask]}
-  - {<<: *log_mel, recipes: [speech2c], variants: [pre_norm]}
-  - {<<: *log_mel, recipes: [w2v2_conformer], variants: [scale_first, fp32_softmax, autocast, rope]}
+  - &contrastive {<<: *log_mel, recipes: [w2v2_conformer]}
+  - {<<: *contrastive, variants: [fixed], stress: [100, 300]}
+  - {<<: *contrastive, variants: [scale_first, wavlm, lower_lr, clip, large_batch, fp32_softmax, autocast, finite_mask, rope]}
+  - {<<: *contrastive, precisions: [bf16]}
+  # Only three of the first five seeds fail, against which no remedy could be shown to work.
+  - {<<: *log_mel, recipes: [speech2c], variants: [reported, fixed], seeds: [0, 1, 2, 3, 4, 5, 6, 7, 8, 9]}
 
   # Accuracy, at the full budget.
   - corpus: grid
