@@ -54,6 +54,17 @@ def test_short_budgets_emulation_and_busy_machines_are_marked(report):
     assert all("A short budget" in files[f"wer.{ending}"] for ending in ("md", "tex"))
 
 
+@pytest.mark.parametrize(
+    ("table", "unfit"), [("wer", {"budget": 5}), ("throughput", {"other_busy_cores": 1, "settings_key": "x"})]
+)
+def test_rows_unfit_to_cite_give_way_to_their_own_recipes_better_ones_but_stay_in_the_csv(report, table, unfit):
+    files = report({"other_busy_cores": 0}, unfit | {"variant": "hasty"}, unfit | {"recipe": "other"})
+    for ending in ("md", "tex"):
+        assert "hasty" not in files[f"{table}.{ending}"] and re.search(r"(?m)^(\| )?other ", files[f"{table}.{ending}"])
+    assert [row["variant"] for row in rows(files[f"{table}.csv"])] == ["fixed", "hasty", "fixed"]
+    assert "hasty" in files["nan_incidence.md"]
+
+
 def test_a_users_text_stays_text(report):
     files = report({"variant": r"=a|b_&\input{x}<i>"})
     assert r"=a\|b\_\&\\input{x}\<i\>" in files["wer.md"]

@@ -52,6 +52,12 @@ def test_a_remedy_that_only_moves_the_failure_shows_when_and_where(report):
     ]
 
 
+@pytest.mark.parametrize(("failed", "prevents"), [(5, "fixed in bf16"), (0, "bf16")])
+def test_the_fix_and_another_precision_are_judged_together_only_if_each_fails_alone(report, failed, prevents):
+    in_bf16 = [*runs("reported", failed, precision="bf16"), *runs("fixed", 0, precision="bf16")]
+    assert table(report(*runs("reported", 5), *runs("fixed", 5), *in_bf16), "recipe")[0][4] == prevents
+
+
 def test_it_is_reproduced_on_the_lowest_rung_that_fails_and_judged_on_the_surest(report):
     ladder = [
         run

@@ -80,13 +80,19 @@ def _ladder_table(verdict: Verdict) -> str:
     return _table(["stress", "updates", "diverged in fp16: reported", "born in", "fixed", "born in"], lines)
 
 
+def _lasted(diverged: list[Record]) -> str:
+    if not diverged:
+        return ""
+    updates = median_low(run.updates for run in diverged)
+    return f"all {updates}" if updates == diverged[0].budget else str(updates)
+
+
 def _remedy_table(verdict: Verdict) -> str:
     if (trial := verdict.failing) is None:
         return ""
 
     def line(name: str, judgement: str, runs: list[Record]) -> list[str]:
-        lasted = str(median_low(run.updates for run in failures(runs))) if failures(runs) else ""
-        return [name, judgement, count_text(runs), lasted, cause_text(runs)]
+        return [name, judgement, count_text(runs), _lasted(failures(runs)), cause_text(runs)]
 
     lines = [line(name, kind, runs) for kind, some in verdict.remedies().items() for name, runs in some.items()]
     header = [f"remedy at ×{trial.stress:g}", "verdict", "diverged", "after updates (median)", "born in"]

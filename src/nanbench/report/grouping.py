@@ -20,7 +20,7 @@ def grouped[T, K: Hashable](items: Iterable[T], key: Callable[[T], K]) -> dict[K
     return dict(groups)
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Row:
     """Runs that differ only in precision and seed."""
 

@@ -31,6 +31,8 @@ class Table:
     legend: str
     entries: Callable[[list[Record]], Iterator[Entry]]
     by_precision: bool = True  # a column for each precision; otherwise a line
+    citable: Callable[[Record], bool] = lambda _: True  # a recipe that has such runs shows only their rows
+    on_first_page: bool = True
 
 
 def _incidence(runs: list[Record]) -> Iterator[Entry]:
@@ -130,21 +132,26 @@ TABLES = (
         "throughput",
         "Throughput",
         "Seconds of speech trained on per second (the median of the runs, and their range), and peak memory. "
-        "† Emulated, so it says nothing about a GPU. ‡ Timed beside other work, so not fit to cite: use --cores 1.",
+        "† Emulated, so it says nothing about a GPU. ‡ Timed beside other work, so not fit to cite: use --cores 1. "
+        "If a recipe has rows that were timed alone, its others are only in the CSV.",
         _throughput,
+        citable=lambda run: bool(timed_alone([run])),
     ),
     Table(
         "wer",
         "Word error rate",
         "Percent, on the test split, with the 95% bootstrap interval over utterances. "
-        "Over n seeds: the mean, and the span of their intervals. Diverged runs have no WER.",
+        "Over n seeds: the mean, and the span of their intervals. Diverged runs have no WER. "
+        "If a recipe has rows at its full budget, its short ones are only in the CSV.",
         _wer,
+        citable=lambda run: run.budget >= run.full_budget,
     ),
     Table(
         "margins",
         "Margins",
         "The largest finite value on the sampled updates, and how many doublings it lies below fp16's limit of 65,504.",
         _margins,
+        on_first_page=False,
     ),
     Table(
         "causes",
@@ -152,5 +159,6 @@ TABLES = (
         "Where the non-finite value was born in each diverged run, and the smallest remedy that made that step finite.",
         _causes,
         by_precision=False,
+        on_first_page=False,
     ),
 )

@@ -18,6 +18,7 @@ RULES = (
     "the lowest such stress), with the same budget and settings.",
     "A remedy prevents the NaN if its 95% Wilson interval lies wholly below that of `reported`, which takes four "
     "seeds. Otherwise it still fails if any of its runs diverged, and is undecided if none did. "
+    "Where `fixed` and another precision each still fail, the two are also judged together. "
     "Stress raises the rate, so it favours any remedy that lowers the rate again.",
     "Speed is `fixed` over `reported`, from runs that were timed alone, with Welch's 95% interval: in fp16 on a GPU, "
     "and in fp32 on a CPU. WER is `fixed` in fp16 beside fp32, at the full budget. "
@@ -75,6 +76,11 @@ class Trial:
     @property
     def reported(self) -> list[Record]:
         return self.runs("reported", "fp16")
+
+    def judgement(self, runs: list[Record]) -> str:
+        if runs and incidence_interval(runs)[1] < incidence_interval(self.reported)[0]:
+            return PREVENTS
+        return STILL_FAILS if failures(runs) else UNDECIDED
 
     @property
     def setting(self) -> tuple[int, str]:
@@ -134,10 +140,12 @@ class Verdict:
             return judged
         tried = {row.first.variant: trial.runs(row.first.variant, "fp16") for row in trial.rows}
         tried |= {precision: trial.runs("reported", precision) for precision in ("bf16", "fp32")}
+        for precision in ("bf16", "fp32"):
+            if all(trial.judgement(tried.get(name, [])) == STILL_FAILS for name in ("fixed", precision)):
+                tried[f"fixed in {precision}"] = trial.runs("fixed", precision)
         for name, runs in tried.items():
             if runs and name != "reported":
-                below = incidence_interval(runs)[1] < incidence_interval(trial.reported)[0]
-                judged[PREVENTS if below else STILL_FAILS if failures(runs) else UNDECIDED][name] = runs
+                judged[trial.judgement(runs)][name] = runs
         return judged
 
     def full_runs(self, variant: str, precision: str) -> list[Record]:

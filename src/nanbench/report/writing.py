@@ -9,7 +9,7 @@ from nanbench.files import write_text
 from nanbench.records import PRECISIONS
 from nanbench.report import formats
 from nanbench.report.findings import findings
-from nanbench.report.grouping import Section, sections
+from nanbench.report.grouping import Row, Section, sections
 from nanbench.report.reading import Record
 from nanbench.report.tables import TABLES, Entry, Table
 from nanbench.report.web import web_page
@@ -33,12 +33,24 @@ def write_report(
     tables = [_write_table(table, parts, out / folder, command) for table in TABLES]
     for plot in plots:
         write_text(out / folder / plot.name, plot.svg)
-    page = "\n".join(filter(None, [opening, chapter, closing, *tables]))
-    write_text(out / "README.md", page)
-    write_text(out / "report.html", web_page(page, plots, folder, parts))
+    start = "\n".join(filter(None, [opening, chapter, closing]))
+    briefs = [page if table.on_first_page else _link(table, folder) for table, page in zip(TABLES, tables, strict=True)]
+    write_text(out / "README.md", "\n".join([start, *briefs]))
+    write_text(out / "report.html", web_page("\n".join([start, *tables]), plots, folder, parts))
     summary = "\n".join(map(_summary, parts))
     write_text(out / folder / "summary.txt", summary)
     return summary
+
+
+def _link(table: Table, folder: str) -> str:
+    return f"## {table.title}\n\n{formats.markdown_text(table.legend)} [The table]({folder}{table.name}.md).\n"
+
+
+def _shown(table: Table, rows: list[Row]) -> list[Row]:
+    """A few runs that can be cited would be lost among hundreds that cannot."""
+    citable = [any(table.citable(run) for runs in row.runs.values() for run in runs) for row in rows]
+    recipes = {row.first.recipe for row, fit in zip(rows, citable, strict=True) if fit}
+    return [row for row, fit in zip(rows, citable, strict=True) if fit or row.first.recipe not in recipes]
 
 
 def _write_table(table: Table, parts: list[Section], out: Path, command: str) -> str:
@@ -48,19 +60,19 @@ def _write_table(table: Table, parts: list[Section], out: Path, command: str) ->
         [],
     )
     for section in parts:
-        entries = [(row, {name: list(table.entries(runs)) for name, runs in row.runs.items()}) for row in section.rows]
-        entries = [(row, found) for row, found in entries if any(found.values())]
+        entries = {row: {name: list(table.entries(runs)) for name, runs in row.runs.items()} for row in section.rows}
+        shown = [row for row in _shown(table, section.rows) if any(entries[row].values())]
         lines = [
-            line for row, found in entries for line in _lines(table, row.labelled(section.notes[row.overrides]), found)
+            line for row in shown for line in _lines(table, row.labelled(section.notes[row.overrides]), entries[row])
         ]
         if lines:
-            used = dict.fromkeys(row.overrides for row, _ in entries if row.overrides)
+            used = dict.fromkeys(row.overrides for row in shown if row.overrides)
             caption = " ".join([section.caption, *(f"{section.notes[text].capitalize()}: {text}." for text in used)])
             markdown += [formats.markdown_text(caption) + "\n", formats.markdown_table(_with_header(lines))]
             latex.append(formats.latex_table(f"{table.title}. {table.legend} {caption}", _with_header(lines)))
         rows += [
             section.labels | row.labelled(row.overrides) | {"precision": precision} | entry.labels | entry.values
-            for row, found in entries
+            for row, found in entries.items()
             for precision, some in found.items()
             for entry in some
         ]
