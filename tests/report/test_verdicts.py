@@ -45,10 +45,11 @@ def test_a_remedy_that_only_moves_the_failure_shows_when_and_where(report):
         some = zip(runs(variant, 3, of=4), updates, strict=True)
         return [run | {"updates": count} | ({"diagnosis": cause} if run["seed"] < 3 else {}) for run, count in some]
 
-    files = report(*failing("reported", "layers.2.scores", [4, 1, 2, 9]), *failing("fixed", "front", [7, 8, 5, 9]))
+    late = [run | {"reason": "the held-out loss is not finite"} for run in failing("fixed", "front", [9] * 4)]
+    files = report(*failing("reported", "layers.2.scores", [4, 1, 2, 9]), *late)
     assert table(files, "remedy") == [
         ["none", "", "3/4", "2", "mm in layers.N.scores (forward)"],
-        ["fixed", "still fails", "3/4", "7", "mm in front (forward)"],
+        ["fixed", "still fails", "3/4", "9, in evaluation", "mm in front (forward)"],
     ]
 
 

@@ -1,7 +1,5 @@
 """The verdicts and plots, in Markdown."""
 
-from statistics import median_low
-
 from nanbench.records import PRECISIONS
 from nanbench.report.formats import markdown_table, markdown_text
 from nanbench.report.grouping import Section
@@ -83,8 +81,8 @@ def _ladder_table(verdict: Verdict) -> str:
 def _lasted(diverged: list[Record]) -> str:
     if not diverged:
         return ""
-    updates = median_low(run.updates for run in diverged)
-    return f"all {updates}" if updates == diverged[0].budget else str(updates)
+    middle = sorted(diverged, key=lambda run: run.updates)[(len(diverged) - 1) // 2]
+    return str(middle.updates) + (", in evaluation" if "held-out" in (middle.reason or "") else "")
 
 
 def _remedy_table(verdict: Verdict) -> str:
