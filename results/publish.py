@@ -43,7 +43,7 @@ def coverage(records: list[Record]) -> str:
     full = sum(cell.config.updates == cell.full_budget for cell in missing)
     return (
         f"**The suite is not complete.** {len(cells) - len(missing)} of its {len(cells)} cells are here. "
-        f"Of the rest, {full} are full-budget runs for WER."
+        f"Of the other {len(missing)}, {'all' if full == len(missing) else full} are full-budget runs for WER."
     )
 
 

@@ -4,6 +4,7 @@ import torch
 
 from nanbench.configuration.cell import Cell
 from nanbench.models.system import Step, Task
+from nanbench.training.gpu_checks import noise_batch
 from nanbench.training.models import build_model
 
 
@@ -15,19 +16,7 @@ def model_of(recipe, variant="reported", size="tiny", task=None, **overrides):
 
 
 def batch_of(*samples, dtype=torch.float32):
-    generator = torch.Generator().manual_seed(1)
-    lengths, longest = torch.tensor(samples), max(samples)
-    sound = torch.randn(len(samples), longest, generator=generator, dtype=dtype) / 10
-    return {
-        "sound": sound * (torch.arange(longest) < lengths[:, None]),
-        "samples": lengths,
-        "tokens": torch.randint(1, 29, (len(samples), 3), generator=generator),
-        "token_counts": torch.full_like(lengths, 3),
-        "mouths": torch.randint(
-            256, (len(samples), longest // 640 + 1, 96, 96), generator=generator, dtype=torch.uint8
-        ),
-        "labels": torch.randint(100, (len(samples), longest // 160 + 1), generator=generator),
-    }
+    return noise_batch(*samples, tokens=3, seed=1, dtype=dtype)
 
 
 def summed_loss(model, batch, pretraining=False):

@@ -58,7 +58,9 @@ def test_short_budgets_emulation_and_busy_machines_are_marked(report):
     ("table", "unfit"), [("wer", {"budget": 5}), ("throughput", {"other_busy_cores": 1, "settings_key": "x"})]
 )
 def test_rows_unfit_to_cite_give_way_to_their_own_recipes_better_ones_but_stay_in_the_csv(report, table, unfit):
-    files = report({"other_busy_cores": 0}, unfit | {"variant": "hasty"}, unfit | {"recipe": "other"})
+    hasty = [unfit | {"variant": "hasty", "seed": seed} for seed in range(3)]
+    hasty[0]["other_busy_cores"] = 0
+    files = report({"other_busy_cores": 0}, *hasty, unfit | {"recipe": "other"})
     for ending in ("md", "tex"):
         assert "hasty" not in files[f"{table}.{ending}"] and re.search(r"(?m)^(\| )?other ", files[f"{table}.{ending}"])
     assert [row["variant"] for row in rows(files[f"{table}.csv"])] == ["fixed", "hasty", "fixed"]

@@ -59,6 +59,18 @@ def test_the_fix_and_another_precision_are_judged_together_only_if_each_fails_al
     assert table(report(*runs("reported", 5), *runs("fixed", 5), *in_bf16), "recipe")[0][4] == prevents
 
 
+def test_advice_is_tallied_over_the_recipes_in_which_it_was_decided(report):
+    tried = {"a": {"clip": 5, "fixed": 0}, "b": {"clip": 5, "fixed": 0, "rare": 0}, "c": {"clip": 0, "fixed": 0}}
+    some = [
+        run
+        for recipe, remedies in tried.items()
+        for variant, failed in (remedies | {"reported": 5}).items()
+        for run in runs(variant, failed, recipe=recipe)
+    ]
+    undecided = [*runs("reported", 5, recipe="d"), *runs("clip", 0, of=1, recipe="d")]
+    assert item(report(*some, *undecided), "Recipes in which") == "fixed, 3 of 3; clip, 1 of 3."
+
+
 def test_it_is_reproduced_on_the_lowest_rung_that_fails_and_judged_on_the_surest(report):
     ladder = [
         run

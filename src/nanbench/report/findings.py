@@ -1,5 +1,7 @@
 """The verdicts and plots, in Markdown."""
 
+from collections import Counter
+
 from nanbench.records import PRECISIONS
 from nanbench.report.formats import markdown_table, markdown_text
 from nanbench.report.grouping import Section
@@ -18,6 +20,8 @@ from nanbench.report.verdicts import (
     verdicts,
     wer_text,
 )
+
+_SEVERAL = 3  # recipes
 
 
 def _table(header: list[str], lines: list[list[str]]) -> str:
@@ -61,11 +65,22 @@ def _cost_table(found: list[Verdict]) -> str:
     return _table(["with the fix", "speed, over reported", *(f"WER in {name}, %" for name in PRECISIONS)], lines)
 
 
+def _tally(found: list[Verdict]) -> str:
+    """Of the advice that is common to several recipes."""
+    judged = [(name, kind) for verdict in found for kind, some in verdict.remedies().items() for name in some]
+    tried = Counter(name for name, kind in judged if kind != UNDECIDED)
+    works = Counter(name for name, kind in judged if kind == PREVENTS)
+    common = sorted((name for name in tried if tried[name] >= _SEVERAL), key=lambda name: -works[name] / tried[name])
+    counts = markdown_text("; ".join(f"{name}, {works[name]} of {tried[name]}" for name in common))
+    return counts and f"**Recipes in which a remedy prevents the NaN, of those where it was judged:** {counts}.\n"
+
+
 def headline(section: Section) -> str:
     """What fails and what prevents it, and then what the fix costs."""
     found = verdicts(section)
     header = ["recipe", "NaN in fp16, as reported", "diverged", "born in", "prevents it", "still fails"]
-    tables = _joined(_table(header, [_failure_line(each) for each in found if each.tried]), _cost_table(found))
+    lines = [_failure_line(verdict) for verdict in found if verdict.tried]
+    tables = _joined(_tally(found), _table(header, lines), _cost_table(found))
     return f"{tables}\n{markdown_text(section.caption)}\n" if tables else ""
 
 

@@ -31,7 +31,7 @@ class Table:
     legend: str
     entries: Callable[[list[Record]], Iterator[Entry]]
     by_precision: bool = True  # a column for each precision; otherwise a line
-    citable: Callable[[Record], bool] = lambda _: True  # a recipe that has such runs shows only their rows
+    citable: Callable[[list[Record]], bool] = lambda _: True  # of a row; a recipe that has such rows shows no others
     on_first_page: bool = True
 
 
@@ -47,6 +47,11 @@ def _incidence(runs: list[Record]) -> Iterator[Entry]:
 
 def timed_alone(runs: list[Record]) -> list[Record]:
     return [run for run in runs if run.audio_seconds_per_second and (run.other_busy_cores or 0) <= _IDLE_CORES]
+
+
+def _mostly_alone(runs: list[Record]) -> bool:
+    """One run among many may have had the machine to itself by chance."""
+    return 2 * len(timed_alone(runs)) > sum(bool(run.audio_seconds_per_second) for run in runs)
 
 
 def _throughput(runs: list[Record]) -> Iterator[Entry]:
@@ -135,7 +140,7 @@ TABLES = (
         "† Emulated, so it says nothing about a GPU. ‡ Timed beside other work, so not fit to cite: use --cores 1. "
         "If a recipe has rows that were timed alone, its others are only in the CSV.",
         _throughput,
-        citable=lambda run: bool(timed_alone([run])),
+        citable=_mostly_alone,
     ),
     Table(
         "wer",
@@ -144,7 +149,7 @@ TABLES = (
         "Over n seeds: the mean, and the span of their intervals. Diverged runs have no WER. "
         "If a recipe has rows at its full budget, its short ones are only in the CSV.",
         _wer,
-        citable=lambda run: run.budget >= run.full_budget,
+        citable=lambda runs: runs[0].budget >= runs[0].full_budget,
     ),
     Table(
         "margins",

@@ -48,7 +48,7 @@ def _link(table: Table, folder: str) -> str:
 
 def _shown(table: Table, rows: list[Row]) -> list[Row]:
     """A few runs that can be cited would be lost among hundreds that cannot."""
-    citable = [any(table.citable(run) for runs in row.runs.values() for run in runs) for row in rows]
+    citable = [table.citable([run for runs in row.runs.values() for run in runs]) for row in rows]
     recipes = {row.first.recipe for row, fit in zip(rows, citable, strict=True) if fit}
     return [row for row, fit in zip(rows, citable, strict=True) if fit or row.first.recipe not in recipes]
 

@@ -91,25 +91,27 @@ def _out_of_memory(device: torch.device) -> str:
     return "no error"
 
 
-def _noise() -> Batch:
-    """As long as a GRID clip, at which length AVEC's mask hides a whole row."""
-    samples, generator = torch.tensor([47_648, 40_000]), torch.Generator().manual_seed(0)
-    longest = int(samples.max())
-    frames = (2, longest // SAMPLES_PER_FRAME + 1, MOUTH_SIZE, MOUTH_SIZE)
+def noise_batch(*lengths: int, tokens: int, seed: int, dtype: torch.dtype = torch.float32) -> Batch:
+    """Random clips of so many samples, with all that any recipe reads."""
+    samples, generator = torch.tensor(lengths), torch.Generator().manual_seed(seed)
+    clips, longest = len(lengths), max(lengths)
+    frames = (clips, longest // SAMPLES_PER_FRAME + 1, MOUTH_SIZE, MOUTH_SIZE)
+    sound = torch.randn(clips, longest, generator=generator, dtype=dtype) / 10
     return {
-        "sound": torch.randn(2, longest, generator=generator) / 10 * (torch.arange(longest) < samples[:, None]),
+        "sound": sound * (torch.arange(longest) < samples[:, None]),
         "samples": samples,
-        "tokens": torch.randint(1, _UNITS, (2, 8), generator=generator),
-        "token_counts": torch.tensor([8, 8]),
+        "tokens": torch.randint(1, _UNITS, (clips, tokens), generator=generator),
+        "token_counts": torch.full_like(samples, tokens),
         "mouths": torch.randint(256, frames, generator=generator, dtype=torch.uint8),
-        "labels": torch.randint(_LABELS, (2, longest // 160 + 1), generator=generator),
+        "labels": torch.randint(_LABELS, (clips, longest // 160 + 1), generator=generator),
     }
 
 
 def _outcome(cell: Cell, device: torch.device) -> str:
     """Of an update in each stage, and of evaluation. Dropout differs between devices, so the values would too."""
     model = place_model(cell, build_model(cell, Task(_UNITS, _LABELS)), device)
-    updater, batch = Updater(cell, model, device), on_device(_noise(), device)
+    # As long as a GRID clip, at which length AVEC's mask hides a whole row.
+    updater, batch = Updater(cell, model, device), on_device(noise_batch(47_648, 40_000, tokens=8, seed=0), device)
     for pretraining in (True, False) if cell.config.pretraining else (False,):
         if updater.update([batch], Step(pretraining, 0.9), 1e-5, 0).failure:
             return "not finite"
