@@ -95,6 +95,10 @@ def _run_up(verdicts: list[Verdict]) -> Figure | None:
             _draw_run(loss, run, run.curves.get("loss", []))
             _draw_run(scale, run, [math.log2(value) if value else None for value in run.curves.get("loss_scale", [])])
             _draw_run(bits, run, headroom_curve(run))
+        if 0 < 30 * loss.dataLim.y0 < loss.dataLim.y1:
+            loss.set_yscale("log")
+            loss.yaxis.set_major_formatter("{x:g}")
+            loss.minorticks_off()
         scale.yaxis.set_major_locator(MaxNLocator(4, integer=True))
         loss.xaxis.set_major_locator(MaxNLocator(5, integer=True))
     for top, bottom, title in zip(
@@ -114,8 +118,9 @@ def _survival(verdicts: list[Verdict]) -> Figure | None:
     row = figure.subplots(1, len(laddered), sharey=True, squeeze=False)[0]
     for axes, verdict in zip(row, laddered, strict=True):
         for nudge, variant in zip((0.94, 1.06), _VARIANTS, strict=True):
-            rungs = [(trial.stress, runs) for trial in verdict.ladder if (runs := trial.runs(variant, "fp16"))]
-            shares = [_share_with_bars(runs) for _, runs in rungs]
+            rungs = [(trial.stress, trial.runs(variant, "fp16")) for trial in verdict.ladder]
+            # A rung that was not run breaks the line, which would otherwise claim a value for it.
+            shares = [_share_with_bars(runs) if runs else (math.nan, [[0], [0]]) for _, runs in rungs]
             bars = [[bars[side][0] for _, bars in shares] for side in (1, 0)]
             style = {"color": _COLOURS[variant], "marker": _MARKERS[variant], "markersize": 4, "elinewidth": 0.6}
             axes.errorbar([nudge * stress for stress, _ in rungs], [100 - share for share, _ in shares], bars, **style)
@@ -130,15 +135,18 @@ def _survival(verdicts: list[Verdict]) -> Figure | None:
 _PLOTS: tuple[tuple[str, str, Callable[[list[Verdict]], Figure | None]], ...] = (
     (
         "incidence",
-        "Incidence with its 95% interval, at the stress where each recipe's remedies are judged.",
+        "Incidence with its 95% interval, at the stress where each recipe's remedies are judged. "
+        "What has no mark was not run there.",
         _incidence,
     ),
     (
         "run-up",
-        "The run-up to each failure in fp16, with a line for each seed. A cross marks where a run ended.",
+        "The run-up to each failure in fp16, with a line for each seed. A cross marks where a run ended. "
+        "A loss jumps where pre-training gives way to another objective, and headroom is negative where a fix holds "
+        "the value in fp32 or does not need it to fit.",
         _run_up,
     ),
-    ("survival", "Survival in fp16 against stress, with 95% intervals.", _survival),
+    ("survival", "Survival in fp16 against stress, with 95% intervals. A gap is a rung that was not run.", _survival),
 )
 
 
