@@ -108,7 +108,7 @@ def measure(name: str, corpus: Corpus, utterances: int | None, path: Path) -> No
         "emulated": device.type == "cpu",
         "gpu": devices.set_gpu_arithmetic(Gpu(), device),
     }
-    stored = about | {"utterances": 0, "seconds": 0, "readings": {}, "layers": []}
+    stored: dict[str, Any] = about | {"utterances": 0, "seconds": 0, "readings": {}, "layers": []}
     if path.exists():
         Pretrained.read(path)  # which refuses a damaged one
         stored = read_json(path)
