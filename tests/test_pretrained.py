@@ -28,8 +28,9 @@ def test_an_overflow_is_forecast_in_its_layer_and_met_in_fp16_alone(cli, checkpo
     (folder, model, processor), test = checkpoint, Corpus(small_corpus).test
     printed = cli("pretrained", folder, "--data", small_corpus, "--out", tmp_path / "out")
     assert "(-0.6 bits): addmm in wav2vec2.encoder.layers.1 feed_forward" in printed
-    readings = json.loads((tmp_path / "out/pretrained.json").read_text())["readings"]
-    assert {name: reading["nonfinite"] for name, reading in readings.items()} == {
+    stored = json.loads((tmp_path / "out/pretrained.json").read_text())
+    assert all(layer["layer"].startswith(("wav2vec2.", "lm_head", "dropout")) for layer in stored["layers"])
+    assert {name: reading["nonfinite"] for name, reading in stored["readings"].items()} == {
         "fp32": 0,
         "bf16": 0,
         "fp16": len(test),

@@ -42,8 +42,9 @@ class _Recogniser:
     def transcribe(self, sound: np.ndarray) -> str | None:
         """Greedily, and alone, so that there is no padding. None if a logit is not finite."""
         inputs = self._processor(audio=sound / np.float32(32768), sampling_rate=SAMPLE_RATE, return_tensors="pt")
-        logits = self.model(**inputs.to(self.device)).logits[0]
-        return str(self._processor.tokenizer.decode(logits.argmax(-1).tolist())) if logits.isfinite().all() else None
+        # In numpy, so that the meter does not take the check for the model's own work.
+        logits = self.model(**inputs.to(self.device)).logits[0].float().cpu().numpy()
+        return str(self._processor.tokenizer.decode(logits.argmax(-1).tolist())) if np.isfinite(logits).all() else None
 
     @contextmanager
     def forecasting(self, meter: ForecastingMeter) -> Iterator[None]:
@@ -110,13 +111,13 @@ def measure(name: str, corpus: Corpus, utterances: int | None, path: Path) -> No
     }
     stored: dict[str, Any] = about | {"utterances": 0, "seconds": 0, "readings": {}, "layers": []}
     if path.exists():
-        Pretrained.read(path)  # which refuses a damaged one
-        stored = read_json(path)
+        Pretrained.checked(stored := read_json(path), path)  # which refuses a damaged one
         stored["revision"] = stored.get("revision") or about["revision"]
     if any(stored.get(key) != value for key, value in about.items()) or stored["utterances"] > len(chosen):
         raise InputError(f"{path}: is of another model, data or machine, or of more utterances. Choose another --out.")
+    code = {"versions": machine.versions(), "commit": machine.commit()}
     with progress(name, len(chosen)) as show:
         for count in [*range(stored["utterances"] or _SAVED_EVERY, len(chosen), _SAVED_EVERY), len(chosen)]:
             _catch_up(stored, recogniser, test, chosen[:count])
-            write_json(path, stored | {"versions": machine.versions(), "commit": machine.commit()})
+            write_json(path, stored | code)
             show(count, "")

@@ -1,6 +1,7 @@
 """The tables of published checkpoints."""
 
 from pathlib import Path
+from typing import Any
 
 from pydantic import BaseModel, PositiveFloat
 
@@ -33,7 +34,8 @@ class _Layer(BaseModel):
 
     @property
     def line(self) -> list[str]:
-        return [self.layer, self.module, self.op or "", f"{self.largest:,.0f}", f"{bits_left(self.largest):.1f}"]
+        place = [self.layer or "(top level)", self.module, self.op or ""]
+        return [*place, f"{self.largest:,.0f}", f"{bits_left(self.largest):.1f}"]
 
 
 class Pretrained(BaseModel):
@@ -51,7 +53,10 @@ class Pretrained(BaseModel):
 
     @classmethod
     def read(cls, path: Path) -> "Pretrained":
-        stored = read_json(path)
+        return cls.checked(read_json(path), path)
+
+    @classmethod
+    def checked(cls, stored: Any, path: Path) -> "Pretrained":
         require_format(path, stored, FORMAT)
         return validated(cls, stored, path)
 
@@ -73,10 +78,9 @@ class Pretrained(BaseModel):
         return f"{markdown_text(caption)}\n\n{markdown_table(lines)}"
 
     def page(self) -> str:
-        lines = [
-            ["layer", "tightest module", "op", "largest", "bits left"],
-            *(layer.line for layer in self.layers if layer.layer),
-        ]
+        # A stored file may hold our own check of the logits, as an `abs` outside every layer.
+        layers = [layer.line for layer in self.layers if (layer.layer, layer.op) != ("", "abs")]
+        lines = [["layer", "tightest module", "op", "largest", "bits left"], *layers]
         legend = (
             "The largest value that autocast would hold in fp16, from the fp32 pass, and the doublings left to 65,504."
         )
