@@ -21,8 +21,14 @@ groups:
     set: &voicebox {updates: 100, batches.seconds: 6, decoding.utterances: 4, decoding.ode_steps: 1}
 
   # The ladder. The fix joins it on the rungs where `reported` fails.
-  - &ladder {corpus: grid, recipes: [speech2c, w2v2_conformer], variants: [reported], precisions: [fp16], seeds: *five, set: *pretraining}
-  - {<<: *ladder, stress: [10, 30, 100, 300]}
+  - &ladder
+    corpus: grid
+    recipes: [speech2c, w2v2_conformer]
+    variants: [reported]
+    precisions: [fp16]
+    stress: [10, 30, 100, 300]
+    seeds: *five
+    set: *pretraining
   - {<<: *ladder, recipes: [w2v2_conformer], variants: [fixed], stress: [100]}
   - {<<: *ladder, recipes: [mirgan], stress: [10, 30, 100], set: *short}
   - {<<: *ladder, recipes: [mirgan], variants: [fixed], stress: [30], set: *short}
@@ -30,28 +36,24 @@ groups:
   - {<<: *ladder, recipes: [voicebox], stress: [3, 10], set: *voicebox}
 
   # Every remedy, and the other precisions, on the lowest rung where the most seeds fail.
-  - {<<: *ladder, recipes: [avec_ao, avec_av], variants: all, set: *avec}
-  - &adversarial {<<: *ladder, recipes: [mirgan], stress: [100], set: *short}
-  - {<<: *adversarial, variants: all}
-  - {<<: *adversarial, precisions: [fp32, bf16]}
-  - {<<: *adversarial, variants: [fixed], precisions: [fp32, bf16]}
-  - &generative {<<: *ladder, recipes: [voicebox], stress: [10], set: *voicebox}
-  - {<<: *generative, variants: all}
-  - {<<: *generative, precisions: [fp32, bf16]}
-  - &waveform {<<: *ladder, stress: [300]}
-  - {<<: *waveform, variants: [fixed, lower_lr, clip]}
+  - {<<: *ladder, recipes: [avec_ao, avec_av], variants: all, stress: [1], set: *avec}
+  - &adversarial {<<: *ladder, recipes: [mirgan], variants: all, stress: [100], set: *short}
+  - {<<: *adversarial, variants: [reported, fixed], precisions: [fp32, bf16]}
+  - &generative {<<: *ladder, recipes: [voicebox], variants: all, stress: [10], set: *voicebox}
+  - {<<: *generative, variants: [reported], precisions: [fp32, bf16]}
+  - &waveform {<<: *ladder, stress: [300], variants: [reported, fixed, lower_lr, clip]}
   - {<<: *waveform, recipes: [speech2c], variants: [wavlm, large_batch, better_labels, pre_norm, finite_mask]}
-  - {<<: *waveform, precisions: [fp32, bf16]}
+  - {<<: *waveform, variants: [reported], precisions: [fp32, bf16]}
 
   # On the waveform the front end overflows first. On log-mel frames the attention does, which is what the fixes are for.
-  - &log_mel {<<: *waveform, size: tiny_log_mel}
-  - {<<: *log_mel, stress: [100, 300]}
-  - &contrastive {<<: *log_mel, recipes: [w2v2_conformer]}
-  - {<<: *contrastive, variants: [fixed], stress: [100, 300]}
-  - {<<: *contrastive, variants: [scale_first, wavlm, lower_lr, clip, large_batch, fp32_softmax, autocast, finite_mask, rope]}
-  - {<<: *contrastive, precisions: [bf16]}
+  - &log_mel {<<: *ladder, size: tiny_log_mel, stress: [100, 300]}
+  - {<<: *log_mel, recipes: [w2v2_conformer], variants: [fixed]}
+  - &contrastive {<<: *log_mel, recipes: [w2v2_conformer], stress: [300], precisions: [bf16]}
+  - <<: *contrastive
+    precisions: [fp16]
+    variants: [scale_first, wavlm, lower_lr, clip, large_batch, fp32_softmax, autocast, finite_mask, rope]
   # Only three of the first five seeds fail, against which no remedy could be shown to work.
-  - {<<: *log_mel, recipes: [speech2c], variants: [reported, fixed], seeds: [0, 1, 2, 3, 4, 5, 6, 7, 8, 9]}
+  - {<<: *log_mel, recipes: [speech2c], variants: [reported, fixed], stress: [300], seeds: [0, 1, 2, 3, 4, 5, 6, 7, 8, 9]}
 
   # Accuracy, at the full budget.
   - corpus: grid
