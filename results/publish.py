@@ -4,6 +4,7 @@ import argparse
 import re
 import shutil
 import sys
+from collections import defaultdict
 from pathlib import Path
 
 from nanbench.configuration.suites import find_suite
@@ -11,10 +12,10 @@ from nanbench.errors import InputError
 from nanbench.files import read_json
 from nanbench.records import PRECISIONS, published_path
 from nanbench.report.findings import full_wer_text, headline, verdict_text
-from nanbench.report.formats import markdown_table, markdown_text
+from nanbench.report.formats import markdown_blocks, markdown_table, markdown_text
 from nanbench.report.grouping import Section, sections
 from nanbench.report.pretrained import Pretrained
-from nanbench.report.reading import Record, read_record, read_records
+from nanbench.report.reading import Record, checked_record, read_records
 from nanbench.report.verdicts import Verdict, verdicts
 from nanbench.report.writing import write_report
 
@@ -24,8 +25,8 @@ COMMAND = "snakemake --cores all --config suite=reference corpora=DIR"
 
 def add(place: Path) -> None:
     for path in sorted(place.rglob("record.json")) if place.is_dir() else [place]:
-        read_record(path)  # which refuses a damaged one
-        target = RESULTS / "records" / published_path(read_json(path))
+        checked_record(stored := read_json(path), path)  # which refuses a damaged one
+        target = RESULTS / "records" / published_path(stored)
         target.parent.mkdir(parents=True, exist_ok=True)
         shutil.copyfile(path, target)
 
@@ -56,23 +57,23 @@ def opening(records: list[Record]) -> str:
 def accuracy_table(verdict: Verdict) -> str:
     variants = dict.fromkeys(row.first.variant for trial in verdict.trials for row in trial.rows if row.first.is_full)
     lines = [[name, *(full_wer_text(verdict.full_runs(name, each)) for each in PRECISIONS)] for name in variants]
-    return markdown_table([["WER at the full budget, %", *PRECISIONS], *lines]) + "\n" if lines else ""
+    return markdown_table([["WER at the full budget, %", *PRECISIONS], *lines])
 
 
 def figures(parts: list[Section]) -> dict[Path, str]:
     """What goes between the two `figures` comments of each page, from the checkout's top."""
     on_grid = [section for section in parts if section.labels["corpus"] == "grid"]
     on_grid.sort(key=lambda section: -len(section.records))
-    main, blocks = on_grid[0], {}
+    pages = defaultdict[Path, list[str]](list)
     for section in on_grid:
-        for verdict in verdicts(section):
-            page = Path("recipes", verdict.recipe, "README.md")
-            tables = f"{verdict_text(verdict)}\n{accuracy_table(verdict)}"
-            block = f"### {markdown_text(section.title)}\n\n{tables}{markdown_text(section.caption)}\n"
-            blocks[page] = f"{blocks[page]}\n{block}" if page in blocks else block
-    picture = f"![NaN incidence by recipe and precision](results/tables/incidence-{main.slug}.svg)"
-    others = [f"### {markdown_text(section.title)}\n\n{headline(section)}" for section in on_grid[1:]]
-    return blocks | {Path("README.md"): "\n".join([headline(main), f"{picture}\n", *others])}
+        found, title = verdicts(section), f"### {markdown_text(section.title)}\n"
+        for verdict in found:
+            blocks = [title, verdict_text(verdict), accuracy_table(verdict), f"{markdown_text(section.caption)}\n"]
+            pages[Path("recipes", verdict.recipe, "README.md")] += blocks
+        tables = headline(found, section.caption)
+        picture = f"![NaN incidence by recipe and precision](results/tables/incidence-{section.slug}.svg)\n"
+        pages[Path("README.md")] += [tables, picture] if section is on_grid[0] else [title, tables]
+    return {page: markdown_blocks(*blocks) for page, blocks in pages.items()}
 
 
 def generate(top: Path) -> None:

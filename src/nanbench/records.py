@@ -12,6 +12,8 @@ FORMAT = 1
 # Raised whenever a change can alter a cell's numbers. Records of different protocols are never pooled.
 PROTOCOL = 1
 PRECISIONS = ("fp32", "bf16", "fp16")
+# The `reason` of a run that got through training. Stored records hold these very words.
+FAILED_IN_EVALUATION = "the held-out loss is not finite"
 
 
 def write_record(path: Path, measured: dict[str, Any], exact: dict[str, Any]) -> dict[str, Any]:

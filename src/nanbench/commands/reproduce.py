@@ -19,11 +19,11 @@ def run(options: Namespace) -> int:
     from nanbench.corpora.store import Corpus
     from nanbench.report.agreement import compare
     from nanbench.report.formats import plain_table
-    from nanbench.report.reading import read_record
+    from nanbench.report.reading import checked_record, read_record
 
     path = options.record / "record.json" if options.record.is_dir() else options.record
-    old = read_record(path)
-    cell = Cell.recorded(read_json(path), path)
+    stored = read_json(path)
+    old, cell = checked_record(stored, path), Cell.recorded(stored, path)
     data, out = options.data or Path("out", "data", old.corpus), options.out or Path("out", "reproduced", cell.key)
     if (out / "record.json").resolve() == path.resolve():
         raise InputError(f"{out}: holds the record itself, which would be overwritten. Choose another --out.")

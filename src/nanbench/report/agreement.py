@@ -13,6 +13,11 @@ class Agreement:
     lines: list[list[str]]
 
 
+def _birth(run: Record) -> str:
+    """The operation and the pass in which its non-finite value was born."""
+    return f"{run.diagnosis.op or 'state'}, {run.diagnosis.phase}" if run.diagnosis else ""
+
+
 def _wers_overlap(old: Record, new: Record) -> bool:
     errors = old.errors(), new.errors()
     if not (errors[0] and errors[1]):
@@ -22,13 +27,13 @@ def _wers_overlap(old: Record, new: Record) -> bool:
 
 
 def compare(old: Record, new: Record) -> Agreement:
-    columns = [[run.hardware, run.outcome, str(run.updates), run.birth, wer_text([run])] for run in (old, new)]
+    columns = [[run.hardware, run.outcome, str(run.updates), _birth(run), wer_text([run])] for run in (old, new)]
     names = ("hardware", "outcome", "updates", "born in", "WER, %")
     lines = [
         ["", "the record", "this run"],
         *(list(line) for line in zip(names, *columns, strict=True) if any(line[1:])),
     ]
-    same = {"outcome": old.outcome == new.outcome, "cause": old.birth == new.birth, "WER": _wers_overlap(old, new)}
+    same = {"outcome": old.outcome == new.outcome, "cause": _birth(old) == _birth(new), "WER": _wers_overlap(old, new)}
     if differing := [name for name, holds in same.items() if not holds]:
         return Agreement(False, f"DISAGREES in its {' and '.join(differing)}.", lines)
     if (old.curves, old.scores, old.updates) == (new.curves, new.scores, new.updates):

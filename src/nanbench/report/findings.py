@@ -2,8 +2,8 @@
 
 from collections import Counter
 
-from nanbench.records import PRECISIONS
-from nanbench.report.formats import markdown_table, markdown_text
+from nanbench.records import FAILED_IN_EVALUATION, PRECISIONS
+from nanbench.report.formats import markdown_blocks, markdown_table, markdown_text
 from nanbench.report.grouping import Section
 from nanbench.report.plots import Plot, plots
 from nanbench.report.reading import Record
@@ -24,16 +24,8 @@ from nanbench.report.verdicts import (
 _SEVERAL = 3  # recipes
 
 
-def _table(header: list[str], lines: list[list[str]]) -> str:
-    return markdown_table([header, *lines]) if lines else ""
-
-
-def _joined(*blocks: str) -> str:
-    return "\n".join(filter(None, blocks))
-
-
 def _what_prevents(verdict: Verdict) -> str:
-    remedies = verdict.remedies()
+    remedies = verdict.remedies
     if remedies[PREVENTS]:
         return ", ".join(remedies[PREVENTS])
     return "too few runs to tell" if remedies[UNDECIDED] or not remedies[STILL_FAILS] else "none of those tried"
@@ -44,7 +36,7 @@ def _failure_line(verdict: Verdict) -> list[str]:
         hardest = max(verdict.tried, key=lambda trial: (trial.stress, len(trial.reported)))
         return [verdict.recipe, verdict.reproduced, count_text(hardest.reported, stalls=False), "", "", ""]
     count = count_text(trial.reported, stalls=False) + ("" if trial.stress == 1 else f" at ×{trial.stress:g}")
-    judged = [_what_prevents(verdict), ", ".join(verdict.remedies()[STILL_FAILS])]
+    judged = [_what_prevents(verdict), ", ".join(verdict.remedies[STILL_FAILS])]
     return [verdict.recipe, verdict.reproduced, count, cause_text(trial.reported), *judged]
 
 
@@ -62,12 +54,13 @@ def _cost_table(found: list[Verdict]) -> str:
         for runs in [[verdict.full_runs("fixed", precision) for precision in PRECISIONS]]
         if any(runs) or verdict.speed_cost != NOT_MEASURED
     ]
-    return _table(["with the fix", "speed, over reported", *(f"WER in {name}, %" for name in PRECISIONS)], lines)
+    header = ["with the fix", "speed, over reported", *(f"WER in {name}, %" for name in PRECISIONS)]
+    return markdown_table([header, *lines])
 
 
 def _tally(found: list[Verdict]) -> str:
     """Of the advice that is common to several recipes."""
-    judged = [(name, kind) for verdict in found for kind, some in verdict.remedies().items() for name in some]
+    judged = [(name, kind) for verdict in found for kind, some in verdict.remedies.items() for name in some]
     tried = Counter(name for name, kind in judged if kind != UNDECIDED)
     works = Counter(name for name, kind in judged if kind == PREVENTS)
     common = sorted((name for name in tried if tried[name] >= _SEVERAL), key=lambda name: -works[name] / tried[name])
@@ -75,13 +68,12 @@ def _tally(found: list[Verdict]) -> str:
     return counts and f"**Recipes in which a remedy prevents the NaN, of those where it was judged:** {counts}.\n"
 
 
-def headline(section: Section) -> str:
+def headline(found: list[Verdict], caption: str) -> str:
     """What fails and what prevents it, and then what the fix costs."""
-    found = verdicts(section)
     header = ["recipe", "NaN in fp16, as reported", "diverged", "born in", "prevents it", "still fails"]
     lines = [_failure_line(verdict) for verdict in found if verdict.tried]
-    tables = _joined(_tally(found), _table(header, lines), _cost_table(found))
-    return f"{tables}\n{markdown_text(section.caption)}\n" if tables else ""
+    tables = markdown_blocks(_tally(found), markdown_table([header, *lines]), _cost_table(found))
+    return f"{tables}\n{markdown_text(caption)}\n" if tables else ""
 
 
 def _ladder_table(verdict: Verdict) -> str:
@@ -90,14 +82,14 @@ def _ladder_table(verdict: Verdict) -> str:
         sides = (trial.reported, trial.runs("fixed", "fp16"))
         texts = [text for runs in sides for text in (count_text(runs) if runs else "not run", cause_text(runs))]
         lines.append([f"×{trial.stress:g}", str(trial.setting[0]), *texts])
-    return _table(["stress", "updates", "diverged in fp16: reported", "born in", "fixed", "born in"], lines)
+    return markdown_table([["stress", "updates", "diverged in fp16: reported", "born in", "fixed", "born in"], *lines])
 
 
 def _lasted(diverged: list[Record]) -> str:
     if not diverged:
         return ""
     middle = sorted(diverged, key=lambda run: run.updates)[(len(diverged) - 1) // 2]
-    return str(middle.updates) + (", in evaluation" if "held-out" in (middle.reason or "") else "")
+    return str(middle.updates) + (", in evaluation" if middle.reason == FAILED_IN_EVALUATION else "")
 
 
 def _remedy_table(verdict: Verdict) -> str:
@@ -107,9 +99,9 @@ def _remedy_table(verdict: Verdict) -> str:
     def line(name: str, judgement: str, runs: list[Record]) -> list[str]:
         return [name, judgement, count_text(runs), _lasted(failures(runs)), cause_text(runs)]
 
-    lines = [line(name, kind, runs) for kind, some in verdict.remedies().items() for name, runs in some.items()]
+    lines = [line(name, kind, runs) for kind, some in verdict.remedies.items() for name, runs in some.items()]
     header = [f"remedy at ×{trial.stress:g}", "verdict", "diverged", "after updates (median)", "born in"]
-    return _table(header, lines and [line("none", "", trial.reported), *lines])
+    return markdown_table([header, line("none", "", trial.reported), *lines]) if lines else ""
 
 
 def verdict_text(verdict: Verdict) -> str:
@@ -122,16 +114,16 @@ def verdict_text(verdict: Verdict) -> str:
     bullets = "".join(
         f"- **{name}:** {markdown_text(text)}.\n" for name, text in items.items() if text not in ("", NOT_MEASURED)
     )
-    return _joined(bullets, _ladder_table(verdict), _remedy_table(verdict))
+    return markdown_blocks(bullets, _ladder_table(verdict), _remedy_table(verdict))
 
 
 def findings(parts: list[Section], folder: str) -> tuple[str, list[Plot]]:
     """The page's first chapters, and the plots that they expect in `folder`. The best-stocked section comes first."""
     heads, details, drawn = ["## Verdicts\n"], list[str](), []
     for section in sorted(parts, key=lambda section: -len(section.records)):
-        if not (tables := headline(section)):
-            continue
         found, title = verdicts(section), markdown_text(section.title)
+        if not (tables := headline(found, section.caption)):
+            continue
         heads += [f"### {title}\n", tables]
         if not any(len(trial.reported) > 1 for verdict in found for trial in verdict.tried):
             heads.append("With one seed, no remedy can be shown to work. The tables have each run.\n")

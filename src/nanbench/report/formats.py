@@ -24,7 +24,15 @@ def latex_text(text: str) -> str:
     return re.sub(r"(?<=\w\.)(?=[a-z]{3})", r"\\allowbreak{}", escaped)  # inside a module's long name
 
 
+def markdown_blocks(*blocks: str) -> str:
+    """With a blank line between those that are not empty."""
+    return "\n".join(filter(None, blocks))
+
+
 def markdown_table(lines: list[list[str]]) -> str:
+    """The first line is the header. A header alone gives nothing."""
+    if len(lines) < 2:
+        return ""
     header, *body = ["| " + " | ".join(map(markdown_text, line)) + " |\n" for line in lines]
     return "".join([header, "|" + "---|" * len(lines[0]) + "\n", *body])
 

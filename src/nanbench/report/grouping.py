@@ -81,7 +81,7 @@ class Section:
             sentences.append("The speech and the lips are synthetic.")
         if any(record.emulated for record in self.records):
             sentences.append("bf16 and fp16 are emulated on a CPU.")
-        if any(record.budget < record.full_budget for record in self.records):
+        if any(record.is_short for record in self.records):
             sentences.append("A short budget shows early failures only, and not the WER that a recipe can reach.")
         if any(record.stress != 1 for record in self.records):
             sentences.append("Stress multiplies the learning rate.")
@@ -108,7 +108,7 @@ def _rows(records: list[Record]) -> list[Row]:
             "variant": first.variant,
             "stress": first.stress,
             "updates": first.budget,
-            "budget": "short" if first.budget < first.full_budget else "full",
+            "budget": "short" if first.is_short else "full",
         }
         by_precision = {name: [runs[at] for at in sorted(runs) if at[0] == name] for name in PRECISIONS}
         twin = f" [{first.settings_key}]" if alike[key[:-1]] > 1 else ""

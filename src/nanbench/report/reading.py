@@ -92,14 +92,13 @@ class Record(_Part):
         return self.hardware.endswith((" thread", " threads"))
 
     @property
-    def is_full(self) -> bool:
-        """Whether its WER is what the recipe can reach."""
-        return self.budget >= self.full_budget and self.stress == 1
+    def is_short(self) -> bool:
+        return self.budget < self.full_budget
 
     @property
-    def birth(self) -> str:
-        """The operation and the pass in which its non-finite value was born."""
-        return f"{self.diagnosis.op or 'state'}, {self.diagnosis.phase}" if self.diagnosis else ""
+    def is_full(self) -> bool:
+        """Whether its WER is what the recipe can reach."""
+        return not self.is_short and self.stress == 1
 
     def errors(self) -> WordErrors | None:
         """On the clean test split, by the system's first reading."""
@@ -120,7 +119,10 @@ def _files(places: Iterable[Path]) -> Iterator[Path]:
 
 
 def read_record(path: Path) -> Record:
-    stored = read_json(path)
+    return checked_record(read_json(path), path)
+
+
+def checked_record(stored: Any, path: Path) -> Record:
     require_format(path, stored, FORMAT)
     record = validated(Record, stored, path)
     if not (record.on_cpu or "gpu" in stored):  # its convolutions could use TF32, so it is other arithmetic

@@ -149,7 +149,7 @@ TABLES = (
         "Over n seeds: the mean, and the span of their intervals. Diverged runs have no WER. "
         "If a recipe has rows at its full budget, its short ones are only in the CSV.",
         _wer,
-        citable=lambda runs: runs[0].budget >= runs[0].full_budget,
+        citable=lambda runs: not runs[0].is_short,
     ),
     Table(
         "margins",

@@ -103,14 +103,10 @@ class Verdict:
         trials = [trial for trial in self.tried if trial.stress == 1]
         return max(trials, key=lambda trial: len(trial.reported), default=None)
 
-    @property
-    def first_failing(self) -> Trial | None:
-        return next((trial for trial in self.trials if failures(trial.reported)), None)
-
     @cached_property
     def failing(self) -> Trial | None:
         """Where the remedies are judged."""
-        trials = [trial for trial in self.trials if failures(trial.reported)]
+        trials = [trial for trial in self.tried if failures(trial.reported)]
         return max(trials, key=lambda trial: incidence_interval(trial.reported)[0], default=None)
 
     @property
@@ -122,17 +118,17 @@ class Verdict:
     def reproduced(self) -> str:
         if not (tried := self.tried):
             return "not run in fp16"
-        if self.first_failing is None:
+        if not (failed := [trial.stress for trial in tried if failures(trial.reported)]):
             return "not reproduced" + (f" up to ×{tried[-1].stress:g}" if tried[-1].stress != 1 else "")
-        stress = self.first_failing.stress
-        return "reproduced at the nominal rate" if stress == 1 else f"reproduced under stress (×{stress:g})"
+        return "reproduced at the nominal rate" if failed[0] == 1 else f"reproduced under stress (×{failed[0]:g})"
 
     @property
     def margin(self) -> Margin | None:
         """Of the `reported` runs that survived in fp16 at the nominal rate."""
-        runs = [run for trial in self.trials if trial.stress == 1 for run in trial.reported]
+        runs = [run for trial in self.tried if trial.stress == 1 for run in trial.reported]
         return min(filter(None, (tightest(run.peaks) for run in runs if run.outcome != "diverged")), default=None)
 
+    @cached_property
     def remedies(self) -> dict[str, dict[str, list[Record]]]:
         """By judgement, then by name. Another precision counts as a remedy."""
         judged: dict[str, dict[str, list[Record]]] = {PREVENTS: {}, STILL_FAILS: {}, UNDECIDED: {}}
@@ -152,7 +148,7 @@ class Verdict:
         trials = [trial for trial in self.trials if trial.rows[0].first.is_full and not trial.setting[1]]
         return max((trial.runs(variant, precision) for trial in trials), key=len, default=[])
 
-    @property
+    @cached_property
     def speed_cost(self) -> str:
         for trial in self.trials:
             precision = "fp32" if trial.rows[0].first.on_cpu else "fp16"

@@ -33,7 +33,7 @@ def write_report(
     tables = [_write_table(table, parts, out / folder, command) for table in TABLES]
     for plot in plots:
         write_text(out / folder / plot.name, plot.svg)
-    start = "\n".join(filter(None, [opening, chapter, closing]))
+    start = formats.markdown_blocks(opening, chapter, closing)
     briefs = [page if table.on_first_page else _link(table, folder) for table, page in zip(TABLES, tables, strict=True)]
     write_text(out / "README.md", "\n".join([start, *briefs]))
     write_text(out / "report.html", web_page("\n".join([start, *tables]), plots, folder, parts))

@@ -122,7 +122,7 @@ def _evaluate(
     held_out = evaluator.held_out(examples["train"], examples["validation"])
     loss = held_out["loss"]
     if loss is not None and not math.isfinite(loss):
-        return {"outcome": "diverged", "reason": "the held-out loss is not finite", "held_out": held_out}
+        return {"outcome": "diverged", "reason": records.FAILED_IN_EVALUATION, "held_out": held_out}
     scores = [
         score
         for babble in (None, *cell.config.decoding.babble_db)
