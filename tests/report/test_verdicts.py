@@ -10,6 +10,11 @@ def runs(variant, failed, of=5, precision="fp16", **changes):
     return [common | {"seed": seed, "outcome": "diverged" if seed < failed else "finished"} for seed in range(of)]
 
 
+def scored(wrong):
+    tally = [[0, 5, 100 - wrong], [1, 5, wrong]]
+    return {"scores": [{"split": "test", "subset": None, "condition": "clean", "reading": "beam", "tally": tally}]}
+
+
 def item(files, name):
     return next((line.partition(":** ")[2] for line in files["README.md"].splitlines() if f"**{name}" in line), None)
 
@@ -36,7 +41,9 @@ def test_a_remedy_works_only_if_its_interval_is_clear_of_the_failures(report):
         ["clip", "still fails", "1/5"],
         ["few", "undecided", "0/2"],
     ]
-    assert table(files, "recipe") == [["avec_ao", "reproduced at the nominal rate", "5/5", "", "fixed, bf16", "clip"]]
+    assert table(files, "recipe") == [
+        ["avec_ao", "fixed in fp16", "reproduced at the nominal rate", "5/5", "", "fixed, bf16", "clip"]
+    ]
 
 
 def test_a_remedy_that_only_moves_the_failure_shows_when_and_where(report):
@@ -56,7 +63,7 @@ def test_a_remedy_that_only_moves_the_failure_shows_when_and_where(report):
 @pytest.mark.parametrize(("failed", "prevents"), [(5, "fixed in bf16"), (0, "bf16")])
 def test_the_fix_and_another_precision_are_judged_together_only_if_each_fails_alone(report, failed, prevents):
     in_bf16 = [*runs("reported", failed, precision="bf16"), *runs("fixed", 0, precision="bf16")]
-    assert table(report(*runs("reported", 5), *runs("fixed", 5), *in_bf16), "recipe")[0][4] == prevents
+    assert table(report(*runs("reported", 5), *runs("fixed", 5), *in_bf16), "recipe")[0][-2] == prevents
 
 
 def test_advice_is_tallied_over_the_recipes_in_which_it_was_decided(report):
@@ -80,7 +87,7 @@ def test_it_is_reproduced_on_the_lowest_rung_that_fails_and_judged_on_the_surest
     files = report(*ladder, *runs("fixed", 0, stress=30), *runs("clip", 0, stress=10), *runs("fixed", 5, stress=100))
     assert item(files, "NaN in fp16") == "reproduced under stress (×10)."
     assert "| ×10 | 9 | 1/5 |  | not run |  |\n| ×30 | 9 | 5/5 |  | 0/5 |  |" in files["README.md"]
-    assert table(files, "recipe")[0][2:] == ["5/5 at ×30", "", "fixed", ""]
+    assert table(files, "recipe")[0][3:] == ["5/5 at ×30", "", "fixed", ""]
     assert sorted(name.split("-")[0] for name in files if name.endswith(".svg")) == ["incidence", "run", "survival"]
 
 
@@ -115,12 +122,34 @@ def test_a_speed_inside_its_interval_is_no_difference(report, speeds, busy, find
 
 @pytest.mark.parametrize(("wrong", "finding"), [(12, "no difference shown"), (60, "worse")])
 def test_a_wer_inside_its_interval_is_no_difference(report, wrong, finding):
-    def scored(count):
-        tally = [[0, 5, 100 - count], [1, 5, count]]
-        return {"scores": [{"split": "test", "subset": None, "condition": "clean", "reading": "beam", "tally": tally}]}
-
     files = report(*runs("reported", 0), scored(10), scored(wrong) | {"precision": "fp16"})
-    assert item(files, "The fix's WER").startswith(finding)
+    assert item(files, "WER of fixed in fp16").startswith(finding)
+
+
+FAILING = [*runs("reported", 5, stress=10), *runs("reported", 0, precision="bf16", stress=10)]
+FIXED = runs("fixed", 0, stress=10)
+
+
+@pytest.mark.parametrize(
+    ("records", "use"),
+    [
+        (runs("reported", 0, of=4), "reported in fp16"),
+        (runs("reported", 0, of=3), "too few runs to tell"),
+        ([*runs("reported", 5), *runs("reported", 5, precision="fp32")], "nothing is shown to hold"),
+        ([*runs("reported", 5), *runs("reported", 0, precision="fp32")], "reported in fp32"),
+        ([*FAILING, *FIXED], "fixed in fp16"),
+        ([*FAILING, *FIXED[:2]], "reported in bf16"),
+        ([*FAILING, *FIXED, *runs("fixed", 5, stress=30)], "fixed in fp16"),
+        ([*FAILING, *FIXED, {"precision": "fp16", "outcome": "diverged"}], "reported in bf16"),
+        ([*FAILING, *FIXED, scored(10), scored(12) | {"precision": "fp16"}], "fixed in fp16"),
+        ([*FAILING, *FIXED, scored(10), scored(60) | {"precision": "fp16"}], "reported in bf16"),
+    ],
+)
+def test_the_advice_is_the_first_choice_that_neither_fails_nor_costs_words(report, monkeypatch, records, use):
+    monkeypatch.setattr("nanbench.report.findings.plots", lambda *_: [])  # slow, and not what is asked here
+    files = report(*records)
+    assert table(files, "recipe")[0][1] == use
+    assert item(files, "Use") == f"{use}."
 
 
 def test_welchs_interval_matches_one_worked_by_hand():

@@ -3,6 +3,7 @@
 from collections import Counter
 
 from nanbench.records import FAILED_IN_EVALUATION, PRECISIONS
+from nanbench.report.advice import RULE, advice, advice_text
 from nanbench.report.formats import markdown_blocks, markdown_table, markdown_text
 from nanbench.report.grouping import Section
 from nanbench.report.plots import Plot, plots
@@ -12,6 +13,7 @@ from nanbench.report.verdicts import (
     PREVENTS,
     RULES,
     STILL_FAILS,
+    TOO_FEW,
     UNDECIDED,
     Verdict,
     cause_text,
@@ -28,16 +30,17 @@ def _what_prevents(verdict: Verdict) -> str:
     remedies = verdict.remedies
     if remedies[PREVENTS]:
         return ", ".join(remedies[PREVENTS])
-    return "too few runs to tell" if remedies[UNDECIDED] or not remedies[STILL_FAILS] else "none of those tried"
+    return TOO_FEW if remedies[UNDECIDED] or not remedies[STILL_FAILS] else "none of those tried"
 
 
 def _failure_line(verdict: Verdict) -> list[str]:
+    start = [verdict.recipe, advice_text(verdict), verdict.reproduced]
     if (trial := verdict.failing) is None:
         hardest = max(verdict.tried, key=lambda trial: (trial.stress, len(trial.reported)))
-        return [verdict.recipe, verdict.reproduced, count_text(hardest.reported, stalls=False), "", "", ""]
+        return [*start, count_text(hardest.reported, stalls=False), "", "", ""]
     count = count_text(trial.reported, stalls=False) + ("" if trial.stress == 1 else f" at ×{trial.stress:g}")
     judged = [_what_prevents(verdict), ", ".join(verdict.remedies[STILL_FAILS])]
-    return [verdict.recipe, verdict.reproduced, count, cause_text(trial.reported), *judged]
+    return [*start, count, cause_text(trial.reported), *judged]
 
 
 def full_wer_text(runs: list[Record]) -> str:
@@ -70,7 +73,7 @@ def _tally(found: list[Verdict]) -> str:
 
 def headline(found: list[Verdict], caption: str) -> str:
     """What fails and what prevents it, and then what the fix costs."""
-    header = ["recipe", "NaN in fp16, as reported", "diverged", "born in", "prevents it", "still fails"]
+    header = ["recipe", "use", "NaN in fp16, as reported", "diverged", "born in", "prevents it", "still fails"]
     lines = [_failure_line(verdict) for verdict in found if verdict.tried]
     tables = markdown_blocks(_tally(found), markdown_table([header, *lines]), _cost_table(found))
     return f"{tables}\n{markdown_text(caption)}\n" if tables else ""
@@ -105,11 +108,13 @@ def _remedy_table(verdict: Verdict) -> str:
 
 
 def verdict_text(verdict: Verdict) -> str:
+    compared = dict.fromkeys(filter(None, [advice(verdict), ("fixed", "fp16")]))
     items = {
+        "Use": advice_text(verdict) if verdict.tried else "",
         "NaN in fp16": verdict.reproduced,
         "Margin at the nominal rate": str(verdict.margin or ""),
         "The fix's speed": verdict.speed_cost,
-        "The fix's WER in fp16": verdict.wer_cost,
+        **{f"WER of {name} in {half}": verdict.wer_cost(name, half) for name, half in compared if half != "fp32"},
     }
     bullets = "".join(
         f"- **{name}:** {markdown_text(text)}.\n" for name, text in items.items() if text not in ("", NOT_MEASURED)
@@ -133,4 +138,5 @@ def findings(parts: list[Section], folder: str) -> tuple[str, list[Plot]]:
             drawn.append(plot)
             details.append(f"![{plot.legend}]({folder}{plot.name})\n\n{plot.legend}\n")
         details += [f"### {markdown_text(verdict.recipe)}\n\n{verdict_text(verdict)}" for verdict in found]
-    return "\n".join([*heads, "### The rules\n", "".join(f"- {rule}\n" for rule in RULES), *details]), drawn
+    rules = "".join(f"- {rule}\n" for rule in (*RULES, RULE))
+    return "\n".join([*heads, "### The rules\n", rules, *details]), drawn

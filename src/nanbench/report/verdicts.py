@@ -21,11 +21,11 @@ RULES = (
     "Where `fixed` and another precision each still fail, the two are also judged together. "
     "Stress raises the rate, so it favours any remedy that lowers the rate again.",
     "Speed is `fixed` over `reported`, from runs that were timed alone, with Welch's 95% interval: in fp16 on a GPU, "
-    "and in fp32 on a CPU. WER is `fixed` in fp16 beside fp32, at the full budget. "
-    "Where an interval holds 1, or two overlap, no difference is shown.",
+    "and in fp32 on a CPU. A WER is held beside that of `reported` in fp32 (failing that, of `fixed`), at the full "
+    "budget. Where an interval holds 1, or two overlap, no difference is shown.",
 )
 PREVENTS, STILL_FAILS, UNDECIDED = "prevents it", "still fails", "undecided"
-NOT_MEASURED = "not measured"
+NOT_MEASURED, TOO_FEW, WORSE = "not measured", "too few runs to tell", "worse"
 
 
 def failures(runs: list[Record]) -> list[Record]:
@@ -161,17 +161,14 @@ class Verdict:
                 return f"{finding}, ×{ratio:.2f} ({low:.2f}–{high:.2f}) in {precision}"
         return NOT_MEASURED
 
-    @property
-    def wer_cost(self) -> str:
-        half, full = (
-            self.full_runs("fixed", "fp16"),
-            self.full_runs("reported", "fp32") or self.full_runs("fixed", "fp32"),
-        )
+    def wer_cost(self, variant: str, precision: str) -> str:
+        half = self.full_runs(variant, precision)
+        full = self.full_runs("reported", "fp32") or self.full_runs("fixed", "fp32")
         errors = [[found for run in runs if (found := run.errors())] for runs in (half, full)]
         if not all(errors):
             return "diverged at the full budget" if half and failures(half) == half else NOT_MEASURED
         (_, half_low, half_high), (_, full_low, full_high) = map(wer_over_seeds, errors)
-        finding = "worse" if half_low > full_high else "better" if half_high < full_low else "no difference shown"
+        finding = WORSE if half_low > full_high else "better" if half_high < full_low else "no difference shown"
         return f"{finding}, {wer_text(half)} beside {wer_text(full)} for {full[0].variant} in fp32"
 
 
