@@ -3,7 +3,7 @@
 from collections import Counter
 
 from nanbench.records import FAILED_IN_EVALUATION, PRECISIONS
-from nanbench.report.advice import RULE, advice, advice_text
+from nanbench.report.advice import ADVICE_RULE, advice, advice_text
 from nanbench.report.formats import markdown_blocks, markdown_table, markdown_text
 from nanbench.report.grouping import Section
 from nanbench.report.plots import Plot, plots
@@ -138,5 +138,5 @@ def findings(parts: list[Section], folder: str) -> tuple[str, list[Plot]]:
             drawn.append(plot)
             details.append(f"![{plot.legend}]({folder}{plot.name})\n\n{plot.legend}\n")
         details += [f"### {markdown_text(verdict.recipe)}\n\n{verdict_text(verdict)}" for verdict in found]
-    rules = "".join(f"- {rule}\n" for rule in (*RULES, RULE))
+    rules = "".join(f"- {rule}\n" for rule in (*RULES, ADVICE_RULE))
     return "\n".join([*heads, "### The rules\n", rules, *details]), drawn

@@ -50,7 +50,7 @@ def _key(figure: Figure, names: tuple[str, ...]) -> None:
 
 
 def _incidence(verdicts: list[Verdict]) -> Figure | None:
-    trials = [(verdict.recipe, trial) for verdict in verdicts if (trial := verdict.failing or verdict.nominal)]
+    trials = [(verdict.recipe, trial) for verdict in verdicts if (trial := verdict.decisive)]
     if not trials:
         return None
     figure = Figure((8, 1.2 + 0.45 * len(trials)), layout="constrained")

@@ -110,9 +110,13 @@ class Verdict:
         return max(trials, key=lambda trial: incidence_interval(trial.reported)[0], default=None)
 
     @property
+    def decisive(self) -> Trial | None:
+        """The trial on which the verdict rests."""
+        return self.failing or self.nominal
+
+    @property
     def ladder(self) -> list[Trial]:
-        rung = self.failing or self.nominal
-        return [trial for trial in self.tried if rung and trial.setting == rung.setting]
+        return [trial for trial in self.tried if self.decisive and trial.setting == self.decisive.setting]
 
     @property
     def reproduced(self) -> str:
