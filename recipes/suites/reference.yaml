@@ -41,17 +41,19 @@ groups:
   - {<<: *adversarial, variants: [reported, fixed], precisions: [fp32, bf16]}
   - &generative {<<: *ladder, recipes: [voicebox], variants: all, stress: [10], set: *voicebox}
   - {<<: *generative, variants: [reported], precisions: [fp32, bf16]}
-  - &waveform {<<: *ladder, stress: [300], variants: [reported, fixed, lower_lr, clip]}
+  - &waveform {<<: *ladder, stress: [300], variants: [fixed, lower_lr, clip]}
   - {<<: *waveform, recipes: [speech2c], variants: [wavlm, large_batch, better_labels, pre_norm, finite_mask]}
   - {<<: *waveform, variants: [reported], precisions: [fp32, bf16]}
 
   # On the waveform the front end overflows first. On log-mel frames the attention does, which is what the fixes are for.
   - &log_mel {<<: *ladder, size: tiny_log_mel, stress: [100, 300]}
   - {<<: *log_mel, recipes: [w2v2_conformer], variants: [fixed]}
-  - &contrastive {<<: *log_mel, recipes: [w2v2_conformer], stress: [300], precisions: [bf16]}
-  - <<: *contrastive
-    precisions: [fp16]
+  - &contrastive
+    <<: *log_mel
+    recipes: [w2v2_conformer]
+    stress: [300]
     variants: [scale_first, wavlm, lower_lr, clip, large_batch, fp32_softmax, autocast, finite_mask, rope]
+  - {<<: *contrastive, variants: [reported], precisions: [bf16]}
   # Only three of the first five seeds fail, against which no remedy could be shown to work.
   - {<<: *log_mel, recipes: [speech2c], variants: [reported, fixed], stress: [300], seeds: [0, 1, 2, 3, 4, 5, 6, 7, 8, 9]}
 
