@@ -3,6 +3,7 @@
 import pytest
 
 from nanbench.report.statistics import ratio_interval
+from nanbench.report.verdicts import ENOUGH_SEEDS
 
 
 def runs(variant, failed, of=5, precision="fp16", **changes):
@@ -155,3 +156,10 @@ def test_the_advice_is_the_first_choice_that_neither_fails_nor_costs_words(repor
 def test_welchs_interval_matches_one_worked_by_hand():
     # In logs to base 2: means 2 and 1, variances 1, so the half-width is t(4) = 2.776 times the root of 2/3.
     assert ratio_interval([2, 4, 8], [1, 2, 4]) == pytest.approx((2, 2 ** (1 - 2.267), 2 ** (1 + 2.267)), rel=1e-3)
+
+
+def test_the_rules_name_the_fewest_seeds_that_can_show_a_remedy_to_work(report):
+    def judged(seeds):
+        return table(report(*runs("reported", seeds, of=seeds), *runs("fixed", 0, of=seeds)), "remedy")[1][1]
+
+    assert [judged(ENOUGH_SEEDS - 1), judged(ENOUGH_SEEDS)] == ["undecided", "prevents it"]

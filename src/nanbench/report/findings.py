@@ -3,7 +3,7 @@
 from collections import Counter
 
 from nanbench.records import FAILED_IN_EVALUATION, PRECISIONS
-from nanbench.report.advice import ADVICE_RULE, advice, advice_text
+from nanbench.report.advice import ADVICE_RULE, advice
 from nanbench.report.formats import markdown_blocks, markdown_table, markdown_text
 from nanbench.report.grouping import Section
 from nanbench.report.plots import Plot, plots
@@ -34,7 +34,7 @@ def _what_prevents(verdict: Verdict) -> str:
 
 
 def _failure_line(verdict: Verdict) -> list[str]:
-    start = [verdict.recipe, advice_text(verdict), verdict.reproduced]
+    start = [verdict.recipe, advice(verdict).text, verdict.reproduced]
     if (trial := verdict.failing) is None:
         hardest = max(verdict.tried, key=lambda trial: (trial.stress, len(trial.reported)))
         return [*start, count_text(hardest.reported, stalls=False), "", "", ""]
@@ -108,13 +108,14 @@ def _remedy_table(verdict: Verdict) -> str:
 
 
 def verdict_text(verdict: Verdict) -> str:
-    compared = dict.fromkeys(filter(None, [advice(verdict), ("fixed", "fp16")]))
+    advised = advice(verdict)
+    compared = [choice for choice in dict.fromkeys([advised.choice, ("fixed", "fp16")]) if choice]
     items = {
-        "Use": advice_text(verdict) if verdict.tried else "",
+        "Use": advised.text if verdict.tried else "",
         "NaN in fp16": verdict.reproduced,
         "Margin at the nominal rate": str(verdict.margin or ""),
         "The fix's speed": verdict.speed_cost,
-        **{f"WER of {name} in {half}": verdict.wer_cost(name, half) for name, half in compared if half != "fp32"},
+        **{f"WER of {name} in {half}": str(verdict.wer_cost(name, half)) for name, half in compared if half != "fp32"},
     }
     bullets = "".join(
         f"- **{name}:** {markdown_text(text)}.\n" for name, text in items.items() if text not in ("", NOT_MEASURED)

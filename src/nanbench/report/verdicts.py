@@ -11,13 +11,14 @@ from nanbench.report.reading import Record
 from nanbench.report.statistics import ratio_interval, wer_over_seeds, wilson_interval
 from nanbench.report.tables import timed_alone
 
+ENOUGH_SEEDS = 4  # the fewest at which the intervals of "all diverged" and "none did" part
 RULES = (
     "A failure is reproduced at the lowest stress at which a `reported` run diverged in fp16. That alone "
     "does not make its cause the reported one: compare where it was born with the recipe's page.",
     "Remedies are judged at the stress where `reported` fails most surely (the highest lower bound of its interval; "
     "the lowest such stress), with the same budget and settings.",
-    "A remedy prevents the NaN if its 95% Wilson interval lies wholly below that of `reported`, which takes four "
-    "seeds. Otherwise it still fails if any of its runs diverged, and is undecided if none did. "
+    "A remedy prevents the NaN if its 95% Wilson interval lies wholly below that of `reported`, which takes "
+    f"{ENOUGH_SEEDS} seeds. Otherwise it still fails if any of its runs diverged, and is undecided if none did. "
     "Where `fixed` and another precision each still fail, the two are also judged together. "
     "Stress raises the rate, so it favours any remedy that lowers the rate again.",
     "Speed is `fixed` over `reported`, from runs that were timed alone, with Welch's 95% interval: in fp16 on a GPU, "
@@ -58,6 +59,15 @@ def cause_text(runs: list[Record]) -> str:
 def wer_text(runs: list[Record]) -> str:
     errors = [found for run in runs if (found := run.errors())]
     return "{:.1f} ({:.1f}–{:.1f})".format(*wer_over_seeds(errors)) if errors else ""
+
+
+@dataclass(frozen=True)
+class WerCost:
+    finding: str
+    figures: str = ""
+
+    def __str__(self) -> str:
+        return ", ".join(filter(None, (self.finding, self.figures)))
 
 
 @dataclass(frozen=True)
@@ -165,15 +175,15 @@ class Verdict:
                 return f"{finding}, ×{ratio:.2f} ({low:.2f}–{high:.2f}) in {precision}"
         return NOT_MEASURED
 
-    def wer_cost(self, variant: str, precision: str) -> str:
+    def wer_cost(self, variant: str, precision: str) -> WerCost:
         half = self.full_runs(variant, precision)
         full = self.full_runs("reported", "fp32") or self.full_runs("fixed", "fp32")
         errors = [[found for run in runs if (found := run.errors())] for runs in (half, full)]
         if not all(errors):
-            return "diverged at the full budget" if half and failures(half) == half else NOT_MEASURED
+            return WerCost("diverged at the full budget" if half and failures(half) == half else NOT_MEASURED)
         (_, half_low, half_high), (_, full_low, full_high) = map(wer_over_seeds, errors)
         finding = WORSE if half_low > full_high else "better" if half_high < full_low else "no difference shown"
-        return f"{finding}, {wer_text(half)} beside {wer_text(full)} for {full[0].variant} in fp32"
+        return WerCost(finding, f"{wer_text(half)} beside {wer_text(full)} for {full[0].variant} in fp32")
 
 
 def verdicts(section: Section) -> list[Verdict]:
