@@ -4,19 +4,19 @@ import argparse
 import re
 import shutil
 import sys
-from collections import defaultdict
+from collections import Counter, defaultdict
 from pathlib import Path
 
 from nanbench.configuration.suites import find_suite
 from nanbench.errors import InputError
 from nanbench.files import read_json
-from nanbench.records import PRECISIONS, published_path
-from nanbench.report.findings import full_wer_text, headline, verdict_text
-from nanbench.report.formats import markdown_blocks, markdown_table, markdown_text
+from nanbench.records import published_path
+from nanbench.report.findings import accuracy_table, headline, verdict_text
+from nanbench.report.formats import markdown_blocks, markdown_text
 from nanbench.report.grouping import Section, sections
 from nanbench.report.pretrained import Pretrained
 from nanbench.report.reading import Record, checked_record, read_records
-from nanbench.report.verdicts import Verdict, verdicts
+from nanbench.report.verdicts import verdicts
 from nanbench.report.writing import write_report
 
 RESULTS = Path(__file__).parent
@@ -35,12 +35,20 @@ def part(name: str) -> str:
     return (RESULTS / "parts" / f"{name}.md").read_text()
 
 
+def machines(records: list[Record], cells: set[tuple[str, str]]) -> str:
+    counts = Counter(record.hardware for record in records if (record.corpus, record.key) in cells)
+    if len(counts) == 1:
+        return ""
+    shares = markdown_text("; ".join(f"{count} on {hardware}" for hardware, count in counts.most_common()))
+    return f" Each kind of machine has its own tables, so a cell that is `not run` in one is in another: {shares}."
+
+
 def coverage(records: list[Record]) -> str:
     published = {(record.corpus, record.key) for record in records}
     cells = {(group.corpus, cell.key): cell for group, cell in find_suite("reference")[1].cells("reference")}
     missing = [cell for key, cell in cells.items() if key not in published]
     if not missing:
-        return f"All {len(cells)} cells of the `reference` suite are here."
+        return f"All {len(cells)} cells of the `reference` suite are here.{machines(records, set(cells))}"
     full = sum(cell.config.updates == cell.full_budget for cell in missing)
     return (
         f"**The suite is not complete.** {len(cells) - len(missing)} of its {len(cells)} cells are here. "
@@ -54,12 +62,6 @@ def opening(records: list[Record]) -> str:
     return part("opening").format(speed=speed, coverage=coverage(records))
 
 
-def accuracy_table(verdict: Verdict) -> str:
-    variants = dict.fromkeys(row.first.variant for trial in verdict.trials for row in trial.rows if row.first.is_full)
-    lines = [[name, *(full_wer_text(verdict.full_runs(name, each)) for each in PRECISIONS)] for name in variants]
-    return markdown_table([["WER at the full budget, %", *PRECISIONS], *lines])
-
-
 def figures(parts: list[Section]) -> dict[Path, str]:
     """What goes between the two `figures` comments of each page, from the checkout's top."""
     on_grid = [section for section in parts if section.labels["corpus"] == "grid"]
@@ -68,8 +70,11 @@ def figures(parts: list[Section]) -> dict[Path, str]:
     for section in on_grid:
         found, title = verdicts(section), f"### {markdown_text(section.title)}\n"
         for verdict in found:
-            blocks = [title, verdict_text(verdict), accuracy_table(verdict), f"{markdown_text(section.caption)}\n"]
+            judged = "" if section.shows_only_wer else verdict_text(verdict)
+            blocks = [title, judged, accuracy_table([verdict]), f"{markdown_text(section.caption)}\n"]
             pages[Path("recipes", verdict.recipe, "README.md")] += blocks
+        if section.shows_only_wer:
+            continue
         tables = headline(found, section.caption)
         picture = f"![NaN incidence by recipe and precision](results/tables/incidence-{section.slug}.svg)\n"
         pages[Path("README.md")] += [tables, picture] if section is on_grid[0] else [title, tables]

@@ -163,3 +163,33 @@ def test_the_rules_name_the_fewest_seeds_that_can_show_a_remedy_to_work(report):
         return table(report(*runs("reported", seeds, of=seeds), *runs("fixed", 0, of=seeds)), "remedy")[1][1]
 
     assert [judged(ENOUGH_SEEDS - 1), judged(ENOUGH_SEEDS)] == ["undecided", "prevents it"]
+
+
+def test_sections_of_one_size_and_corpus_are_told_apart_by_their_titles(report):
+    def titles(*others):
+        files = report(*(run for other in ({}, *others) for run in runs("reported", 0, **first | other)))
+        return sorted(line[13:] for line in files["README.md"].splitlines() if line.startswith("## Evidence: "))
+
+    first = {"hardware": "A, 1 thread"}
+    assert titles() == ["tiny on grid"]
+    assert titles({"hardware": "H100", "gpu": {}, "size": "paper"}) == ["paper on grid, H100", "tiny on grid"]
+    assert titles({"hardware": "B, 1 thread"}) == ["tiny on grid, A, 1 thread", "tiny on grid, B, 1 thread"]
+    assert titles({"protocol": 2}) == ["tiny on grid, protocol 1", "tiny on grid, protocol 2"]
+    splits = {name: {"utterances": 9, "seconds": 9, "lost": 0} for name in ("train", "test")}
+    other_data = {"data": {"fingerprint": "ffff0000", "synthetic": False, "splits": splits}}
+    assert titles(other_data) == ["tiny on grid, data 1ca7", "tiny on grid, data ffff"]
+
+
+def test_single_finished_runs_give_their_wers_and_no_verdict(report):
+    files = report({"variant": "reported", "precision": "fp16"}, {"recipe": "other"})
+    assert table(files, "at the full budget") == [
+        ["avec_ao", "reported", "not run", "not run", "20.0 (20.0–20.0), n=1"],
+        ["other", "fixed", "20.0 (20.0–20.0), n=1", "not run", "not run"],
+    ]
+    assert "not reproduced" not in files["README.md"]
+
+
+@pytest.mark.parametrize("other", [{"outcome": "diverged"}, {"budget": 9}, {"variant": "reported", "seed": 1}])
+def test_a_failure_a_short_run_or_a_second_seed_brings_the_verdict_back(report, other):
+    files = report({"variant": "reported", "precision": "fp16"}, {"precision": "fp16"} | other)
+    assert "not reproduced" in files["README.md"] and not table(files, "at the full budget")

@@ -24,6 +24,8 @@ from nanbench.report.verdicts import (
 )
 
 _SEVERAL = 3  # recipes
+_ONLY_WER = "Each of these runs stayed finite. With one seed, they give a WER but no verdict.\n"
+_WER_COLUMNS = [f"WER in {name}, %" for name in PRECISIONS]
 
 
 def _what_prevents(verdict: Verdict) -> str:
@@ -43,22 +45,31 @@ def _failure_line(verdict: Verdict) -> list[str]:
     return [*start, count, cause_text(trial.reported), *judged]
 
 
-def full_wer_text(runs: list[Record]) -> str:
+def _full_wer_text(runs: list[Record]) -> str:
     if runs and failures(runs) == runs:
         return "diverged"
     lost = f", {len(failures(runs))} diverged" if failures(runs) else ""
     return f"{wer_text(runs)}, n={len(runs)}{lost}" if runs else "not run"
 
 
+def accuracy_table(found: list[Verdict]) -> str:
+    lines = [
+        [verdict.recipe, variant, *map(_full_wer_text, runs)]
+        for verdict in found
+        for variant in dict.fromkeys(row.first.variant for trial in verdict.trials for row in trial.rows)
+        if any(runs := [verdict.full_runs(variant, precision) for precision in PRECISIONS])
+    ]
+    return markdown_table([["at the full budget", "variant", *_WER_COLUMNS], *lines])
+
+
 def _cost_table(found: list[Verdict]) -> str:
     lines = [
-        [verdict.recipe, verdict.speed_cost, *map(full_wer_text, runs)]
+        [verdict.recipe, verdict.speed_cost, *map(_full_wer_text, runs)]
         for verdict in found
         for runs in [[verdict.full_runs("fixed", precision) for precision in PRECISIONS]]
         if any(runs) or verdict.speed_cost != NOT_MEASURED
     ]
-    header = ["with the fix", "speed, over reported", *(f"WER in {name}, %" for name in PRECISIONS)]
-    return markdown_table([header, *lines])
+    return markdown_table([["with the fix", "speed, over reported", *_WER_COLUMNS], *lines])
 
 
 def _tally(found: list[Verdict]) -> str:
@@ -128,6 +139,9 @@ def findings(parts: list[Section], folder: str) -> tuple[str, list[Plot]]:
     heads, details, drawn = ["## Verdicts\n"], list[str](), []
     for section in sorted(parts, key=lambda section: -len(section.records)):
         found, title = verdicts(section), markdown_text(section.title)
+        if section.shows_only_wer and (table := accuracy_table(found)):
+            heads += [f"### {title}\n", _ONLY_WER, table, f"{markdown_text(section.caption)}\n"]
+            continue
         if not (tables := headline(found, section.caption)):
             continue
         heads += [f"### {title}\n", tables]

@@ -43,6 +43,7 @@ class Row:
 class Section:
     """Runs of one protocol and size, on the same data and hardware."""
 
+    title: str
     rows: list[Row]
     records: list[Record]
 
@@ -53,9 +54,10 @@ class Section:
         return {name: getattr(first, name) for name in names} | {"synthetic": first.data.synthetic}
 
     @property
-    def title(self) -> str:
-        first = self.records[0]
-        return f"{first.size} on {first.corpus}" + ("" if first.on_cpu else f", {first.hardware}")
+    def shows_only_wer(self) -> bool:
+        """One run of each cell, which finished its full budget, is no evidence about NaNs or remedies."""
+        cells = [runs for row in self.rows for runs in row.runs.values()]
+        return all(len(runs) == 1 and runs[0].is_full and runs[0].outcome == "finished" for runs in cells)
 
     @property
     def slug(self) -> str:
@@ -90,7 +92,21 @@ class Section:
 
 def sections(records: list[Record]) -> list[Section]:
     groups = grouped(records, lambda r: (r.protocol, r.hardware, r.size, r.corpus, r.data.fingerprint))
-    return [Section(_rows(groups[key]), groups[key]) for key in sorted(groups)]
+    firsts = [group[0] for group in groups.values()]
+    return [Section(_title(groups[key][0], firsts), _rows(groups[key]), groups[key]) for key in sorted(groups)]
+
+
+def _title(first: Record, firsts: list[Record]) -> str:
+    """Names a GPU, and whatever else tells this section from another of its size and corpus."""
+    namesakes = [other for other in firsts if (other.size, other.corpus) == (first.size, first.corpus)]
+    words = [f"{first.size} on {first.corpus}"]
+    if not first.on_cpu or any(other.hardware != first.hardware for other in namesakes):
+        words.append(first.hardware)
+    if any(other.protocol != first.protocol for other in namesakes):
+        words.append(f"protocol {first.protocol}")
+    if len({other.data.fingerprint for other in namesakes}) > 1:
+        words.append(f"data {first.data.fingerprint[:4]}")
+    return ", ".join(words)
 
 
 def _rows(records: list[Record]) -> list[Row]:
