@@ -25,6 +25,7 @@ def test_every_published_record_lies_where_it_should_and_has_the_key_of_its_sett
         ({}, "agrees, to every digit"),
         ({"curves": {}}, "Its digits differ"),
         ({"outcome": "diverged"}, "DISAGREES in its outcome"),
+        ({"outcome": "diverged", "hardware": "Other, 1 thread"}, "DISAGREES in its outcome.\nThis hardware rounds"),
         (
             {"scores": [{"split": "test", "subset": None, "condition": "clean", "reading": "", "tally": [[0, 6, 9]]}]},
             "DISAGREES in its WER",

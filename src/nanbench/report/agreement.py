@@ -5,6 +5,8 @@ from dataclasses import dataclass
 from nanbench.report.reading import Record
 from nanbench.report.verdicts import wer_text
 
+_OTHER_HARDWARE = "\nThis hardware rounds otherwise than the record's. docs/publishing.md says how to rule that out."
+
 
 @dataclass(frozen=True)
 class Agreement:
@@ -35,7 +37,8 @@ def compare(old: Record, new: Record) -> Agreement:
     ]
     same = {"outcome": old.outcome == new.outcome, "cause": _birth(old) == _birth(new), "WER": _wers_overlap(old, new)}
     if differing := [name for name, holds in same.items() if not holds]:
-        return Agreement(False, f"DISAGREES in its {' and '.join(differing)}.", lines)
+        hint = "" if old.hardware == new.hardware else _OTHER_HARDWARE
+        return Agreement(False, f"DISAGREES in its {' and '.join(differing)}.{hint}", lines)
     if (old.curves, old.scores, old.updates) == (new.curves, new.scores, new.updates):
         return Agreement(True, "agrees, to every digit of its curves and scores.", lines)
     return Agreement(True, "agrees in outcome and cause, and in WER within the intervals. Its digits differ.", lines)
