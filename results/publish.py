@@ -40,7 +40,7 @@ def machines(records: list[Record], cells: set[tuple[str, str]]) -> str:
     if len(counts) == 1:
         return ""
     shares = markdown_text("; ".join(f"{count} on {hardware}" for hardware, count in counts.most_common()))
-    return f" Each kind of machine has its own tables, so a cell that is `not run` in one is in another: {shares}."
+    return f" Each kind of machine has tables of its own, and is never compared with another: {shares}."
 
 
 def coverage(records: list[Record]) -> str:
