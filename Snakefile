@@ -3,7 +3,7 @@
 import os
 import sys
 
-from nanbench.workflow import REPORT_FILES, Plan, command_line_targets, each, plain_errors
+from nanbench.bench.workflow.plan import REPORT_FILES, Plan, command_line_targets, each, plain_errors
 
 with plain_errors():
     plan = Plan(config)

@@ -18,9 +18,9 @@ from timing import median_seconds
 from transformers.debug_utils import DebugUnderflowOverflow
 
 import nanbench
-from nanbench.diagnosis.trials import graph_nodes
-from nanbench.report.formats import markdown_table
-from nanbench.training import machine
+from nanbench.bench.report.formats import markdown_table
+from nanbench.bench.runtime import machine
+from nanbench.diagnosis.reruns import graph_nodes
 
 SAMPLE_EVERY = 200  # the watch's default
 

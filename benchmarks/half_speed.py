@@ -7,16 +7,16 @@ from pathlib import Path
 import torch
 from timing import median_seconds
 
-from nanbench.configuration.cell import Cell
-from nanbench.corpora.store import Corpus
-from nanbench.models.system import Step, Task
-from nanbench.records import PRECISIONS
-from nanbench.report.formats import markdown_table
-from nanbench.training import machine
-from nanbench.training.batching import Examples, TrainingBatches
-from nanbench.training.models import build_model, place_model
-from nanbench.training.units import Characters
-from nanbench.training.update import Updater
+from nanbench.bench.config.cell import Cell
+from nanbench.bench.corpora.store import Corpus
+from nanbench.bench.data.batching import Examples, TrainingBatches
+from nanbench.bench.data.units import Characters
+from nanbench.bench.models.building import build_model, place_model
+from nanbench.bench.models.system import Step, Task
+from nanbench.bench.records import PRECISIONS
+from nanbench.bench.report.formats import markdown_table
+from nanbench.bench.runtime import machine
+from nanbench.bench.training.update import Updater
 
 RECIPES = ("avec_ao", "avec_vo", "avec_av", "speech2c", "voicebox", "w2v2_conformer", "mirgan", "espnet_conformer")
 CPU = torch.device("cpu")

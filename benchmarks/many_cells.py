@@ -9,8 +9,9 @@ import time
 from collections import Counter
 from pathlib import Path
 
-from nanbench.configuration.recipes import HOME, recipe_files
-from nanbench.report.formats import markdown_table
+from nanbench.bench.config.recipes import recipe_files
+from nanbench.bench.home import HOME
+from nanbench.bench.report.formats import markdown_table
 
 SUITE = "groups: [{{corpus: synthetic, recipes: {}, precisions: [fp16], stress: [1, 3, 10, 30, 100], seeds: {}}}]"
 CELLS_PER_SEED = 10 * len(recipe_files())

@@ -8,7 +8,7 @@ import tempfile
 import time
 from pathlib import Path
 
-from nanbench.report.formats import markdown_table
+from nanbench.bench.report.formats import markdown_table
 
 
 def enlarge(kind: str, source: Path, folder: Path, copies: int) -> None:

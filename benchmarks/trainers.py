@@ -19,18 +19,18 @@ from statistics import median
 import torch
 from timing import median_seconds
 
-from nanbench.configuration.cell import Cell
-from nanbench.configuration.recipes import recipe_files
-from nanbench.configuration.schema import Batches
-from nanbench.corpora.clip import SAMPLE_RATE
-from nanbench.corpora.store import Corpus
-from nanbench.models.system import Batch, Step
-from nanbench.report.formats import markdown_table
-from nanbench.training import machine
-from nanbench.training.batching import TrainingBatches
-from nanbench.training.loop import Trainer
-from nanbench.training.run import make_trainer
-from nanbench.training.targets import load_targets
+from nanbench.bench.config.cell import Cell
+from nanbench.bench.config.recipes import recipe_files
+from nanbench.bench.config.schema import Batches
+from nanbench.bench.corpora.clip import SAMPLE_RATE
+from nanbench.bench.corpora.store import Corpus
+from nanbench.bench.data.batching import TrainingBatches
+from nanbench.bench.data.targets import load_targets
+from nanbench.bench.models.system import Batch, Step
+from nanbench.bench.report.formats import markdown_table
+from nanbench.bench.runtime import machine
+from nanbench.bench.training.loop import Trainer
+from nanbench.bench.training.run import make_trainer
 
 CPU = torch.device("cpu")
 UPDATES = 10  # in a turn

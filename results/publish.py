@@ -7,17 +7,17 @@ import sys
 from collections import Counter, defaultdict
 from pathlib import Path
 
-from nanbench.configuration.suites import find_suite
+from nanbench.bench.config.suites import find_suite
+from nanbench.bench.records import published_path
+from nanbench.bench.report.findings import accuracy_table, headline, verdict_text
+from nanbench.bench.report.formats import markdown_blocks, markdown_text
+from nanbench.bench.report.grouping import Section, sections
+from nanbench.bench.report.pretrained import Pretrained
+from nanbench.bench.report.reading import Record, checked_record, read_records
+from nanbench.bench.report.verdicts import verdicts
+from nanbench.bench.report.writing import write_report
 from nanbench.errors import InputError
 from nanbench.files import read_json
-from nanbench.records import published_path
-from nanbench.report.findings import accuracy_table, headline, verdict_text
-from nanbench.report.formats import markdown_blocks, markdown_text
-from nanbench.report.grouping import Section, sections
-from nanbench.report.pretrained import Pretrained
-from nanbench.report.reading import Record, checked_record, read_records
-from nanbench.report.verdicts import verdicts
-from nanbench.report.writing import write_report
 
 RESULTS = Path(__file__).parent
 COMMAND = "snakemake --cores all --config suite=reference corpora=DIR"

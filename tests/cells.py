@@ -2,10 +2,10 @@
 
 import torch
 
-from nanbench.configuration.cell import Cell
-from nanbench.models.system import Step, Task
-from nanbench.training.gpu_checks import noise_batch
-from nanbench.training.models import build_model
+from nanbench.bench.config.cell import Cell
+from nanbench.bench.measuring.gpu_checks import noise_batch
+from nanbench.bench.models.building import build_model
+from nanbench.bench.models.system import Step, Task
 
 
 def model_of(recipe, variant="reported", size="tiny", task=None, **overrides):

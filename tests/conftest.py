@@ -38,8 +38,8 @@ def common(tmp_path_factory, worker_id):
 
 @pytest.fixture(scope="session")
 def small_corpus(common):
-    from nanbench.corpora.prepare import prepare
-    from nanbench.corpora.sources import synthetic
+    from nanbench.bench.corpora.prepare import prepare
+    from nanbench.bench.corpora.sources import synthetic
 
     folder = common / "small-corpus"
     with FileLock(common / "small-corpus.lock"):

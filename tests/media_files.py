@@ -4,8 +4,8 @@ import av
 import numpy as np
 import soundfile
 
-from nanbench.corpora.clip import SPLITS
-from nanbench.corpora.store import Corpus
+from nanbench.bench.corpora.clip import SPLITS
+from nanbench.bench.corpora.store import Corpus
 
 
 def tone(seconds=1.0, rate=16000, hertz=300):

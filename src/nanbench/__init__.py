@@ -7,28 +7,28 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from nanbench.configuration.settings import Settings
+    from nanbench.bench.config.settings import Settings
+    from nanbench.bench.models.ctc import CtcSystem
+    from nanbench.bench.models.system import Loss
     from nanbench.diagnosis.diagnose import diagnose
     from nanbench.diagnosis.headroom import headroom
-    from nanbench.diagnosis.incidents import replay
-    from nanbench.diagnosis.watch import Watch
-    from nanbench.models.ctc import CtcSystem
-    from nanbench.models.system import Loss
     from nanbench.precision.policy import autocast
+    from nanbench.watching.incidents import replay
+    from nanbench.watching.watch import Watch
 
 __version__ = "0.1.0"
 __all__ = ["CtcSystem", "Loss", "Settings", "Watch", "autocast", "diagnose", "headroom", "replay"]
 
 # Loaded on first use, so that the commands which need no torch start at once.
 _HOMES = {
-    "CtcSystem": "models.ctc",
-    "Loss": "models.system",
-    "Settings": "configuration.settings",
-    "Watch": "diagnosis.watch",
+    "CtcSystem": "bench.models.ctc",
+    "Loss": "bench.models.system",
+    "Settings": "bench.config.settings",
+    "Watch": "watching.watch",
     "autocast": "precision.policy",
     "diagnose": "diagnosis.diagnose",
     "headroom": "diagnosis.headroom",
-    "replay": "diagnosis.incidents",
+    "replay": "watching.incidents",
 }
 
 

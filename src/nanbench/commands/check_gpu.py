@@ -11,9 +11,9 @@ def add_arguments(parser: ArgumentParser) -> None:
 
 
 def run(options: Namespace) -> int:
-    from nanbench.training.devices import find_device
-    from nanbench.training.gpu_checks import checks
-    from nanbench.training.machine import hardware, versions
+    from nanbench.bench.measuring.gpu_checks import checks
+    from nanbench.bench.runtime.devices import find_device
+    from nanbench.bench.runtime.machine import hardware, versions
 
     if (device := find_device()).type != "cuda":
         raise InputError("torch sees no GPU here, so there is nothing to check.")

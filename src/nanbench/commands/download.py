@@ -4,8 +4,8 @@ import re
 from argparse import ArgumentParser, Namespace
 from pathlib import Path
 
+from nanbench.bench.corpora.archives import find_archive
 from nanbench.commands.shared import writing_to
-from nanbench.corpora.archives import find_archive
 from nanbench.errors import InputError
 from nanbench.files import write_text
 
@@ -21,8 +21,8 @@ def add_arguments(parser: ArgumentParser) -> None:
 
 
 def run(options: Namespace) -> None:
-    from nanbench.corpora.extraction import extract
-    from nanbench.corpora.fetching import Patience, fetch
+    from nanbench.bench.corpora.extraction import extract
+    from nanbench.bench.corpora.fetching import Patience, fetch
 
     archives = {part: find_archive(options.corpus, part) for part in options.parts}
     if options.mirror and not re.match("https?://.", options.mirror):

@@ -14,8 +14,8 @@ def add_arguments(parser: ArgumentParser) -> None:
 
 
 def run(options: Namespace) -> None:
-    from nanbench.corpora.store import Corpus
-    from nanbench.export import export
+    from nanbench.bench.corpora.store import Corpus
+    from nanbench.bench.runtime.export import export
 
     corpus, out = Corpus(options.data), options.out
     others = [path for path in out.glob("*") if path.name != ".lock"]

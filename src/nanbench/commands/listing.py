@@ -8,8 +8,8 @@ def add_arguments(parser: ArgumentParser) -> None:
 
 
 def run(options: Namespace) -> None:
-    from nanbench.configuration.recipes import find_recipe, recipe_files
-    from nanbench.configuration.suites import find_suite, suite_files
+    from nanbench.bench.config.recipes import find_recipe, recipe_files
+    from nanbench.bench.config.suites import find_suite, suite_files
 
     for name in recipe_files():
         recipe = find_recipe(name)[1]

@@ -4,8 +4,8 @@ import os
 from argparse import ArgumentParser, Namespace
 from pathlib import Path
 
+from nanbench.bench.corpora.catalogue import CORPORA, list_corpus
 from nanbench.commands.shared import writing_to
-from nanbench.corpora.catalogue import CORPORA, list_corpus
 from nanbench.errors import InputError
 
 _LISTED = 5
@@ -24,7 +24,7 @@ def add_arguments(parser: ArgumentParser) -> None:
 
 
 def run(options: Namespace) -> None:
-    from nanbench.corpora.prepare import prepare
+    from nanbench.bench.corpora.prepare import prepare
 
     if options.jobs < 1 or not 0 <= options.max_lost <= 100:
         raise InputError("--jobs must be at least 1, and --max-lost from 0 to 100.")

@@ -16,9 +16,9 @@ def add_arguments(parser: ArgumentParser) -> None:
 
 
 def run(options: Namespace) -> None:
-    from nanbench.corpora.store import Corpus
-    from nanbench.pretrained import measure
-    from nanbench.report.pretrained import Pretrained
+    from nanbench.bench.corpora.store import Corpus
+    from nanbench.bench.measuring.pretrained import measure
+    from nanbench.bench.report.pretrained import Pretrained
 
     if options.utterances is not None and options.utterances < 1:
         raise InputError("--utterances must be at least 1.")

@@ -15,8 +15,8 @@ def add_arguments(parser: ArgumentParser) -> None:
 
 
 def run(options: Namespace) -> None:
-    from nanbench.report.reading import read_records
-    from nanbench.report.writing import write_report
+    from nanbench.bench.report.reading import read_records
+    from nanbench.bench.report.writing import write_report
 
     places = [place for place in options.records if place != Path("-")]
     if places != options.records:  # thousands of paths do not fit a command line

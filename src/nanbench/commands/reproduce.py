@@ -15,11 +15,11 @@ def add_arguments(parser: ArgumentParser) -> None:
 
 
 def run(options: Namespace) -> int:
-    from nanbench.configuration.cell import Cell
-    from nanbench.corpora.store import Corpus
-    from nanbench.report.agreement import compare
-    from nanbench.report.formats import plain_table
-    from nanbench.report.reading import checked_record, read_record
+    from nanbench.bench.config.cell import Cell
+    from nanbench.bench.corpora.store import Corpus
+    from nanbench.bench.report.agreement import compare
+    from nanbench.bench.report.formats import plain_table
+    from nanbench.bench.report.reading import checked_record, read_record
 
     path = options.record / "record.json" if options.record.is_dir() else options.record
     stored = read_json(path)
@@ -38,9 +38,9 @@ def run(options: Namespace) -> int:
             f"{data}: not the data of this record, which is {old.corpus} with {train} training utterances."
         )
 
-    from nanbench.training.labelling import ensure_targets
-    from nanbench.training.run import run_cell
-    from nanbench.training.targets import load_targets
+    from nanbench.bench.data.targets import load_targets
+    from nanbench.bench.training.labelling import ensure_targets
+    from nanbench.bench.training.run import run_cell
 
     default_to_one_thread()
     with writing_to(out):

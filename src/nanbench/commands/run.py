@@ -12,7 +12,7 @@ def add_arguments(parser: ArgumentParser) -> None:
 
 
 def run(options: Namespace) -> NoReturn:
-    from nanbench.configuration.recipes import HOME
+    from nanbench.bench.home import HOME
 
     # The rules call `nanbench`, which must be this one even if its environment is not activated.
     os.environ["PATH"] = os.pathsep.join([str(Path(sys.executable).parent), os.environ.get("PATH", "")])

@@ -15,7 +15,7 @@ def add_arguments(parser: ArgumentParser) -> None:
 
 
 def run(options: Namespace) -> None:
-    from nanbench.scoring.wer import WordErrors
+    from nanbench.bench.scoring.wer import WordErrors
 
     said, heard = read_keyed(options.reference), read_keyed(options.hypothesis)
     if strangers := [name for name in heard if name not in said]:

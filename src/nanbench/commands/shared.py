@@ -19,7 +19,7 @@ def add_recipe_arguments(parser: ArgumentParser) -> None:
 
 
 def overrides(options: Namespace) -> dict[str, Any]:
-    from nanbench.configuration.settings import parse_assignment
+    from nanbench.bench.config.settings import parse_assignment
 
     return dict(map(parse_assignment, options.set))
 

@@ -12,10 +12,10 @@ def add_arguments(parser: ArgumentParser) -> None:
 
 
 def run(options: Namespace) -> None:
-    from nanbench.configuration.cell import Cell
-    from nanbench.corpora.store import Corpus
-    from nanbench.training.labelling import make_targets
-    from nanbench.training.run import require_trainable
+    from nanbench.bench.config.cell import Cell
+    from nanbench.bench.corpora.store import Corpus
+    from nanbench.bench.training.labelling import make_targets
+    from nanbench.bench.training.run import require_trainable
 
     cell = Cell.of(options.recipe, options.variant, size=options.size, overrides=overrides(options))
     corpus = Corpus(options.data)

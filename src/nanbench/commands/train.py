@@ -23,8 +23,8 @@ def add_arguments(parser: ArgumentParser) -> None:
 
 
 def run(options: Namespace) -> None:
-    from nanbench.configuration.cell import Cell
-    from nanbench.corpora.store import Corpus
+    from nanbench.bench.config.cell import Cell
+    from nanbench.bench.corpora.store import Corpus
 
     budget = {} if options.updates is None else {"updates": options.updates}
     axes = (options.variant, options.precision, options.size, options.stress, options.seed)
@@ -42,11 +42,11 @@ def run(options: Namespace) -> None:
             sys.executable, [*torchrun, f"--nproc-per-node={options.processes}", "-m", "--", "nanbench", *options.argv]
         )
 
-    from nanbench.training.devices import own_gpu
-    from nanbench.training.labelling import ensure_targets
-    from nanbench.training.ranks import Ranks
-    from nanbench.training.run import require_trainable, run_cell
-    from nanbench.training.targets import load_targets
+    from nanbench.bench.data.targets import load_targets
+    from nanbench.bench.runtime.devices import own_gpu
+    from nanbench.bench.runtime.ranks import Ranks
+    from nanbench.bench.training.labelling import ensure_targets
+    from nanbench.bench.training.run import require_trainable, run_cell
 
     require_trainable(corpus)
     ranks, folder = Ranks.of(cell.config), options.targets or options.out / "targets"

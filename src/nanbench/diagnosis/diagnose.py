@@ -6,10 +6,10 @@ from typing import Any
 
 from torch import nn
 
+from nanbench.diagnosis.experiments import guilty_samples, highest_safe_scale, working_remedies
 from nanbench.diagnosis.findings import Diagnosis
-from nanbench.diagnosis.remedies import guilty_samples, highest_safe_scale, working_remedies
+from nanbench.diagnosis.reruns import LossFunction, Rerun, weights_dtype
 from nanbench.diagnosis.sites import Site
-from nanbench.diagnosis.trials import LossFunction, Trial, weights_dtype
 from nanbench.errors import InputError
 from nanbench.precision.emulation import HALF_DTYPES
 from nanbench.precision.policy import dtype_of
@@ -34,33 +34,33 @@ def diagnose(
         raise InputError(f"loss_scale must be a positive number, not {loss_scale}.")
     if whole_model is None:
         whole_model = weights_dtype(model) in HALF_DTYPES
-    trial = Trial(model, loss_fn, batch, precision, loss_scale, whole_model)
-    verdict = trial.run(traced=True)
-    if verdict.spoilt is None:
-        return Diagnosis(True, precision, f"The loss ({verdict.loss:.4g}), the gradients and the buffers are finite.")
+    rerun = Rerun(model, loss_fn, batch, precision, loss_scale, whole_model)
+    ending = rerun.run(traced=True)
+    if ending.spoilt is None:
+        return Diagnosis(True, precision, f"The loss ({ending.loss:.4g}), the gradients and the buffers are finite.")
 
-    origin = verdict.origin
-    site = origin.site if origin else Site("backward" if verdict.spoilt == "gradients" else "forward", "")
+    origin = ending.origin
+    site = origin.site if origin else Site("backward" if ending.spoilt == "gradients" else "forward", "")
     explanation = (
         origin.mechanism.sentence
         if origin
         else "It was made outside torch's operations, as by NumPy or a custom kernel."
     )
-    holds_in_fp32 = replace(trial, precision="fp32", loss_scale=1).holds()
+    holds_in_fp32 = replace(rerun, precision="fp32", loss_scale=1).holds()
     fails_in_fp32 = None if holds_in_fp32 is None else not holds_in_fp32
     overflow = bool(origin and origin.mechanism.overflow)
     if holds_in_fp32 and not overflow:
         explanation += f" In fp32 it gets other operands: rounding to {precision} made them so."
-    scale = highest_safe_scale(trial) if site.phase == "backward" and overflow else None
+    scale = highest_safe_scale(rerun) if site.phase == "backward" and overflow else None
     if scale and loss_scale > 1:
         explanation += (
             f" The loss scale of {loss_scale:g} is too high; a scaler skips such an update, and that is no fault."
         )
     if not scale:  # an overflow that the scaler would skip must not make a true remedy look useless
-        trial = replace(trial, loss_scale=min(loss_scale, 1))
+        rerun = replace(rerun, loss_scale=min(loss_scale, 1))
     # Stand-ins change the gradients, so a fault that shows in the forward pass is judged there.
     samples = (
-        [] if scale or site.phase == "state" else guilty_samples(replace(trial, backward=verdict.spoilt == "gradients"))
+        [] if scale or site.phase == "state" else guilty_samples(replace(rerun, backward=ending.spoilt == "gradients"))
     )
     return Diagnosis(
         ok=False,
@@ -70,9 +70,9 @@ def diagnose(
         module=site.module,
         op=site.op,
         location=site.location,
-        spoilt=verdict.spoilt,
+        spoilt=ending.spoilt,
         samples=samples,
         fails_in_fp32=fails_in_fp32,
-        remedies=list(working_remedies(trial, origin, samples, scale, fails_in_fp32)),
+        remedies=list(working_remedies(rerun, origin, samples, scale, fails_in_fp32)),
         advice=origin.mechanism.cure if origin else None,
     )

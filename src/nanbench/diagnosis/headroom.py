@@ -11,8 +11,8 @@ from torch import nn
 
 from nanbench.diagnosis.batches import copied
 from nanbench.diagnosis.ranges import ForecastingMeter, ModuleRange
+from nanbench.diagnosis.reruns import LossFunction, backward_into, convert, scalar_loss, weights_dtype
 from nanbench.diagnosis.state import is_finite, left_as_found, unwrapped
-from nanbench.diagnosis.trials import LossFunction, backward_into, convert, scalar_loss, weights_dtype
 from nanbench.errors import InputError
 from nanbench.precision.policy import dtype_of, no_autocast
 

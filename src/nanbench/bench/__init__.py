@@ -1,0 +1,1 @@
+"""The benchmark. It uses the tool, which knows nothing of it."""

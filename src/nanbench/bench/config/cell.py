@@ -1,0 +1,106 @@
+"""A cell: one training run, and the key that says when two are the same."""
+
+import hashlib
+import json
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import Any
+
+from nanbench.bench.config.recipes import checked, resolve
+from nanbench.bench.config.schema import Config
+from nanbench.bench.records import PRECISIONS, PROTOCOL
+from nanbench.errors import InputError, require_known
+
+
+def digest(value: Any) -> str:
+    return hashlib.sha256(json.dumps([PROTOCOL, value], sort_keys=True).encode()).hexdigest()[:10]
+
+
+@dataclass(frozen=True)
+class Cell:
+    recipe: str
+    variant: str
+    precision: str
+    size: str
+    stress: float
+    seed: int
+    overrides: Mapping[str, Any]
+    config: Config
+
+    @classmethod
+    def of(
+        cls,
+        recipe: str,
+        variant: str = "reported",
+        precision: str = "fp32",
+        size: str = "tiny",
+        stress: float = 1,
+        seed: int = 0,
+        overrides: Mapping[str, Any] | None = None,
+        source: object = "--set",
+    ) -> "Cell":
+        config = resolve(recipe, variant, size, overrides or {}, source)
+        return cls(recipe, variant, "fp32", size, 1.0, 0, dict(overrides or {}), config).at(precision, stress, seed)
+
+    @classmethod
+    def recorded(cls, record: Mapping[str, Any], where: object) -> "Cell":
+        """With the record's own settings, whatever its recipe's file says today."""
+        if record["protocol"] != PROTOCOL:
+            raise InputError(f"{where}: of protocol {record['protocol']}, not {PROTOCOL}. Run it at its own commit.")
+        names = record["recipe"], record["variant"], "fp32", record["size"]
+        cell = cls(*names, 1.0, 0, record["overrides"], checked(record["recipe"], record.get("config", {}), where))
+        cell = cell.at(record["precision"], record["stress"], record["seed"])
+        if cell.key != record["key"]:
+            raise InputError(
+                f"{where}: its key is not that of its settings: it was edited, or its teacher has changed."
+            )
+        return cell
+
+    def at(self, precision: str, stress: float, seed: int) -> "Cell":
+        """The same settings elsewhere on the other three axes. What follows from them is not worked out again."""
+        require_known("precision", precision, PRECISIONS)
+        if not 0 < stress <= 1e9:
+            raise InputError(f"The stress cannot be {stress}: it multiplies the learning rate, from above 0 to 1e9.")
+        if not 0 <= seed < 2**32:
+            raise InputError(f"The seed cannot be {seed}: it runs from 0 to {2**32 - 1}.")
+        cell = replace(self, precision=precision, stress=float(stress), seed=seed)
+        vars(cell).update({name: getattr(self, name) for name in ("teacher", "settings_key", "targets_key")})
+        return cell
+
+    @cached_property
+    def settings_key(self) -> str:
+        teacher = self.teacher
+        return digest([self.config.model_dump(mode="json"), teacher and teacher.key])
+
+    @cached_property
+    def key(self) -> str:
+        return digest([self.recipe, self.variant, self.precision, self.size, self.stress, self.seed, self.settings_key])
+
+    @property
+    def full_budget(self) -> int:
+        """The recipe's own count of updates. A run with fewer is marked as short."""
+        return resolve(self.recipe, self.variant, self.size, {}).updates
+
+    @property
+    def name(self) -> str:
+        return f"{self.recipe}/{self.variant}-{self.precision}-x{self.stress:g}-seed{self.seed}"
+
+    @cached_property
+    def teacher(self) -> "Cell | None":
+        """The run whose model makes this cell's labels."""
+        labels = self.config.labels
+        if labels is None or labels.kind == "mfcc":
+            return None
+        if labels.teacher is None:
+            raise InputError(f'recipe {self.recipe}: labels of kind "{labels.kind}" need a "labels.teacher".')
+        budget = {"updates": labels.teacher.updates} if labels.teacher.updates else {}
+        return Cell.of(labels.teacher.recipe, labels.teacher.variant, size=self.size, overrides=budget)
+
+    @cached_property
+    def targets_key(self) -> str | None:
+        """Names the subword units and frame labels that this cell needs, which other cells may share."""
+        labels, units, teacher = self.config.labels, self.config.units, self.teacher
+        if labels is None and units.kind == "characters":
+            return None
+        return digest([units.model_dump(), labels and labels.model_dump(exclude={"teacher"}), teacher and teacher.key])

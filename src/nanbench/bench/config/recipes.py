@@ -1,0 +1,98 @@
+"""Finding recipes, and resolving one with a size, a variant and overrides."""
+
+import functools
+import importlib.util
+import sys
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any, Literal
+
+from pydantic import Field
+
+from nanbench.bench.config.schema import Config
+from nanbench.bench.config.settings import Settings, overridden, read_yaml, validated
+from nanbench.bench.config.systems import BUILT_IN
+from nanbench.bench.home import HOME
+from nanbench.errors import InputError, require_known
+
+
+class Variant(Settings):
+    about: str
+    changes: Literal["nothing", "model", "training"] = "nothing"
+    set: dict[str, Any] = Field(default_factory=dict)
+
+
+class Recipe(Settings):
+    about: str
+    settings: dict[str, Any]
+    sizes: dict[str, dict[str, Any]]
+    variants: dict[str, Variant]
+
+
+def recipe_folders() -> list[Path]:
+    """The built-in folder, then the user's own, whose names win."""
+    return [HOME / "recipes", Path.cwd() / "recipes"]
+
+
+def recipe_files() -> dict[str, Path]:
+    return {path.parent.name: path for folder in recipe_folders() for path in sorted(folder.glob("*/recipe.yaml"))}
+
+
+def find_recipe(name: str, where: object = "") -> tuple[Path, Recipe]:
+    files = recipe_files()
+    require_known("recipe", name, files, where)
+    return files[name], _read_recipe(files[name], files[name].stat().st_mtime_ns)
+
+
+@functools.cache
+def _read_recipe(path: Path, _modified: int) -> Recipe:
+    return validated(Recipe, read_yaml(path), path)
+
+
+def own_model(recipe: str, system: str) -> Any:
+    """The class `Model` of the Python file that the user's recipe names.
+
+    `system` may come from someone else's record or model, so it counts only if the recipe here names it too.
+    """
+    path, own = find_recipe(recipe)
+    layers = [own.settings, *own.sizes.values(), *(variant.set for variant in own.variants.values())]
+    if system not in [layer.get("system") for layer in layers]:
+        raise InputError(f'{path}: does not name "{system}" as its "system", so that file is not run.')
+    return _load_model(path.parent / system)
+
+
+def system_settings(recipe: str, system: str) -> type[Settings]:
+    if system.endswith(".py"):
+        return own_model(recipe, system).Config
+    require_known("system", system, BUILT_IN, f"recipe {recipe}")
+    return BUILT_IN[system]
+
+
+@functools.cache
+def _load_model(path: Path) -> Any:
+    spec = importlib.util.spec_from_file_location(f"nanbench_recipe_{path.parent.name}", path)
+    if not (path.is_file() and spec and spec.loader):
+        raise InputError(f'{path}: not found, though its recipe names it as the "system".')
+    module = sys.modules[spec.name] = importlib.util.module_from_spec(spec)
+    spec.loader.exec_module(module)
+    if not hasattr(module, "Model"):
+        raise InputError(f"{path}: defines no class named Model.")
+    return module.Model
+
+
+def resolve(name: str, variant: str, size: str, overrides: Mapping[str, Any], source: object = "--set") -> Config:
+    """`source` says where the overrides come from, so that an error blames the right place."""
+    path, recipe = find_recipe(name)
+    require_known("variant", variant, recipe.variants, f"recipe {name}")
+    require_known("size", size, recipe.sizes, f"recipe {name}")
+    values = overridden(overridden(overridden({}, recipe.settings), recipe.sizes[size]), recipe.variants[variant].set)
+    config = checked(name, values, path)
+    return checked(name, overridden(values, overrides), source) if overrides else config
+
+
+def checked(name: str, values: dict[str, Any], where: object) -> Config:
+    config = validated(Config, values, where)
+    model = validated(system_settings(name, config.system), config.model, where, ("model",))
+    if config.scaler.initial <= config.scaler.floor:
+        raise InputError(f'{where}: "scaler.initial" must be above "scaler.floor".')
+    return config.model_copy(update={"model": model.model_dump(mode="json")})

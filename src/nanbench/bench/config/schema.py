@@ -1,0 +1,110 @@
+"""Every setting of a cell but the model's own, which each system declares."""
+
+from typing import Annotated, Any, Literal
+
+from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt
+
+from nanbench.bench.config.settings import Settings, added
+
+Share = Annotated[float, Field(ge=0, le=1)]
+ProperShare = Annotated[float, Field(ge=0, lt=1)]
+
+
+class Optimiser(Settings):
+    kind: Literal["adam", "adamw"] = "adam"
+    learning_rate: PositiveFloat
+    rate_factor: PositiveFloat = 1  # lets one variant lower the rate of every size
+    betas: tuple[ProperShare, ProperShare] = (0.9, 0.98)
+    epsilon: PositiveFloat = 1e-8
+    weight_decay: NonNegativeFloat = 0
+    clip: PositiveFloat | None = None
+    nonfinite_gradients: Literal["skip", "zero"] = "skip"
+
+
+class Schedule(Settings):
+    """`warmup` and `hold` are shares of the updates, so a schedule keeps its shape under any budget."""
+
+    warmup: Share = 0.1
+    hold: Share = 0
+    decay: Literal["inverse_sqrt", "linear", "cosine", "exponential", "none"] = "linear"
+    final: Share = 0  # of the peak rate
+
+
+class Batches(Settings):
+    seconds: PositiveFloat  # of sound in a batch, padding included
+    accumulate: PositiveInt = 1
+    enlarge: PositiveInt = 1  # multiplies `accumulate`, so that one variant serves every size
+    order: Literal["bucketed", "shuffled", "longest_first"] = "bucketed"
+    longest_clip: PositiveFloat | None = None  # in seconds; longer training clips are left out
+    crop: PositiveFloat | None = None  # to at most these seconds and to the batch's shortest clip; drops the text
+    joined: Share = 0  # of the updates, from the start, see runs of clips joined without their silences
+    joined_clips: PositiveInt = 4
+    babble: Share = 0  # of the training clips get noise
+    babble_db: tuple[float, float] = (-5, 20)
+
+
+class Stage(Settings):
+    optimiser: Optimiser
+    schedule: Schedule = Schedule()
+    batches: Batches
+
+
+class Pretraining(Stage):
+    share: ProperShare  # of the updates
+
+
+class Scaler(Settings):
+    initial: PositiveFloat = 65536
+    window: PositiveInt = 2000
+    floor: PositiveFloat = 1e-4
+
+
+class Units(Settings):
+    kind: Literal["characters", "bpe", "unigram"] = "characters"
+    size: Annotated[int, Field(ge=32)] = 256  # of a subword vocabulary, the blank included
+
+
+class Teacher(Settings):
+    """The fp32 run, shared by all cells, whose model makes the labels."""
+
+    recipe: str
+    variant: str = "fixed"
+    updates: PositiveInt | None = None
+
+
+class Labels(Settings):
+    kind: Literal["mfcc", "layer", "alignment"]
+    clusters: Annotated[int, Field(ge=2, le=30000)] = 100
+    layer: PositiveInt = 1
+    teacher: Teacher | None = None
+
+
+class Decoding(Settings):
+    beam: PositiveInt = 4
+    ctc_weight: Share = 0.5
+    ode_steps: PositiveInt = 8  # for a system that generates speech
+    guidance: NonNegativeFloat = 0.7
+    babble_db: tuple[float, ...] = ()  # the test set is also scored in babble, at each of these ratios
+    utterances: PositiveInt | None = None  # score only so many of each held-out split
+
+
+class Gpu(Settings):
+    """Shortcuts that torch may take on a GPU. Without them fp32 is fp32, and half products are summed in fp32."""
+
+    tf32: bool = False
+    reduced_precision_sums: bool = False
+
+
+class Config(Stage):
+    system: str
+    model: dict[str, Any] = Field(default_factory=dict)
+    updates: PositiveInt
+    half: Literal["autocast", "whole-model"] = "autocast"
+    scaler: Scaler = Scaler()
+    pretraining: Pretraining | None = None
+    units: Units = Units()
+    labels: Labels | None = None
+    decoding: Decoding = Decoding()
+    rollbacks: NonNegativeInt = 0
+    world_size: PositiveInt = 1  # checked against the real count of processes only where it is given
+    gpu: Gpu = added(Gpu())

@@ -1,0 +1,87 @@
+"""A suite: a list of cells, written as groups of every combination of their axes."""
+
+from collections.abc import Iterator
+from itertools import product
+from pathlib import Path
+from typing import Annotated, Any, Literal
+
+from pydantic import Field, NonNegativeInt, PositiveFloat
+
+from nanbench.bench.config.cell import Cell
+from nanbench.bench.config.recipes import find_recipe, recipe_folders
+from nanbench.bench.config.settings import Settings, read_yaml, validated
+from nanbench.bench.corpora.catalogue import CORPORA
+from nanbench.bench.records import PRECISIONS
+from nanbench.errors import InputError, require_known
+
+Name = Annotated[str, Field(pattern=r"^\w[\w.-]*$")]
+
+
+class SuiteCorpus(Settings):
+    kind: str
+    source: str | None = None  # under the `corpora` folder, unless it is absolute
+    download: tuple[Name, ...] | None = None  # the parts to fetch when no `corpora` folder is given
+
+
+class Resources(Settings):
+    """What one cell asks of a scheduler."""
+
+    gpus: NonNegativeInt = 0  # on one machine, each with a process of its own
+    memory_gb: PositiveFloat = 4
+    hours: PositiveFloat = 2
+
+
+class Group(Settings):
+    corpus: Name
+    recipes: tuple[str, ...]
+    size: str | None = None  # in place of the suite's
+    variants: tuple[str, ...] | Literal["all"] = ("reported", "fixed")
+    precisions: tuple[str, ...] = PRECISIONS
+    stress: tuple[float, ...] = (1,)
+    seeds: tuple[int, ...] = (0,)
+    set: dict[str, Any] = Field(default_factory=dict)
+    alone: bool = False  # no other job runs beside these, so that their speed can be cited
+    resources: Resources = Resources()
+
+    def cells(self, size: str, where: object) -> Iterator[Cell]:
+        for name in self.recipes:
+            for variant in find_recipe(name, where)[1].variants if self.variants == "all" else self.variants:
+                try:
+                    cell = Cell.of(name, variant, size=self.size or size, overrides=self.set, source="set")
+                    yield from (cell.at(*axes) for axes in product(self.precisions, self.stress, self.seeds))
+                except InputError as error:
+                    raise InputError(f"{where}: {error}") from None
+
+
+class Suite(Settings):
+    about: str = ""
+    size: str = "tiny"
+    reuse_published: bool = False
+    resources: Resources = Resources()
+    corpora: dict[Name, SuiteCorpus] = Field(default_factory=dict)
+    groups: Annotated[tuple[Group, ...], Field(min_length=1)]
+
+    def corpus(self, name: str, where: object) -> SuiteCorpus:
+        require_known("corpus", name, [*self.corpora, *CORPORA], where)
+        corpus = self.corpora.get(name) or SuiteCorpus(kind=name)
+        require_known("kind of corpus", corpus.kind, CORPORA, where)
+        return corpus
+
+    def cells(self, where: object) -> Iterator[tuple[Group, Cell]]:
+        return ((group, cell) for group in self.groups for cell in group.cells(self.size, where))
+
+    def resources_of(self, group: Group) -> Resources:
+        """The suite's, with whatever the group gives in their place."""
+        return self.resources.model_copy(update=group.resources.model_dump(exclude_unset=True))
+
+
+def suite_files() -> dict[str, Path]:
+    return {path.stem: path for folder in recipe_folders() for path in sorted(folder.glob("suites/*.yaml"))}
+
+
+def find_suite(name: str) -> tuple[Path, Suite]:
+    """By its name, or by the path of a YAML file."""
+    if not name.lower().endswith((".yaml", ".yml")):
+        require_known("suite", name, suite_files())
+    path = suite_files().get(name, Path(name))
+    return path, validated(Suite, read_yaml(path), path)

@@ -1,0 +1,141 @@
+"""What each built-in system takes under `model`."""
+
+from pathlib import Path
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import (
+    Field,
+    NonNegativeFloat,
+    PositiveFloat,
+    PositiveInt,
+    field_validator,
+    model_validator,
+)
+
+from nanbench.bench.config.layers import (
+    AdversarySettings,
+    Arithmetic,
+    FlowSettings,
+    FrontEndSettings,
+    LayerSettings,
+    LipSettings,
+    MaskSettings,
+    SpecAugment,
+    TransformerSettings,
+)
+from nanbench.bench.config.schema import ProperShare, Share
+from nanbench.bench.config.settings import Settings, added, read_yaml
+from nanbench.bench.home import HOME
+from nanbench.errors import InputError
+
+ESPNET_PARTS = ("frontend", "specaug", "normalize", "preencoder", "encoder", "postencoder", "decoder", "ctc", "model")
+_ESPNET_MODEL_KEYS = ("init", *ESPNET_PARTS, *(f"{part}_conf" for part in ESPNET_PARTS))
+
+
+class StackSettings(Settings):
+    widths: Annotated[tuple[PositiveInt, ...], Field(min_length=1)]
+    blocks: tuple[PositiveInt, ...]
+    strides: tuple[PositiveInt, ...] = ()  # between the stages
+    intermediate: tuple[PositiveInt, ...] = ()  # the blocks, counted from 1, that an intermediate CTC follows
+
+    @model_validator(mode="after")
+    def _lengths_agree(self) -> Self:
+        if not len(self.widths) == len(self.blocks) == len(self.strides) + 1:
+            raise ValueError("give a width and a count of blocks for each stage, and a stride between each two")
+        return self
+
+
+class AvecSettings(Settings):
+    sound: StackSettings | None = None
+    video: StackSettings | None = None
+    joint: StackSettings | None = None
+    sound_channels: PositiveInt = 180
+    lips: LipSettings = LipSettings()
+    heads: PositiveInt = 4
+    kernel: PositiveInt = 15
+    dropout: ProperShare = 0.1
+    patch: PositiveInt = 3
+    hide_padded_queries: bool = True
+    attention: Arithmetic = Arithmetic(mask="add_in_place")
+    spec_augment: SpecAugment = SpecAugment()
+
+    @model_validator(mode="after")
+    def _stacks_fit(self) -> Self:
+        stacks = [stack for stack in (self.sound, self.video, self.joint) if stack]
+        if len(stacks) not in (1, 3) or (self.joint and len(stacks) == 1):
+            raise ValueError("give the stack `sound` alone, `video` alone, or both with `joint`")
+        if any(width % self.heads or width % 2 for stack in stacks for width in stack.widths):
+            raise ValueError("every width must be even, and a multiple of `heads`")
+        return self
+
+
+class EspnetSettings(Settings):
+    config: dict[str, Any]
+    faster_kernels: bool = added(False)
+
+    @field_validator("config", mode="before")
+    @classmethod
+    def _read(cls, value: Any) -> Any:
+        """A path becomes the file's model keys, so that the record holds them and an edit reruns the cell."""
+        if not isinstance(value, str):
+            return value
+        own, built_in = Path(value).expanduser(), HOME / "recipes" / "espnet_conformer" / value
+        path = built_in if built_in.is_file() and not own.is_file() else own
+        config = {key: item for key, item in read_yaml(path).items() if key in _ESPNET_MODEL_KEYS}
+        if "encoder" not in config:
+            raise InputError(f'{path}: not an ESPnet2 ASR training config (it has no "encoder")')
+        return config
+
+
+class MirGanSettings(TransformerSettings):
+    pre_norm: bool = True
+    two_stream_layers: PositiveInt
+    generator_layers: PositiveInt
+    encoder_layers: PositiveInt
+    decoder_layers: PositiveInt
+    decoder_heads: PositiveInt
+    lips: LipSettings = LipSettings(mask_frames=0)
+    front_end_gradient: NonNegativeFloat = 0.1
+    adversary: AdversarySettings = AdversarySettings()
+    frozen_encoder: Share = 0  # of the updates, from the start, train only the decoder and the discriminator
+    ctc_weight: Share = 0
+
+
+class Speech2cSettings(TransformerSettings):
+    encoder_layers: PositiveInt
+    decoder_layers: PositiveInt
+    encoder_reach: PositiveInt = 160
+    decoder_reach: PositiveInt = 24
+    front_end: FrontEndSettings = FrontEndSettings()
+    masks: MaskSettings = MaskSettings()
+    final_width: PositiveInt = 256
+    frozen_encoder: Share = 0  # of fine-tuning, from its start
+
+
+class VoiceboxSettings(FlowSettings):
+    conditioned: bool = True
+    label_width: PositiveInt = 128
+
+
+class W2v2Settings(LayerSettings):
+    blocks: PositiveInt
+    kernel: PositiveInt = 31
+    positions: Literal["relative", "rotary"] = "relative"
+    front_end: FrontEndSettings = FrontEndSettings()
+    masks: MaskSettings = MaskSettings()
+    codes: PositiveInt = 320  # in each of two groups
+    final_width: PositiveInt = 256
+    distractors: PositiveInt = 100
+    # The Gumbel temperature starts at 2, would reach this by the end of pre-training, and stops at 0.5.
+    final_temperature: PositiveFloat = 0.27
+
+
+# By the name of the system's module.
+BUILT_IN: dict[str, type[Settings]] = {
+    "avec": AvecSettings,
+    "espnet": EspnetSettings,
+    "mirgan": MirGanSettings,
+    "speech2c": Speech2cSettings,
+    "voicebox": VoiceboxSettings,
+    "w2v2_conformer": W2v2Settings,
+}

@@ -1,0 +1,54 @@
+"""A prepared corpus, as training reads it."""
+
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+
+from nanbench.bench.corpora.clip import SPLITS, Split
+from nanbench.bench.corpora.flat import FlatSplit
+from nanbench.errors import InputError
+from nanbench.files import read_json, require_format
+
+FORMAT = 1
+
+
+@dataclass(frozen=True)
+class Utterance:
+    """sound: int16 at 16 kHz. mouths: (samples // 640 + 1, 96, 96) grey bytes, or None."""
+
+    id: str
+    speaker: str
+    subset: str
+    text: str
+    sound: np.ndarray
+    mouths: np.ndarray | None
+
+
+class Corpus:
+    def __init__(self, folder: Path) -> None:
+        summary = folder / "summary.json"
+        if not summary.is_file():
+            raise InputError(
+                f"{folder}: no prepared corpus here (it has no summary.json). Make one with `nanbench prepare`, "
+                "for example: nanbench prepare synthetic --out DIR"
+            )
+        self.folder = folder
+        self.summary = read_json(summary)
+        require_format(summary, self.summary, FORMAT)
+        self.train, self.validation, self.test = (self._open(split) for split in SPLITS)
+
+    def _open(self, name: str) -> Split:
+        expected = self.summary["splits"][name]["utterances"]
+        split: Split
+        if self.summary.get("flat"):
+            split = FlatSplit(self.folder / name)
+        else:
+            from nanbench.bench.corpora.arrow import ArrowSplit  # an export has no pyarrow
+
+            split = ArrowSplit(self.folder / name, empty=not expected)
+        if len(split) != expected:
+            raise InputError(
+                f"{self.folder / name}: {len(split)} of {expected} utterances. Run `nanbench prepare` again."
+            )
+        return split

@@ -1,0 +1,94 @@
+"""A label for each frame: k-means codes for masked prediction, or force-aligned units for speech generation."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from itertools import pairwise
+
+import numpy as np
+import torch
+import torchaudio.functional as audio
+from torch import Tensor
+
+from nanbench.bench.config.schema import Labels
+from nanbench.bench.corpora.clip import SAMPLE_RATE
+from nanbench.bench.data.batching import Examples
+from nanbench.bench.models.features import HOP, log_mel
+from nanbench.bench.models.system import System
+from nanbench.errors import InputError
+
+_FITTING_SECONDS = 2000
+_WORD_END_FRAMES = 12  # a word's last unit lasts at most this long; the rest is silence
+_PLACES = 3  # first, inner or last in its word
+
+
+@dataclass(frozen=True)
+class FrameLabels:
+    by_split: dict[str, list[np.ndarray]]
+    kinds: int
+    hop: int  # in samples
+
+
+def mfcc(sound: Tensor) -> Tensor:
+    """(1, samples) to (frames at 50 Hz, 39): 13 cepstra with their first and second differences."""
+    cepstra = (log_mel(sound, 23) @ audio.create_dct(13, 23, "ortho"))[0].T
+    deltas = audio.compute_deltas(cepstra)
+    return torch.cat([cepstra, deltas, audio.compute_deltas(deltas)]).T[::2]
+
+
+@torch.no_grad()
+def cluster_codes(examples: dict[str, Examples], settings: Labels, teacher: System | None) -> FrameLabels:
+    """The clusters are fitted on standardised frames of training clips alone."""
+    from sklearn.cluster import MiniBatchKMeans
+    from sklearn.pipeline import make_pipeline
+    from sklearn.preprocessing import StandardScaler
+
+    def features(split: Examples, every: int = 1) -> Iterator[np.ndarray]:
+        for index in range(0, len(split.split), every):
+            batch = split.collate([[split.whole(index)]])
+            yield (teacher.layer_output(batch, settings.layer)[0] if teacher else mfcc(batch["sound"])).numpy()
+
+    train = examples["train"]
+    frames = np.concatenate(
+        list(features(train, int(train.split.samples.sum()) // SAMPLE_RATE // _FITTING_SECONDS + 1))
+    )
+    if len(frames) < settings.clusters:
+        raise InputError(f'The corpus has {len(frames)} frames, too few for {settings.clusters} "labels.clusters".')
+    model = make_pipeline(StandardScaler(), MiniBatchKMeans(settings.clusters, batch_size=4096, random_state=0)).fit(
+        frames
+    )
+    codes = {name: [model.predict(clip) for clip in features(split)] for name, split in examples.items()}
+    return FrameLabels(codes, settings.clusters, 2 * HOP)
+
+
+@torch.no_grad()
+def aligned_units(examples: dict[str, Examples], judge: System) -> FrameLabels:
+    """At 100 Hz. Label 0 is silence. A clip that cannot be aligned gets no labels, and is left out of every use."""
+    tokeniser = examples["train"].tokeniser
+    by_split: dict[str, list[np.ndarray]] = {}
+    for name, split in examples.items():
+        by_split[name] = [np.zeros(0, np.int16)] * len(split.split)
+        for indices, batch in split.in_order(range(len(split.split)), 60):
+            for index, log_probs, length in zip(indices, *judge.ctc_log_probs(batch), strict=True):
+                text = split.split.texts[index]
+                words = [tokeniser.encode(word) for word in text.split()]
+                frames = int(split.split.samples[index]) // HOP + 1
+                by_split[name][index] = align(log_probs[:length], tokeniser.encode(text), words, frames)
+    return FrameLabels(by_split, 1 + _PLACES * tokeniser.size, HOP)
+
+
+def align(log_probs: Tensor, tokens: list[int], words: list[list[int]], frames: int) -> np.ndarray:
+    """Stretches each CTC spike to the next. `words` are the same tokens by word, without the spaces between."""
+    if not tokens or len(tokens) + sum(left == right for left, right in pairwise(tokens)) > len(log_probs):
+        return np.zeros(0, np.int16)
+    path, scores = audio.forced_align(log_probs[None].contiguous(), torch.tensor([tokens]))
+    spikes = iter(audio.merge_tokens(path[0], scores[0]))
+    stride = round(frames / len(log_probs))
+    labels = np.zeros(frames, np.int16)
+    for word in words:
+        for position, token in enumerate(word):
+            start = stride * next(spike.start for spike in spikes if spike.token == token)
+            place = 2 if position == len(word) - 1 else min(position, 1)
+            labels[start:] = 1 + _PLACES * token + place
+            if place == 2:
+                labels[start + _WORD_END_FRAMES :] = 0
+    return labels

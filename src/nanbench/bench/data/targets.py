@@ -1,0 +1,51 @@
+"""What a recipe needs beyond the prepared corpus: subword units, frame labels and a judge."""
+
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from nanbench.bench.config.cell import Cell
+from nanbench.bench.corpora.store import Corpus
+from nanbench.bench.data.batching import Examples
+from nanbench.bench.data.units import Characters, Subwords, Tokeniser
+from nanbench.bench.models.building import load_model
+from nanbench.bench.models.system import Task
+from nanbench.errors import InputError
+from nanbench.watching.tensor_files import load
+
+TARGETS_FILE, JUDGE_FILE = "targets.pt", "judge.pt"
+
+
+@dataclass(frozen=True)
+class Targets:
+    corpus: Corpus
+    tokeniser: Tokeniser
+    task: Task
+    labels: dict[str, list[np.ndarray]] = field(default_factory=dict)
+    label_hop: int = 1
+    teacher: dict[str, Any] | None = None  # which run made the labels, for the record
+    measured: dict[str, dict[str, Any]] = field(default_factory=dict)  # by system, the state of its `measured_part`
+
+    def examples(self, split: str, *, video: bool) -> Examples:
+        data = getattr(self.corpus, split)
+        return Examples(data, self.tokeniser, self.corpus.train, video, self.labels.get(split), self.label_hop)
+
+
+def load_targets(cell: Cell, corpus: Corpus, folder: Path) -> Targets:
+    tokeniser: Tokeniser = Characters(corpus.train.texts)
+    if cell.targets_key is None:
+        return Targets(corpus, tokeniser, Task(tokeniser.size))
+    saved = load(folder / TARGETS_FILE)
+    if (saved["key"], saved["data"]) != (cell.targets_key, corpus.summary["fingerprint"]):
+        raise InputError(f"{folder}: made for another recipe or corpus. Make it again with `nanbench targets`.")
+    if saved["subwords"] is not None:
+        tokeniser = Subwords(saved["subwords"].numpy().tobytes(), cell.config.units.size)
+    labels = {
+        split: np.split(flat.numpy(), lengths.cumsum(0).tolist())[:-1]
+        for split, (flat, lengths) in saved["labels"].items()
+    }
+    judge = load_model(folder / JUDGE_FILE) if saved["has_judge"] else None
+    task = Task(tokeniser.size, saved["label_kinds"], judge)
+    return Targets(corpus, tokeniser, task, labels, saved["label_hop"], saved["teacher"], saved.get("measured", {}))

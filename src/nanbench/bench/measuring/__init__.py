@@ -1,0 +1,1 @@
+"""What is measured outside a cell: a GPU's arithmetic, speed, and published checkpoints."""

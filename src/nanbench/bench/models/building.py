@@ -1,0 +1,48 @@
+"""Building a cell's model, and keeping a trained one."""
+
+import importlib
+from pathlib import Path
+
+import torch
+
+from nanbench.bench.config.cell import Cell
+from nanbench.bench.config.recipes import own_model, system_settings
+from nanbench.bench.models.system import System, Task
+from nanbench.bench.seeds import seed_torch
+from nanbench.precision.policy import dtype_of
+from nanbench.watching.tensor_files import load, save
+
+
+def system_class(recipe: str, system: str) -> type[System]:
+    """The class `Model` of a built-in module, or of a Python file beside the recipe."""
+    system_settings(recipe, system)  # which refuses any other
+    if system.endswith(".py"):
+        return own_model(recipe, system)
+    return importlib.import_module(f"nanbench.bench.models.systems.{system}").Model
+
+
+def build_model(cell: Cell, task: Task) -> System:
+    """In fp32 on the CPU, so that one seed gives the same weights in every precision and on every device."""
+    kind = system_class(cell.recipe, cell.config.system)
+    seed_torch(torch.device("cpu"), cell.seed, "weights")
+    return kind(kind.Config.model_validate(cell.config.model), task)
+
+
+def place_model(cell: Cell, model: System, device: torch.device) -> System:
+    """On its device, with the weights in the dtype in which this cell holds them."""
+    return model.to(device, dtype_of(cell.precision) if cell.config.half == "whole-model" else torch.float32)
+
+
+def save_model(cell: Cell, task: Task, model: System, path: Path) -> None:
+    about = {"recipe": cell.recipe, "system": cell.config.system, "settings": cell.config.model}
+    sizes = {"vocabulary": task.vocabulary, "labels": task.labels}
+    save(about | sizes | {"weights": model.state_dict()}, path)
+
+
+def load_model(path: Path) -> System:
+    """In fp32 and frozen, to serve as a teacher or a judge."""
+    saved = load(path)
+    kind = system_class(saved["recipe"], saved["system"])
+    model = kind(kind.Config.model_validate(saved["settings"]), Task(saved["vocabulary"], saved["labels"]))
+    model.load_state_dict(saved["weights"])
+    return model.eval().requires_grad_(False)

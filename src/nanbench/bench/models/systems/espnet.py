@@ -1,0 +1,78 @@
+"""ESPnet's own recogniser, built from an ESPnet2 ASR training config."""
+
+import contextlib
+import io
+from collections.abc import Iterable, Iterator
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from nanbench.bench.config.systems import (
+    ESPNET_PARTS,
+    EspnetSettings,
+)
+from nanbench.bench.models.espnet_kernels import use_faster_kernels
+from nanbench.bench.models.features import Standardiser
+from nanbench.bench.models.hybrid import HybridSystem
+from nanbench.bench.models.system import Batch, Loss, Step, Task
+from nanbench.errors import InputError
+
+
+class _GlobalNormaliser(Standardiser):
+    """ESPnet's global_mvn, with statistics from the prepared corpus in place of its recipe's file."""
+
+    def __call__(self, features: Tensor, lengths: Tensor) -> tuple[Tensor, Tensor]:
+        padding = torch.arange(features.shape[1], device=features.device) >= lengths[:, None]
+        return super().__call__(features).masked_fill(padding[..., None], 0), lengths
+
+
+def _build(config: dict[str, Any], vocabulary: int) -> Any:
+    with contextlib.redirect_stdout(io.StringIO()):  # it prints which optional packages it lacks
+        from espnet2.tasks.asr import ASRTask
+
+    arguments = ASRTask.get_parser().parse_args([])
+    vars(arguments).update({key: value for key, value in config.items() if value is not None or key in ESPNET_PARTS})
+    for key in ("init", *ESPNET_PARTS):  # ESPnet's parser reads these words as null
+        if str(getattr(arguments, key, "")).lower() in ("none", "null", "nil"):
+            setattr(arguments, key, None)
+    arguments.token_list = ["<blank>", *map(str, range(1, vocabulary)), "<sos/eos>"]
+    is_global = arguments.normalize == "global_mvn"
+    if is_global:
+        arguments.normalize = None
+    try:
+        model = ASRTask.build_model(arguments)
+    except Exception as error:  # ESPnet checks a config only by building it
+        raise InputError(f'ESPnet cannot build the model in "model.config": {type(error).__name__}: {error}') from None
+    if is_global:
+        model.normalize = _GlobalNormaliser(model.frontend.output_size())
+    return model
+
+
+class Model(HybridSystem):
+    Config = EspnetSettings
+
+    def __init__(self, config: EspnetSettings, task: Task) -> None:
+        super().__init__(config, task)
+        self.espnet, self.end = _build(config.config, task.vocabulary), task.vocabulary
+        if config.faster_kernels:
+            use_faster_kernels(self.espnet)
+        self.has_ctc, self.has_decoder = self.espnet.ctc is not None, self.espnet.decoder is not None
+
+    def measure_data(self, batches: Iterable[Batch]) -> None:
+        if isinstance(self.espnet.normalize, _GlobalNormaliser):
+            self.espnet.normalize.fit(self.espnet.frontend(batch["sound"], batch["samples"]) for batch in batches)
+
+    def losses(self, batch: Batch, step: Step) -> Iterator[Loss]:
+        text = batch["tokens"].masked_fill(batch["tokens"] == 0, self.espnet.ignore_id)
+        yield Loss(self.espnet(batch["sound"], batch["samples"], text, batch["token_counts"])[0].sum())
+
+    def encode(self, batch: Batch) -> tuple[Tensor, Tensor]:
+        memory, lengths = self.espnet.encode(batch["sound"], batch["samples"])
+        return memory[0] if isinstance(memory, tuple) else memory, lengths
+
+    def ctc_logits(self, memory: Tensor) -> Tensor:
+        return self.espnet.ctc.ctc_lo(memory)[..., : self.end]
+
+    def decoder_logits(self, inputs: Tensor, memory: Tensor, lengths: Tensor) -> Tensor:
+        return self.espnet.decoder(memory, lengths, inputs, torch.full_like(lengths, inputs.shape[1]))[0]

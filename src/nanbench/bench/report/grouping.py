@@ -1,0 +1,142 @@
+"""Which records may share a table, and which a row."""
+
+import json
+from collections import Counter, defaultdict
+from collections.abc import Callable, Hashable, Iterable
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+from nanbench.bench.records import PRECISIONS, slug_of
+from nanbench.bench.report.reading import Record
+
+_FIRST_VARIANTS = {"reported": 0, "fixed": 1}
+
+
+def grouped[T, K: Hashable](items: Iterable[T], key: Callable[[T], K]) -> dict[K, list[T]]:
+    groups = defaultdict(list)
+    for item in items:
+        groups[key(item)].append(item)
+    return dict(groups)
+
+
+@dataclass(frozen=True, eq=False)
+class Row:
+    """Runs that differ only in precision and seed."""
+
+    labels: dict[str, Any]
+    runs: dict[str, list[Record]]
+    overrides: str  # those that change what is trained
+    twin: str  # tells apart rows that differ only in their recipe's file
+
+    @property
+    def first(self) -> Record:
+        return next(iter(self.runs.values()))[0]
+
+    def labelled(self, overrides: str) -> dict[str, Any]:
+        """With this text standing for the overrides."""
+        note = f" ({overrides})" if overrides else ""
+        return self.labels | {"variant": self.labels["variant"] + note + self.twin}
+
+
+@dataclass(frozen=True)
+class Section:
+    """Runs of one protocol and size, on the same data and hardware."""
+
+    title: str
+    rows: list[Row]
+    records: list[Record]
+
+    @property
+    def labels(self) -> dict[str, Any]:
+        first = self.records[0]
+        names = ("protocol", "hardware", "size", "corpus")
+        return {name: getattr(first, name) for name in names} | {"synthetic": first.data.synthetic}
+
+    @property
+    def shows_only_wer(self) -> bool:
+        """One run of each cell, which finished its full budget, is no evidence about NaNs or remedies."""
+        cells = [runs for row in self.rows for runs in row.runs.values()]
+        return all(len(runs) == 1 and runs[0].is_full and runs[0].outcome == "finished" for runs in cells)
+
+    @property
+    def slug(self) -> str:
+        name = "{corpus} {size} {hardware} p{protocol} ".format_map(self.labels) + self.records[0].data.fingerprint[:4]
+        return slug_of(name)
+
+    @cached_property
+    def notes(self) -> dict[str, str]:
+        """A short name for each set of overrides, which would not fit a row."""
+        overrides = dict.fromkeys(row.overrides for row in self.rows if row.overrides)
+        return {"": ""} | {text: f"set {number}" for number, text in enumerate(overrides, 1)}
+
+    @cached_property
+    def caption(self) -> str:
+        first = self.records[0]
+        train = first.data.splits.train
+        seeds = ", ".join(map(str, sorted({record.seed for record in self.records})))
+        sentences = [
+            f"Corpus: {first.corpus} ({train.utterances} training utterances, {train.seconds / 60:.0f} minutes).",
+            f"Size: {first.size}. Hardware: {first.hardware}. Seeds: {seeds}. Protocol {first.protocol}.",
+        ]
+        if first.data.synthetic:
+            sentences.append("The speech and the lips are synthetic.")
+        if any(record.emulated for record in self.records):
+            sentences.append("bf16 and fp16 are emulated on a CPU.")
+        if any(record.is_short for record in self.records):
+            sentences.append("A short budget shows early failures only, and not the WER that a recipe can reach.")
+        if any(record.stress != 1 for record in self.records):
+            sentences.append("Stress multiplies the learning rate.")
+        return " ".join(sentences)
+
+
+def sections(records: list[Record]) -> list[Section]:
+    groups = grouped(records, lambda r: (r.protocol, r.hardware, r.size, r.corpus, r.data.fingerprint))
+    firsts = [group[0] for group in groups.values()]
+    return [Section(_title(groups[key][0], firsts), _rows(groups[key]), groups[key]) for key in sorted(groups)]
+
+
+def _title(first: Record, firsts: list[Record]) -> str:
+    """Names a GPU, and whatever else tells this section from another of its size and corpus."""
+    namesakes = [other for other in firsts if (other.size, other.corpus) == (first.size, first.corpus)]
+    words = [f"{first.size} on {first.corpus}"]
+    if not first.on_cpu or any(other.hardware != first.hardware for other in namesakes):
+        words.append(first.hardware)
+    if any(other.protocol != first.protocol for other in namesakes):
+        words.append(f"protocol {first.protocol}")
+    if len({other.data.fingerprint for other in namesakes}) > 1:
+        words.append(f"data {first.data.fingerprint[:4]}")
+    return ", ".join(words)
+
+
+def _rows(records: list[Record]) -> list[Row]:
+    groups = grouped(
+        records, lambda r: (r.recipe, -r.budget, _FIRST_VARIANTS.get(r.variant, 2), r.variant, r.stress, r.settings_key)
+    )
+    alike = Counter(key[:-1] for key in groups)
+    rows = []
+    for key in sorted(groups):
+        first = groups[key][0]
+        # A record that is given twice is still one run.
+        runs = {(record.precision, record.seed): record for record in groups[key]}
+        labels = {
+            "recipe": first.recipe,
+            "variant": first.variant,
+            "stress": first.stress,
+            "updates": first.budget,
+            "budget": "short" if first.is_short else "full",
+        }
+        by_precision = {name: [runs[at] for at in sorted(runs) if at[0] == name] for name in PRECISIONS}
+        twin = f" [{first.settings_key}]" if alike[key[:-1]] > 1 else ""
+        rows.append(Row(labels, {name: some for name, some in by_precision.items() if some}, _overrides(first), twin))
+    return rows
+
+
+def _overrides(record: Record) -> str:
+    """Those that change what is trained. Budgets and the extent of scoring have their own columns."""
+    shown = [
+        f"{key}={json.dumps(value)}"
+        for key, value in record.overrides.items()
+        if not key.endswith("updates") and not key.startswith("decoding")
+    ]
+    return ", ".join(shown)

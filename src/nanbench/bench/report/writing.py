@@ -1,0 +1,126 @@
+"""Laying the tables out, and writing the report's files."""
+
+import textwrap
+from pathlib import Path
+from statistics import fmean
+from typing import Any
+
+from nanbench.bench.records import PRECISIONS
+from nanbench.bench.report import formats
+from nanbench.bench.report.findings import findings
+from nanbench.bench.report.grouping import Row, Section, sections
+from nanbench.bench.report.reading import Record
+from nanbench.bench.report.tables import TABLES, Entry, Table
+from nanbench.bench.report.web import web_page
+from nanbench.files import write_text
+
+Entries = dict[str, list[Entry]]  # by precision
+
+
+def write_report(
+    records: list[Record],
+    out: Path,
+    *,
+    command: str = "nanbench report RECORDS --out DIR",
+    opening: str = "# Results\n",
+    closing: str = "",
+    folder: str = "",
+) -> str:
+    """Writes README.md and report.html, and in `folder` their plots, each table in three formats, and last
+    summary.txt, which it returns."""
+    parts = sections(records)
+    chapter, plots = findings(parts, folder)
+    tables = [_write_table(table, parts, out / folder, command) for table in TABLES]
+    for plot in plots:
+        write_text(out / folder / plot.name, plot.svg)
+    start = formats.markdown_blocks(opening, chapter, closing)
+    briefs = [page if table.on_first_page else _link(table, folder) for table, page in zip(TABLES, tables, strict=True)]
+    write_text(out / "README.md", "\n".join([start, *briefs]))
+    write_text(out / "report.html", web_page("\n".join([start, *tables]), plots, folder, parts))
+    summary = "\n".join(map(_summary, parts))
+    write_text(out / folder / "summary.txt", summary)
+    return summary
+
+
+def _link(table: Table, folder: str) -> str:
+    return f"## {table.title}\n\n{formats.markdown_text(table.legend)} [The table]({folder}{table.name}.md).\n"
+
+
+def _shown(table: Table, rows: list[Row]) -> list[Row]:
+    """A few runs that can be cited would be lost among hundreds that cannot."""
+    citable = [table.citable([run for runs in row.runs.values() for run in runs]) for row in rows]
+    recipes = {row.first.recipe for row, fit in zip(rows, citable, strict=True) if fit}
+    return [row for row, fit in zip(rows, citable, strict=True) if fit or row.first.recipe not in recipes]
+
+
+def _write_table(table: Table, parts: list[Section], out: Path, command: str) -> str:
+    markdown, latex, rows = (
+        [f"## {table.title}\n", f"{formats.markdown_text(table.legend)} Made by `{command}`.\n"],
+        [],
+        [],
+    )
+    for section in parts:
+        entries = {row: {name: list(table.entries(runs)) for name, runs in row.runs.items()} for row in section.rows}
+        shown = [row for row in _shown(table, section.rows) if any(entries[row].values())]
+        lines = [
+            line for row in shown for line in _lines(table, row.labelled(section.notes[row.overrides]), entries[row])
+        ]
+        if lines:
+            used = dict.fromkeys(row.overrides for row in shown if row.overrides)
+            caption = " ".join([section.caption, *(f"{section.notes[text].capitalize()}: {text}." for text in used)])
+            markdown += [formats.markdown_text(caption) + "\n", formats.markdown_table(_with_header(lines))]
+            latex.append(formats.latex_table(f"{table.title}. {table.legend} {caption}", _with_header(lines)))
+        rows += [
+            section.labels | row.labelled(row.overrides) | {"precision": precision} | entry.labels | entry.values
+            for row, found in entries.items()
+            for precision, some in found.items()
+            for entry in some
+        ]
+    page = "\n".join(markdown if rows else [*markdown, "No run has any.\n"])
+    write_text(out / f"{table.name}.md", page)
+    write_text(
+        out / f"{table.name}.tex",
+        f"% Made by {command}\n% Needs \\usepackage{{booktabs,longtable}}.\n" + "\n".join(latex),
+    )
+    write_text(out / f"{table.name}.csv", formats.csv_table(rows))
+    return page
+
+
+def _lines(table: Table, row: dict[str, Any], entries: Entries) -> list[dict[str, Any]]:
+    if not table.by_precision:
+        return [row | {"precision": name} | entry.labels for name, some in entries.items() for entry in some]
+    # An entry without labels, such as "diverged", holds for every line of its row.
+    labels = dict.fromkeys(tuple(entry.labels.items()) for some in entries.values() for entry in some if entry.labels)
+    return [
+        row
+        | dict(line)
+        | {name: entry.text for name, some in entries.items() for entry in some if entry.labels in ({}, dict(line))}
+        for line in labels or [()]
+    ]
+
+
+def _with_header(lines: list[dict[str, Any]]) -> list[list[str]]:
+    names = dict.fromkeys(name for line in lines for name in line)
+    columns = [name for name in names if name not in PRECISIONS] + [name for name in PRECISIONS if name in names]
+    if all(line["stress"] == 1 for line in lines):
+        columns = [name for name in columns if name != "stress"]
+    body = [
+        [f"{value:g}" if isinstance(value := line.get(name, ""), float) else str(value) for name in columns]
+        for line in lines
+    ]
+    return [columns, *body] if lines else []
+
+
+def _outcome(runs: list[Record]) -> str:
+    if diverged := sum(run.outcome == "diverged" for run in runs):
+        return f"DIVERGED {diverged}/{len(runs)}"
+    if stalled := sum(run.outcome == "stalled" for run in runs):
+        return f"stalled {stalled}/{len(runs)}"
+    wers = [errors.wer or 0 for run in runs if (errors := run.errors())]
+    return f"ok, WER {fmean(wers):.1f}%" if wers else "ok"
+
+
+def _summary(section: Section) -> str:
+    # The overrides would not fit a terminal, and the tables have them.
+    lines = [row.labelled("") | {name: _outcome(runs) for name, runs in row.runs.items()} for row in section.rows]
+    return f"{textwrap.fill(section.caption, 100)}\n\n{formats.plain_table(_with_header(lines))}"

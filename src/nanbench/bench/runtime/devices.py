@@ -1,0 +1,88 @@
+"""Choosing a cell's device, setting a GPU's arithmetic, and running out of memory."""
+
+import os
+import sys
+import tempfile
+import time
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from pathlib import Path
+from typing import Any
+
+import torch
+from filelock import FileLock, Timeout
+
+from nanbench.bench.config.schema import Gpu
+from nanbench.errors import InputError
+
+_SECONDS_BETWEEN_TRIES = 0.5
+
+
+def find_device() -> torch.device:
+    """The current GPU, or under torchrun this rank's. Without any, the CPU."""
+    if not torch.cuda.is_available():
+        return torch.device("cpu")
+    index, visible = int(os.environ.get("LOCAL_RANK", torch.cuda.current_device())), torch.cuda.device_count()
+    if index >= visible:
+        raise InputError(f"This machine shows {visible} GPU(s), which is fewer than its processes. Start fewer.")
+    torch.cuda.set_device(index)
+    return torch.device("cuda", index)
+
+
+@contextmanager
+def first_free(names: Sequence[str], folder: Path) -> Iterator[int]:
+    """Waits until one of the names is held by no other process, and holds it. A killed process lets go of its own."""
+    folder.mkdir(parents=True, exist_ok=True)
+    waiting = False
+    with ExitStack() as held:
+        while True:
+            for index, name in enumerate(names):
+                try:
+                    held.enter_context(FileLock(folder / f"{name}.lock", timeout=0))
+                except Timeout:
+                    continue
+                yield index
+                return
+            if not waiting:
+                print("nanbench: waiting for a free GPU", file=sys.stderr)
+            waiting = True
+            time.sleep(_SECONDS_BETWEEN_TRIES)
+
+
+@contextmanager
+def own_gpu() -> Iterator[None]:
+    """Snakemake hands out cores but no GPUs. A card goes by its UUID, as a scheduler may call each job's card 0."""
+    if not torch.cuda.is_available():
+        yield
+        return
+    cards = [str(torch.cuda.get_device_properties(index).uuid) for index in range(torch.cuda.device_count())]
+    with first_free(cards, Path(tempfile.gettempdir(), f"nanbench-gpus-{os.getuid()}")) as index:
+        torch.cuda.set_device(index)
+        yield
+
+
+def set_gpu_arithmetic(settings: Gpu, device: torch.device) -> dict[str, Any] | None:
+    """Returns what torch then says, for the record. Left alone, it would use TF32 in convolutions but not products."""
+    if device.type != "cuda":
+        return None
+    products, convolutions = torch.backends.cuda.matmul, torch.backends.cudnn
+    products.allow_tf32 = convolutions.allow_tf32 = settings.tf32
+    products.allow_fp16_reduced_precision_reduction = settings.reduced_precision_sums
+    products.allow_bf16_reduced_precision_reduction = settings.reduced_precision_sums
+    return {
+        "tf32_products": products.allow_tf32,
+        "tf32_convolutions": convolutions.allow_tf32,
+        "fp16_reduced_precision_sums": products.allow_fp16_reduced_precision_reduction,
+        "bf16_reduced_precision_sums": products.allow_bf16_reduced_precision_reduction,
+        "cuda": torch.version.cuda,
+    }
+
+
+@contextmanager
+def enough_memory(advice: str | Callable[[], str]) -> Iterator[None]:
+    try:
+        yield
+    except (RuntimeError, MemoryError) as error:
+        if not (isinstance(error, torch.OutOfMemoryError | MemoryError) or "DefaultCPUAllocator" in str(error)):
+            raise
+        raise InputError(f"Out of memory. {advice if isinstance(advice, str) else advice()}") from None

@@ -1,0 +1,1 @@
+"""Searches and error rates."""

@@ -1,0 +1,73 @@
+"""Corpus word error rate and its bootstrap interval. Needs no torch."""
+
+import functools
+from collections import Counter
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+
+import kaldialign
+import numpy as np
+
+from nanbench.bench.corpora.text import normalise
+
+_RESAMPLES = 2000
+
+
+@dataclass(frozen=True)
+class WordErrors:
+    """`tally` holds (errors, words, how many utterances have just those counts): all that the interval needs."""
+
+    tally: tuple[tuple[int, int, int], ...]
+
+    @classmethod
+    def between(cls, references: Iterable[str], hypotheses: Iterable[str]) -> "WordErrors":
+        counts: Counter[tuple[int, int]] = Counter()
+        for reference, hypothesis in zip(references, hypotheses, strict=True):
+            said, heard = normalise(reference).split(), normalise(hypothesis).split()
+            errors = kaldialign.edit_distance(said, heard)["total"] if said else len(heard)
+            counts[errors, len(said)] += 1
+        return cls._of(counts)
+
+    @classmethod
+    def _of(cls, counts: Counter[tuple[int, int]]) -> "WordErrors":
+        return cls(tuple(sorted((errors, words, count) for (errors, words), count in counts.items())))
+
+    @classmethod
+    def from_tally(cls, tally: Iterable[Sequence[int]]) -> "WordErrors":
+        return cls(tuple((errors, words, count) for errors, words, count in tally))
+
+    def __add__(self, other: "WordErrors") -> "WordErrors":
+        counts: Counter[tuple[int, int]] = Counter()
+        for errors, words, count in (*self.tally, *other.tally):
+            counts[errors, words] += count
+        return self._of(counts)
+
+    @property
+    def errors(self) -> int:
+        return sum(errors * count for errors, _, count in self.tally)
+
+    @property
+    def words(self) -> int:
+        return sum(words * count for _, words, count in self.tally)
+
+    @property
+    def utterances(self) -> int:
+        return sum(count for _, _, count in self.tally)
+
+    @property
+    def wer(self) -> float | None:
+        return 100 * self.errors / self.words if self.words else None
+
+    def interval(self) -> tuple[float, float]:
+        """The 95% percentile bootstrap over utterances, in percent."""
+        errors, words, counts = zip(*self.tally, strict=True)
+        drawn = _resampled(counts)
+        rates = np.sort(100 * (drawn @ np.array(errors, float)) / np.maximum(drawn @ np.array(words, float), 1))
+        low, high = np.interp([0.025 * (_RESAMPLES - 1), 0.975 * (_RESAMPLES - 1)], np.arange(_RESAMPLES), rates)
+        return float(low), float(high)
+
+
+@functools.lru_cache(maxsize=512)
+def _resampled(counts: tuple[int, ...]) -> np.ndarray:
+    # The legacy generator's stream is frozen, so a table comes out the same under every NumPy.
+    return np.random.RandomState(0).multinomial(sum(counts), np.array(counts) / sum(counts), _RESAMPLES).astype(float)

@@ -1,0 +1,92 @@
+"""A trained model on held-out data: whether it learned, and its word errors."""
+
+import math
+from collections import Counter, defaultdict
+from pathlib import Path
+from typing import Any
+from urllib.parse import quote
+
+import torch
+
+from nanbench.bench.config.cell import Cell
+from nanbench.bench.corpora.clip import SAMPLE_RATE, first_by_hash
+from nanbench.bench.data.batching import Examples
+from nanbench.bench.models.system import System
+from nanbench.bench.scoring.wer import WordErrors
+from nanbench.bench.seeds import seed_torch
+from nanbench.bench.training.loop import on_device
+from nanbench.bench.training.update import forward_context
+from nanbench.files import atomic, write_text
+
+_BATCH_SECONDS = 60
+
+
+def _chosen(examples: Examples, limit: int | None) -> list[int]:
+    return first_by_hash(examples.split.ids, examples.usable(), limit)
+
+
+def _unit_frequency_nats(train: Examples, held_out: Examples, indices: list[int]) -> float:
+    """The loss per unit of a guess that hears nothing and knows only how common each unit is."""
+    encode = train.tokeniser.encode
+    counts = Counter(token for text in train.split.texts for token in encode(text))
+    total = counts.total() + train.tokeniser.size - 1
+    tokens = [token for index in indices for token in encode(held_out.split.texts[index])]
+    return sum(math.log(total / (counts[token] + 1)) for token in tokens) / max(1, len(tokens))
+
+
+class Evaluator:
+    def __init__(self, cell: Cell, model: System, device: torch.device) -> None:
+        self.cell, self.model, self.device = cell, model.eval(), device
+
+    @torch.no_grad()
+    def held_out(self, train: Examples, validation: Examples) -> dict[str, Any]:
+        indices = _chosen(validation, self.cell.config.decoding.utterances)
+        seed_torch(self.device, "held out")
+        total, count = 0.0, 0.0
+        for _, batch in validation.in_order(indices, _BATCH_SECONDS):
+            with forward_context(self.cell, self.device):
+                loss = self.model.held_out_loss(on_device(batch, self.device))
+            total, count = total + float(loss.total), count + loss.count
+        name, baseline = self.model.baseline or ("unit frequencies", _unit_frequency_nats(train, validation, indices))
+        return {"loss": total / count if count else None, "baseline": name, "baseline_loss": baseline}
+
+    @torch.no_grad()
+    def scores(self, split: str, examples: Examples, babble: float | None, out: Path) -> list[dict[str, Any]]:
+        """Word errors for each way of reading the model. The transcripts are also written under `out`."""
+        decoding, data = self.cell.config.decoding, examples.split
+        seed_torch(self.device, split)
+        heard: dict[str, dict[int, str]] = defaultdict(dict)
+        for indices, batch in examples.in_order(_chosen(examples, decoding.utterances), _BATCH_SECONDS, babble):
+            with forward_context(self.cell, self.device):
+                readings = self.model.transcribe(on_device(batch, self.device), decoding)
+            for reading, transcripts in readings.items():
+                heard[reading] |= dict(zip(indices, map(examples.tokeniser.decode, transcripts.tokens), strict=True))
+                for index, sound in zip(indices, transcripts.sounds or [], strict=False):
+                    _write_wav(out / "samples" / split / f"{quote(data.ids[index], safe='')}.wav", sound)
+
+        condition = "clean" if babble is None else f"babble {babble:g} dB"
+        subsets = sorted(set(data.subsets))
+        scores = []
+        for reading, texts in heard.items():
+            _write_transcripts(
+                out / "transcripts" / f"{split}-reference.txt", {data.ids[i]: data.texts[i] for i in texts}
+            )
+            name = f"{split}-{condition}-{reading}.txt".replace(" ", "_")
+            _write_transcripts(out / "transcripts" / name, {data.ids[index]: text for index, text in texts.items()})
+            for subset in [None, *subsets] if len(subsets) > 1 else [None]:
+                some = [index for index in texts if subset in (None, data.subsets[index])]
+                errors = WordErrors.between((data.texts[index] for index in some), (texts[index] for index in some))
+                where = {"split": split, "subset": subset, "condition": condition, "reading": reading}
+                scores.append(where | {"wer": errors.wer, "tally": errors.tally})
+        return scores
+
+
+def _write_transcripts(path: Path, texts: dict[str, str]) -> None:
+    write_text(path, "".join(f"{quote(name)} {text}\n" for name, text in sorted(texts.items())))
+
+
+def _write_wav(path: Path, sound: torch.Tensor) -> None:
+    import soundfile
+
+    with atomic(path) as partial:
+        soundfile.write(partial, sound.cpu().numpy(), SAMPLE_RATE, "PCM_16", format="WAV")

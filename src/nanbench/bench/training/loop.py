@@ -1,0 +1,197 @@
+"""The one training loop. It knows no model by name."""
+
+import copy
+import math
+import sys
+import time
+from collections.abc import Iterable
+from dataclasses import asdict, replace
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from nanbench.bench.config.cell import Cell
+from nanbench.bench.config.schema import Stage
+from nanbench.bench.corpora.clip import SAMPLE_RATE
+from nanbench.bench.data.batching import Examples, TrainingBatches
+from nanbench.bench.models.system import Batch, Step, System
+from nanbench.bench.progress import progress
+from nanbench.bench.runtime.ranks import ALONE, Ranks
+from nanbench.bench.seeds import seed_of
+from nanbench.bench.training.history import History
+from nanbench.bench.training.peaks import largest_values
+from nanbench.bench.training.schedule import rate_share
+from nanbench.bench.training.update import Failure, Updater
+from nanbench.errors import InputError
+from nanbench.precision.scaling import LossScaler
+from nanbench.watching.tensor_files import load, save
+
+_CURVE_POINTS = 25
+_ROLLBACK_POINTS = 10
+_MIN_INTERVAL = 5  # updates between two points of either kind
+_WARM_UP_ATTEMPTS = 3  # are not timed
+_MAX_NONFINITE_STREAK = 50
+_SAVE_SPACING = 2  # a checkpoint that takes over half a second to write stretches the interval in proportion
+
+
+def on_device(batch: Batch, device: torch.device) -> Batch:
+    if device.type != "cuda":
+        return batch
+    return {name: tensor.pin_memory().to(device, non_blocking=True) for name, tensor in batch.items()}
+
+
+class Trainer:
+    def __init__(
+        self, cell: Cell, model: System, examples: Examples, device: torch.device, ranks: Ranks = ALONE
+    ) -> None:
+        self.cell, self.model, self.examples, self.device, self.ranks = cell, model, examples, device, ranks
+        self.updater = Updater(cell, model, device, ranks)
+        self.history = History()
+        self.failure: Failure | None = None
+        config = cell.config
+        self._pretraining_updates = min(
+            round(config.pretraining.share * config.updates) if config.pretraining else 0, config.updates - 1
+        )
+        self._safe_state: dict[str, Any] | None = None
+        self._attempts_here = 0
+        self._enter_stage()
+
+    def train(self, checkpoint: Path, checkpoint_seconds: float) -> str | None:
+        """Runs to the budget, from the checkpoint if there is one. Returns why the run diverged, or None."""
+        if checkpoint.exists():
+            saved = load(checkpoint)
+            self._restore(saved)
+            self._safe_state = saved["safe_state"]
+            if self.ranks.leads:
+                print(f"{self.cell.name}: going on from update {self.history.updates}", file=sys.stderr)
+        if len(set(self.ranks.gather((self.cell.key, self.history.attempts)))) > 1:
+            raise InputError(f"{checkpoint.parent}: every process must see this folder, and get the same arguments.")
+        config, next_save = self.cell.config, time.monotonic() + checkpoint_seconds
+        self.model.train()
+        with progress(self.cell.name, config.updates, silent=not self.ranks.leads) as show:
+            while self.history.updates < config.updates:
+                if config.rollbacks and self._is_due(_ROLLBACK_POINTS) and self.failure is None:
+                    self._safe_state = copy.deepcopy(self._state())
+                if reason := self._attempt():
+                    if self.history.rollbacks >= config.rollbacks:
+                        return reason
+                    self._roll_back()
+                show(self.history.updates, f"loss {self.history.final_loss or math.nan:.3g}")
+                if self.ranks.leads and self.failure is None and (now := time.monotonic()) >= next_save:
+                    save(self._state() | {"safe_state": self._safe_state}, checkpoint)
+                    next_save = now + checkpoint_seconds * max(1, _SAVE_SPACING * (time.monotonic() - now))
+        return self._nonfinite_state()
+
+    @property
+    def batch_key(self) -> str:
+        """Where the settings of the batches in hand are."""
+        return "pretraining.batches" if self._pretraining else "batches"
+
+    def _enter_stage(self) -> None:
+        config, history = self.cell.config, self.history
+        self._pretraining = history.updates < self._pretraining_updates
+        self._stage: Stage = config.pretraining if config.pretraining and self._pretraining else config
+        order = seed_of(self.cell.seed, self._pretraining, history.rollbacks)
+        self._batches = TrainingBatches(self.examples, self._stage.batches, order)
+        self.updater.start_stage(self._stage.optimiser)
+
+    def _is_due(self, times: int) -> bool:
+        return self.history.updates % max(_MIN_INTERVAL, math.ceil(self.cell.config.updates / times)) == 0
+
+    def _attempt(self) -> str | None:
+        """One update. If it is skipped its batches are dropped, and the schedule stands still."""
+        history, stage, scaler = self.history, self._stage, self.updater.scaler
+        started = time.perf_counter()
+        first = 0 if self._pretraining else self._pretraining_updates
+        length = (self._pretraining_updates if self._pretraining else self.cell.config.updates) - first
+        peak = stage.optimiser.learning_rate * stage.optimiser.rate_factor * self.cell.stress
+        rate = peak * rate_share(stage.schedule, history.updates - first + 1, length)
+        step = Step(self._pretraining, (history.updates - first) / length)
+        count = stage.batches.accumulate * stage.batches.enlarge
+        batches = self._draw(self.ranks.share(count), count, step)
+        (audio_seconds,) = self.ranks.total(sum(int(batch["samples"].sum()) for batch in batches) / SAMPLE_RATE)
+
+        on_curve = self._is_due(_CURVE_POINTS) or history.updates + 1 == self.cell.config.updates
+        sampled = on_curve or self.failure is not None
+        update, scale = history.updates + 1, scaler.scale
+        with largest_values(self.model.modules() if sampled else ()) as peaks:
+            moved = [on_device(batch, self.device) for batch in batches]
+            result = self.updater.update(moved, step, rate, seed_of(self.cell.seed, history.attempts))
+        self.failure = result.failure
+        if self.failure and self.ranks.size > 1:  # the diagnosis needs the other ranks' batches too
+            everyones = [on_device(batch, self.device) for batch in self._draw(range(count), count, step)]
+            self.failure = replace(self.failure, batches=everyones)
+        if sampled:
+            peaks = self.ranks.largest(peaks)
+        fault = not math.isfinite(result.loss) or (not result.applied and (not scaler.applied or scaler.at_floor))
+        history.count(result.loss, applied=result.applied, fault=fault)
+        history.note_peaks(peaks)
+        self._count_time(started, audio_seconds if result.applied and not sampled else None)
+
+        reason = self._divergence() if sampled or self.failure else None
+        if reason or (on_curve and result.applied):
+            point = {"update": update, "loss": result.loss, "loss_scale": scale, "gradient_norm": result.gradient_norm}
+            history.points.append(point | peaks)
+        if self._pretraining and history.updates == self._pretraining_updates:
+            history.recent_losses = []
+            self._enter_stage()
+        return reason
+
+    def _draw(self, numbers: Iterable[int], count: int, step: Step) -> list[Batch]:
+        return [self._batches.batch(self.history.attempts * count + number, step.progress) for number in numbers]
+
+    def _count_time(self, started: float, audio_seconds: float | None) -> None:
+        if self.device.type == "cuda":
+            torch.cuda.synchronize()
+        seconds = time.perf_counter() - started
+        self.history.training_seconds += seconds
+        self._attempts_here += 1
+        if audio_seconds and self._attempts_here > _WARM_UP_ATTEMPTS:
+            self.history.timed_seconds += seconds
+            self.history.timed_audio_seconds += audio_seconds
+
+    def _divergence(self) -> str | None:
+        scaler = self.updater.scaler
+        if reason := self._nonfinite_state():
+            return reason
+        if scaler.at_floor:
+            return "the loss scale reached its floor" if scaler.applied else "the gradients stayed non-finite"
+        return "the loss stayed non-finite" if self.history.nonfinite_streak >= _MAX_NONFINITE_STREAK else None
+
+    def _nonfinite_state(self) -> str | None:
+        """No later update can mend this, so the run ends at once."""
+        state = [tensor for tensor in (*self.model.buffers(), *self.model.parameters()) if tensor.is_floating_point()]
+        if torch.nn.utils.get_total_norm(state).isfinite():  # one wait for the device, not one for each tensor
+            return None
+        for kind, tensors in (("buffer", self.model.named_buffers()), ("weight", self.model.named_parameters())):
+            for name, tensor in tensors:
+                if not tensor.isfinite().all():
+                    return f"the {kind} {name} is not finite"
+        return None
+
+    def _roll_back(self) -> None:
+        """Back to the last good state and on with another data order. The failures stay on the record."""
+        assert self._safe_state is not None
+        safe = copy.deepcopy(self._safe_state)
+        kept = {name: safe["history"][name] for name in ("updates", "recent_losses", "points")}
+        safe["history"] = asdict(self.history) | kept | {"rollbacks": self.history.rollbacks + 1, "nonfinite_streak": 0}
+        self._restore(safe)
+        self.failure = None
+
+    def _state(self) -> dict[str, Any]:
+        return {
+            "model": self.model.state_dict(),
+            "master": self.updater.master.state_dict(),
+            "optimiser": self.updater.optimiser.state_dict(),
+            "scaler": asdict(self.updater.scaler),
+            "history": asdict(self.history),
+        }
+
+    def _restore(self, state: dict[str, Any]) -> None:
+        self.history = History(**state["history"])
+        self._enter_stage()
+        self.model.load_state_dict(state["model"])
+        self.updater.master.load_state_dict(state["master"])
+        self.updater.optimiser.load_state_dict(state["optimiser"])
+        self.updater.scaler = LossScaler(**state["scaler"])

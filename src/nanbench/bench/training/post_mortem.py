@@ -1,0 +1,63 @@
+"""Diagnosing a diverged cell, and saving its incident."""
+
+import re
+from collections.abc import Iterable
+from dataclasses import asdict, replace
+from itertools import islice
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from nanbench.bench.models.system import Batch, System
+from nanbench.bench.seeds import seed_torch
+from nanbench.bench.training.loop import Trainer, on_device
+from nanbench.bench.training.update import Failure
+from nanbench.diagnosis.reruns import LossFunction, Rerun
+from nanbench.diagnosis.state import left_as_found, random_state
+from nanbench.watching.incidents import Incident
+
+
+def _failing_loss(failure: Failure, number: int, device: torch.device) -> LossFunction:
+    """The loss of this batch of the update, in the phase that failed, with the same dropout."""
+
+    def loss_fn(model: System, batch: Batch) -> Tensor:
+        losses = model.losses(batch, failure.step)
+        for phase in range(failure.phase + 1):
+            seed_torch(device, failure.seed, number, phase)
+            loss = next(losses)
+        return loss.total
+
+    return loss_fn
+
+
+def _held_out_loss(model: System, batch: Batch) -> Tensor:
+    return model.held_out_loss(batch).total.detach()
+
+
+def post_mortem(trainer: Trainer, held_out: Iterable[Batch], out: Path) -> dict[str, Any]:
+    """If no update failed, the fault is in the state or in evaluation, and held-out batches show it."""
+    cell, model, failure = trainer.cell, trainer.model, trainer.failure
+    with left_as_found(model):
+        if failure:
+            for buffer, before in zip(model.buffers(), failure.buffers, strict=True):
+                buffer.copy_(before)
+            steps = [
+                (_failing_loss(failure, number, trainer.device), batch) for number, batch in enumerate(failure.batches)
+            ]
+        else:
+            model.eval()
+            steps = [(_held_out_loss, on_device(batch, trainer.device)) for batch in islice(held_out, 100)]
+        scale, whole_model = failure.scale if failure else 1.0, cell.config.half == "whole-model"
+        seed_torch(trainer.device, "held out")
+        failing = (step for step in steps if not Rerun(model, *step, cell.precision, scale, whole_model).holds())
+        loss_fn, batch = next(failing, steps[0])
+        incident = Incident.of(model, batch, {}, random_state(), cell.precision, scale)
+        diagnosis = incident.diagnose(model, loss_fn)
+        if diagnosis.location:  # a record is published, so it names no folder of this machine
+            diagnosis = replace(
+                diagnosis, location=re.sub(r".*/(site-packages/|src/|(?=recipes/))", "", diagnosis.location)
+            )
+        incident.save(out, {"cell": cell.name, "step": trainer.history.attempts, "spoilt": diagnosis.spoilt}, diagnosis)
+    return asdict(diagnosis)

@@ -1,0 +1,1 @@
+"""The plan behind the Snakefile."""

@@ -1,0 +1,210 @@
+"""The plan behind the Snakefile: every job's files and arguments, checked before any job starts."""
+
+import json
+import math
+import re
+import sys
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from nanbench.bench.config.cell import Cell
+from nanbench.bench.config.recipes import recipe_files
+from nanbench.bench.config.settings import Settings, validated
+from nanbench.bench.config.suites import Resources, SuiteCorpus, find_suite
+from nanbench.bench.corpora.archives import find_archive
+from nanbench.bench.corpora.catalogue import CORPORA, missing_corpus
+from nanbench.bench.home import HOME
+from nanbench.bench.records import published_records
+from nanbench.errors import InputError, require_known
+from nanbench.files import read_text
+
+_WHOLE_MACHINE = 1000  # as `machine_share` in profiles/default/config.yaml
+_MAIN_TABLES = ("nan_incidence", "throughput", "wer")
+REPORT_FILES = ["summary.txt", *(f"{table}.{ending}" for table in _MAIN_TABLES for ending in ("md", "csv", "tex"))]
+
+
+@contextmanager
+def plain_errors() -> Iterator[None]:
+    """Snakemake would print a traceback for any other exception."""
+    try:
+        yield
+    except InputError as error:
+        raise SystemExit(f"nanbench: {error}") from None
+
+
+def command_line_targets() -> list[str]:
+    """Snakemake gives a workflow its targets only after reading it, which is too late to help with a wrong one."""
+    from snakemake.cli import get_argument_parser
+
+    if "snakemake" not in sys.argv[0]:  # called from Python, so these arguments are another program's
+        return []
+    return list(get_argument_parser().parse_known_args(sys.argv[1:])[0].targets or [])
+
+
+class Options(Settings):
+    """The keys of Snakemake's `--config`."""
+
+    suite: str = "quick"
+    corpora: str | None = None
+    out: str = "out"
+    download: bool = False
+    mirror: str | None = None
+    published: str = "any"
+
+
+@dataclass(frozen=True)
+class Job:
+    inputs: list[str] = field(default_factory=list)
+    arguments: list[str] = field(default_factory=list)
+    resources: Resources = field(default_factory=Resources)
+    processes: int = 1
+    alone: bool = False
+
+    @property
+    def gpus(self) -> int:
+        return self.resources.gpus
+
+    @property
+    def memory_mb(self) -> int:
+        return math.ceil(1000 * self.resources.memory_gb)
+
+    @property
+    def minutes(self) -> int:
+        return math.ceil(60 * self.resources.hours)
+
+    @property
+    def machine_share(self) -> int:
+        return _WHOLE_MACHINE if self.alone else 1
+
+
+def each(jobs: Mapping[str, Job], name: str) -> Any:
+    """A rule's resource. It is a constant where all jobs agree, as calling functions is a third of a large dry run."""
+    values = {getattr(job, name) for job in jobs.values()} or {getattr(Job(), name)}
+    return values.pop() if len(values) == 1 else lambda wildcards: getattr(jobs[wildcards.name], name)
+
+
+class Plan:
+    """Each table maps a rule's wildcard to its job."""
+
+    def __init__(self, config: Mapping[str, Any]) -> None:
+        options = validated(Options, {key: str(value) for key, value in config.items()}, "--config")
+        if re.search(r"[{}]", options.out):
+            raise InputError(f"--config out={options.out}: Snakemake cannot write to a path with braces in it.")
+        self._options, self.out = options, str(Path(options.out).expanduser())
+        self._path, self._suite = find_suite(options.suite)
+        self.suite = self._path.stem
+        self.recipes = [name for name in recipe_files() if name.isidentifier()]
+        self.download: dict[str, Job] = {}
+        self.prepare: dict[str, Job] = {}
+        self.targets: dict[str, Job] = {}
+        self.train: dict[str, Job] = {}
+        records: dict[str, dict[str, None]] = defaultdict(dict)
+        published = self._published()
+        for group, cell in self._suite.cells(self._path):
+            done = [str(path) for path in published.get((group.corpus, cell.key), [])]
+            if not done:
+                folder = self._add_cell(group.corpus, cell, self._suite.resources_of(group), alone=group.alone)
+                done = [f"{folder}/record.json"]
+            for scope in (self.suite, f"{self.suite}-{cell.recipe}"):
+                records[scope] |= dict.fromkeys(done)
+        self.report = {scope: Job(list(paths)) for scope, paths in records.items()}
+
+    def finished_records(self) -> list[str]:
+        """Those of the suite's cells that have been run here."""
+        return [path for name in self.train if Path(path := f"{self.out}/cells/{name}/record.json").exists()]
+
+    def report_files(self, recipe: str | None = None) -> list[str]:
+        """The files of the suite's report, or of one recipe's."""
+        return [f"{self._report_folder(recipe)}/{name}" for name in REPORT_FILES]
+
+    def require_targets(self, targets: Iterable[str]) -> None:
+        """Of a misspelt recipe, Snakemake alone would say that no rule makes such a file."""
+        for name in targets:
+            if name in self.recipes and f"{self.suite}-{name}" not in self.report:
+                raise InputError(f"The suite {self.suite} has no cell of {name}. Choose one with --config suite=NAME.")
+            if not re.search(r"[/.]", name):
+                require_known("recipe", name, [*self.recipes, "all", "publish"])
+
+    def closing_words(self, targets: Iterable[str]) -> str:
+        folders = [self._report_folder(name) for name in targets if name in self.recipes] or [self._report_folder(None)]
+        summaries = [Path(folder, "summary.txt") for folder in folders]
+        return "".join(f"\n{read_text(path)}\nThe tables are in {path.parent}\n" for path in summaries if path.exists())
+
+    def _published(self) -> dict[tuple[str, str], list[Path]]:
+        wanted = self._options.published
+        if not self._suite.reuse_published or wanted.lower() in ("none", "false"):
+            return {}
+        folder = HOME / "results" / "records"
+        if wanted != "any":
+            require_known("hardware", wanted, ["any", "none", *(path.name for path in folder.glob("*"))], "published")
+        return published_records(folder, "*" if wanted == "any" else wanted)
+
+    def _report_folder(self, recipe: str | None) -> str:
+        return f"{self.out}/report/{self.suite}{f'-{recipe}' if recipe else ''}"
+
+    def _add_corpus(self, name: str) -> str:
+        if name not in self.prepare:
+            corpus = self._suite.corpus(name, self._path)
+            source = self._source(name, corpus)
+            self.prepare[name] = Job(
+                source.inputs, [corpus.kind, *source.arguments, "--name", name], self._suite.resources
+            )
+        return f"{self.out}/data/{name}"
+
+    def _source(self, name: str, corpus: SuiteCorpus) -> Job:
+        """A corpus on disk is used in place. An open one is fetched, unless a `corpora` folder was meant to have it."""
+        kind, options = CORPORA[corpus.kind], self._options
+        folder = corpus.source or kind.folder
+        if corpus.kind in ("synthetic", "hub") or not folder:
+            return Job([], [folder] if folder else [])
+        path = (Path(options.corpora or "corpora").expanduser() / Path(folder).expanduser()).resolve()
+        parts = corpus.download or kind.download
+        if path.exists():
+            return Job([], [str(path)])
+        if parts and (options.download or not (options.corpora or corpus.source)):
+            for part in parts:
+                find_archive(corpus.kind, part)
+                mirror = ["--mirror", options.mirror] if options.mirror else []
+                self.download[f"{name}/{part}"] = Job([], [corpus.kind, part, *mirror])
+            return Job([f"{self.out}/downloads/{name}/{part}.done" for part in parts], [f"{self.out}/downloads/{name}"])
+        problem = f"{missing_corpus(corpus.kind, path)} Name the folder that holds {folder}/ with --config corpora=DIR"
+        if parts:
+            raise InputError(f"{problem}, or add download=true.")
+        # No error yet, so that a dry run can list its jobs and the other corpora's cells can go ahead.
+        print(f"nanbench: {problem}.", file=sys.stderr)
+        return Job([], [str(path)])
+
+    def _add_cell(self, corpus: str, cell: Cell, resources: Resources, *, alone: bool = False) -> str:
+        data = self._add_corpus(corpus)
+        inputs = [f"{data}/summary.json"]
+        arguments = [*_recipe_arguments(cell, data), "--precision", cell.precision]
+        arguments += ["--seed", str(cell.seed), "--stress", repr(cell.stress)]
+        if cell.targets_key:
+            targets = self._add_targets(corpus, cell, resources)
+            inputs.append(f"{targets}/targets.pt")
+            arguments += ["--targets", targets]
+        if (processes := max(cell.config.world_size, resources.gpus)) > 1:
+            arguments += ["--processes", str(processes)]
+        name = f"{corpus}/{cell.name}-{cell.key}"
+        self.train.setdefault(name, Job(inputs, arguments, resources, processes, alone))
+        return f"{self.out}/cells/{name}"
+
+    def _add_targets(self, corpus: str, cell: Cell, resources: Resources) -> str:
+        name = f"{corpus}/{cell.targets_key}"
+        if name not in self.targets:
+            data = self._add_corpus(corpus)
+            inputs, arguments = [f"{data}/summary.json"], _recipe_arguments(cell, data)
+            if teacher := cell.teacher:
+                folder = self._add_cell(corpus, teacher, resources)
+                inputs, arguments = [*inputs, f"{folder}/record.json"], [*arguments, "--teacher", folder]
+            self.targets[name] = Job(inputs, arguments, resources)
+        return f"{self.out}/targets/{name}"
+
+
+def _recipe_arguments(cell: Cell, data: str) -> list[str]:
+    overrides = [part for key, value in cell.overrides.items() for part in ("--set", f"{key}={json.dumps(value)}")]
+    return [cell.recipe, "--data", data, "--variant", cell.variant, "--size", cell.size, *overrides]

@@ -1,0 +1,84 @@
+"""Experiments on the failing step: which samples cause it, and what makes it finite."""
+
+import bisect
+import math
+import re
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from itertools import islice
+
+from torch import nn
+
+from nanbench.diagnosis.batches import batch_size, take
+from nanbench.diagnosis.reruns import Rerun
+from nanbench.diagnosis.state import unwrapped
+from nanbench.diagnosis.tracing import Origin
+
+LOWEST_SCALE = 1e-4
+_STAND_INS_TRIED = 8
+
+
+def _holds_on(rerun: Rerun, indices: Sequence[int]) -> bool | None:
+    holds = replace(rerun, batch=take(rerun.batch, indices)).holds()
+    return replace(rerun, batch=take(rerun.batch, indices, cut_padding=True)).holds() if holds is None else holds
+
+
+def guilty_samples(rerun: Rerun) -> list[int]:
+    """By halving. A healthy sample stands in for those left out, so shapes and dropout stay as they were."""
+    size = batch_size(rerun.batch)
+    everyone = range(size)
+    tried = everyone[:: math.ceil(size / _STAND_INS_TRIED)] if size > 1 else []
+    stand_in = next((index for index in tried if _holds_on(rerun, [index] * size)), None)
+    if stand_in is None:
+        return []
+
+    def holds_with(kept: Sequence[int]) -> bool | None:
+        return _holds_on(rerun, [index if index in kept else stand_in for index in everyone])
+
+    def search(group: range) -> list[int]:
+        if len(group) == 1:
+            return list(group)
+        halves = group[: len(group) // 2], group[len(group) // 2 :]
+        return [index for half in halves if holds_with(half) is False for index in search(half)]
+
+    guilty = search(everyone)
+    return guilty if guilty and holds_with([index for index in everyone if index not in guilty]) else []
+
+
+def highest_safe_scale(rerun: Rerun) -> float | None:
+    halvings = math.floor(math.log2(rerun.loss_scale / LOWEST_SCALE))
+    scales = [rerun.loss_scale / 2**count for count in range(1, halvings + 1)]
+    if not (scales and replace(rerun, loss_scale=scales[-1]).holds()):
+        return None
+    return scales[bisect.bisect_left(scales, True, key=lambda scale: bool(replace(rerun, loss_scale=scale).holds()))]
+
+
+def _fp32_choices(model: nn.Module, name: str) -> Iterator[tuple[str, tuple[str, ...]]]:
+    """The module alone, then with its twins in the other layers, which often share the fault; then its parent."""
+    while name:
+        yield f"run {name} in fp32", (name,)
+        pattern = re.sub(r"\b\d+\b", "*", name)
+        twins = tuple(other for other, _ in model.named_modules() if re.sub(r"\b\d+\b", "*", other) == pattern)
+        if len(twins) > 1 and not pattern.endswith("*"):
+            yield f"run {name} and its {len(twins) - 1} twin(s) in other layers in fp32", twins
+        name = name.rpartition(".")[0]
+
+
+def working_remedies(
+    rerun: Rerun, origin: Origin | None, samples: list[int], scale: float | None, fails_in_fp32: bool | None
+) -> Iterator[str]:
+    """Each was run on this very step, and left the loss, the gradients and the buffers finite."""
+    if origin and origin.site.phase == "state" and replace(rerun, mend_state=True).holds():
+        yield "restore the non-finite weights and buffers"
+    is_half = rerun.precision != "fp32"
+    if is_half and origin and not fails_in_fp32:
+        choices = _fp32_choices(unwrapped(rerun.model), origin.site.module)
+        yield from islice((text for text, names in choices if replace(rerun, fp32_modules=names).holds()), 1)
+    if rerun.precision == "fp16" and replace(rerun, precision="bf16", loss_scale=1).holds():
+        yield "use bf16"
+    if scale:
+        yield f"lower the loss scale to {scale:g}"
+    if samples and _holds_on(rerun, [index for index in range(batch_size(rerun.batch)) if index not in samples]):
+        yield f"leave out sample{'s' * (len(samples) > 1)} {', '.join(map(str, samples))}"
+    if is_half and fails_in_fp32 is False:
+        yield "use fp32 throughout"

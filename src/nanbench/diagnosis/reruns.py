@@ -1,0 +1,154 @@
+"""One training step, which can be run again and again under other conditions."""
+
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from nanbench.diagnosis.batches import copied, map_tensors, named_tensors
+from nanbench.diagnosis.sites import Site
+from nanbench.diagnosis.state import is_finite, is_spoilt, left_as_found, named_state, unwrapped
+from nanbench.diagnosis.tracing import Origin, Tracer
+from nanbench.errors import InputError
+from nanbench.precision.emulation import HALF_DTYPES, products_left_in_half
+from nanbench.precision.policy import arithmetic, dtype_of, no_autocast
+
+LossFunction = Callable[[Any, Any], Tensor]
+
+
+@dataclass(frozen=True)
+class Ending:
+    loss: float
+    spoilt: str | None  # the first of "loss", "gradients" and "buffers" that is not finite
+    origin: Origin | None = None
+
+
+def weights_dtype(model: nn.Module) -> torch.dtype:
+    """Half only if most of the weights are."""
+    weights = [weight for weight in model.parameters() if weight.is_floating_point()]
+    return max(
+        {weight.dtype for weight in weights} or {torch.float32},
+        key=lambda dtype: sum(w.numel() for w in weights if w.dtype == dtype),
+    )
+
+
+def convert(module: nn.Module, batch: Any, old: torch.dtype, new: torch.dtype) -> Any:
+    """Changes what is in the dtype `old`, in the module and in the returned batch. Use it inside `left_as_found`."""
+    for tensor in named_state(module).values():
+        if tensor.dtype == old:
+            tensor.data = tensor.data.to(new)
+    return map_tensors(lambda tensor: tensor.to(new) if tensor.dtype == old else tensor, batch)
+
+
+def scalar_loss(loss_fn: LossFunction, model: nn.Module, batch: Any) -> Tensor:
+    loss = loss_fn(model, batch)
+    if not isinstance(loss, Tensor) or loss.numel() != 1:
+        found = f"a tensor of shape {tuple(loss.shape)}" if isinstance(loss, Tensor) else type(loss).__name__
+        raise InputError(f"loss_fn(model, batch) must return the loss as a tensor of one element, not {found}.")
+    return loss
+
+
+def graph_nodes(loss: Tensor) -> set[Any]:
+    nodes, waiting = set(), [loss.grad_fn]
+    while waiting:
+        if (node := waiting.pop()) is not None and node not in nodes:
+            nodes.add(node)
+            waiting += [following for following, _ in node.next_functions]
+    return nodes
+
+
+def backward_into(model: nn.Module, loss: Tensor) -> None:
+    """Any weight outside the model, such as a criterion's, keeps the gradient that it had."""
+    own = set(model.parameters())
+    leaves = (getattr(node, "variable", None) for node in graph_nodes(loss))
+    others = {leaf: leaf.grad for leaf in leaves if isinstance(leaf, Tensor) and leaf not in own}
+    for leaf in others:
+        leaf.grad = None
+    try:
+        loss.backward()  # not with `inputs`, which reentrant checkpointing refuses
+    finally:
+        for leaf, gradient in others.items():
+            leaf.grad = gradient
+
+
+@dataclass(frozen=True)
+class Rerun:
+    model: nn.Module
+    loss_fn: LossFunction
+    batch: Any
+    precision: str
+    loss_scale: float
+    whole_model: bool
+    fp32_modules: tuple[str, ...] = ()
+    mend_state: bool = False
+    backward: bool = True
+
+    def run(self, *, traced: bool = False) -> Ending:
+        """Every run starts from the same weights, buffers and random state, and leaves them so."""
+        model = unwrapped(self.model)
+        tracer = Tracer() if traced else None
+        with left_as_found(model), torch.enable_grad(), no_autocast():
+            old = weights_dtype(model)
+            new = dtype_of(self.precision) if self.whole_model else torch.float32 if old in HALF_DTYPES else old
+            batch = copied(convert(model, self.batch, old, new))
+            if self.mend_state:
+                for tensor in named_state(model).values():
+                    tensor.data = tensor.data.masked_fill(tensor.isnan() | tensor.isposinf(), 1)
+            for name in self.fp32_modules:
+                _run_in_fp32(model.get_submodule(name), new)
+            buffers = {name: buffer.clone() for name, buffer in model.named_buffers()}
+            with self._tracing(tracer, model, batch) if tracer else nullcontext():
+                with self._arithmetic(model):
+                    loss = scalar_loss(self.loss_fn, model, batch)
+                # A non-finite loss settles the matter, and its backward pass would only spread it.
+                if self.backward and loss.requires_grad and is_finite(loss):
+                    backward_into(model, loss.float() * self.loss_scale)
+
+            spoilt = {
+                "loss": [] if is_finite(loss) else [loss],
+                "gradients": [w.grad for w in model.parameters() if w.grad is not None and not is_finite(w.grad)],
+                "buffers": [buffer for name, buffer in model.named_buffers() if is_spoilt(buffer, buffers.get(name))],
+            }
+            first = next((name for name, tensors in spoilt.items() if tensors), None)
+            origin = tracer.first_origin(spoilt[first]) if tracer and first else None
+            return Ending(float(loss.detach()), first, origin)
+
+    def holds(self) -> bool | None:
+        """None if the model refuses these conditions, which says nothing about the fault."""
+        try:
+            return self.run().spoilt is None
+        except Exception:
+            return None
+
+    def _arithmetic(self, model: nn.Module) -> AbstractContextManager[None]:
+        device = next((tensor.device for tensor in named_state(model).values()), torch.device("cpu"))
+        return arithmetic(self.precision, whole_model=self.whole_model, device=device)
+
+    @staticmethod
+    @contextmanager
+    def _tracing(tracer: Tracer, model: nn.Module, batch: Any) -> Iterator[None]:
+        for name, tensor in named_tensors(batch):
+            tracer.mark_given(tensor, Site("input", ""), name)
+        for name, tensor in named_state(model).items():
+            tracer.mark_given(tensor, Site("state", name.rpartition(".")[0]), name)
+        with tracer.sites.following(model), products_left_in_half(), tracer:
+            yield
+
+
+def _run_in_fp32(module: nn.Module, around: torch.dtype) -> None:
+    """`around` is the dtype of the rest of the model, in which the module must hand its output back."""
+    forward = module.forward
+    convert(module, None, around, torch.float32)
+
+    def cast(value: Any, old: tuple[torch.dtype, ...], new: torch.dtype) -> Any:
+        return map_tensors(lambda tensor: tensor.to(new) if tensor.dtype in old else tensor, value)
+
+    def in_fp32(*args: Any, **kwargs: Any) -> Any:
+        with no_autocast():
+            output = forward(*cast(args, HALF_DTYPES, torch.float32), **cast(kwargs, HALF_DTYPES, torch.float32))
+        return cast(output, (torch.float32,), around)
+
+    module.forward = in_fp32  # `left_as_found` takes it away again

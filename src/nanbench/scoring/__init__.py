@@ -1,1 +1,0 @@
-"""Decoding, text normalisation and word error rates."""

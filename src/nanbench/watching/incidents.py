@@ -1,0 +1,120 @@
+"""An incident: a failing step on disk, as a folder with incident.json and step.pt. Loading runs no pickled code."""
+
+import os
+import warnings
+from collections import namedtuple
+from dataclasses import asdict, dataclass
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from nanbench.diagnosis.batches import fields_of, map_tensors
+from nanbench.diagnosis.diagnose import diagnose
+from nanbench.diagnosis.findings import INCIDENT_FILE, INCIDENT_FORMAT, Diagnosis, read_incident
+from nanbench.diagnosis.reruns import LossFunction
+from nanbench.diagnosis.state import left_as_found, named_state, set_random_state, unwrapped
+from nanbench.errors import InputError
+from nanbench.files import write_json
+from nanbench.watching.tensor_files import load, save
+
+_STEP_FILE = "step.pt"
+
+
+@dataclass(frozen=True)
+class Incident:
+    """All as it was before the step."""
+
+    batch: Any
+    state: dict[str, Tensor]
+    evaluating: list[str]  # the modules that were not in training mode
+    random_state: dict[str, Any]
+    precision: str
+    loss_scale: float
+
+    @classmethod
+    def of(
+        cls,
+        model: nn.Module,
+        batch: Any,
+        buffers: dict[str, Tensor],
+        randomness: dict[str, Any],
+        precision: str,
+        scale: float,
+    ) -> "Incident":
+        state = {name: tensor.detach() for name, tensor in (named_state(model) | buffers).items()}
+        evaluating = [name for name, module in model.named_modules() if not module.training]
+        return cls(batch, state, evaluating, randomness, precision, scale)
+
+    def save(self, folder: Path, facts: dict[str, Any], diagnosis: Diagnosis | None) -> None:
+        save(vars(self) | {"batch": _packed(self.batch)}, folder / _STEP_FILE)
+        about = {"format": INCIDENT_FORMAT, **facts, "precision": self.precision, "loss_scale": self.loss_scale}
+        write_json(folder / INCIDENT_FILE, about | {"diagnosis": diagnosis and asdict(diagnosis)})
+
+    def diagnose(self, model: nn.Module, loss_fn: LossFunction) -> Diagnosis:
+        model = unwrapped(model)
+        own = named_state(model)
+        if strangers := sorted(own.keys() ^ self.state.keys()):
+            raise InputError(f"The incident is of another model: only one of the two has {strangers[0]}.")
+        for name, weight in model.named_parameters():
+            if weight.shape != self.state[name].shape:
+                raise InputError(
+                    f"The incident is of another model: its {name} has the shape {tuple(self.state[name].shape)}."
+                )
+        device = next((tensor.device for tensor in own.values()), torch.device("cpu"))
+        with left_as_found(model):
+            for name, tensor in own.items():
+                tensor.data = self.state[name].to(tensor.device)
+            for name, module in model.named_modules():
+                module.training = name not in self.evaluating
+            set_random_state(self.random_state)
+            batch = map_tensors(lambda tensor: tensor.to(device), self.batch)
+            return diagnose(model, loss_fn, batch, self.precision, loss_scale=self.loss_scale)
+
+
+def replay(incident: str | os.PathLike[str], model: nn.Module, loss_fn: LossFunction) -> Diagnosis:
+    """Runs a saved step again on a model of the same architecture, which is left as it was found."""
+    folder, _ = read_incident(Path(incident))
+    saved = load(folder / _STEP_FILE)
+    del saved["format"]
+    return Incident(**saved | {"batch": _unpacked(saved["batch"])}).diagnose(model, loss_fn)
+
+
+class _Fields(dict[Any, Any]):
+    """Stands for a dataclass or a mapping of the user's, whose class a safe loader cannot bring back."""
+
+    def __getattr__(self, name: str) -> Any:
+        if name not in self:
+            raise AttributeError(name)
+        return self[name]
+
+
+def _packed(value: Any) -> tuple[str, Any]:
+    if isinstance(value, Tensor):
+        return "plain", value.detach().as_subclass(Tensor).clone()
+    if value is None or type(value) in (bool, int, float, str):
+        return "plain", value
+    if isinstance(value, list | tuple):
+        if hasattr(value, "_fields"):
+            return "named tuple", {name: _packed(item) for name, item in zip(value._fields, value, strict=True)}
+        return "list" if isinstance(value, list) else "tuple", [_packed(item) for item in value]
+    if (fields := fields_of(value)) is not None:
+        return "fields", [(_packed(key), _packed(item)) for key, item in fields.items()]
+    if hasattr(value, "dtype") and hasattr(value, "tolist"):  # NumPy's arrays and scalars
+        is_array = value.ndim and value.dtype.kind in "biufc"
+        return ("array", torch.tensor(value.copy())) if is_array else _packed(value.tolist())
+    if not isinstance(value, os.PathLike | str):
+        warnings.warn(f"The incident keeps the batch's {type(value).__name__} only as text.", stacklevel=1)
+    return "plain", str(value)
+
+
+def _unpacked(packed: tuple[str, Any]) -> Any:
+    kind, value = packed
+    if kind == "named tuple":
+        return namedtuple("Batch", value)(*map(_unpacked, value.values()))
+    if kind in ("list", "tuple"):
+        return (list if kind == "list" else tuple)(map(_unpacked, value))
+    if kind == "fields":
+        return _Fields((_unpacked(key), _unpacked(item)) for key, item in value)
+    return value.numpy() if kind == "array" else value

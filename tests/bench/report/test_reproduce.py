@@ -1,0 +1,49 @@
+import json
+from pathlib import Path
+
+import pytest
+
+from nanbench.bench.config.cell import Cell
+from nanbench.bench.records import published_path
+
+RECORDS = Path(__file__).parents[3] / "results/records"
+
+
+def test_every_published_record_lies_where_it_should_and_has_the_key_of_its_settings():
+    """So a new setting that changed the keys of stored runs would show here."""
+    paths = sorted(RECORDS.rglob("*.json"))
+    for path in paths:
+        record = json.loads(path.read_text())
+        assert path == RECORDS / published_path(record)
+        assert Cell.recorded(record, path).key == record["key"]
+    assert paths
+
+
+@pytest.mark.parametrize(
+    ("change", "finding"),
+    [
+        ({}, "agrees, to every digit"),
+        ({"curves": {}}, "Its digits differ"),
+        ({"outcome": "diverged"}, "DISAGREES in its outcome"),
+        ({"outcome": "diverged", "hardware": "Other, 1 thread"}, "DISAGREES in its outcome.\nThis hardware rounds"),
+        (
+            {"scores": [{"split": "test", "subset": None, "condition": "clean", "reading": "", "tally": [[0, 6, 9]]}]},
+            "DISAGREES in its WER",
+        ),
+        ({"seed": 1}, "it was edited"),
+        ({"protocol": 7}, "of protocol 7"),
+    ],
+)
+def test_a_record_reproduces_and_a_changed_one_does_not(train, small_corpus, tmp_path, capsys, change, finding):
+    from nanbench.cli import main
+
+    (tmp_path / "record.json").write_text(json.dumps(train("avec_ao", "--seed", 3, updates=2) | change))
+    status = main(["reproduce", str(tmp_path), "--data", str(small_corpus), "--out", str(tmp_path / "again")])
+    assert finding in "".join(capsys.readouterr()) and (status == 0) == ("digit" in finding)
+
+
+def test_other_data_is_refused_and_the_record_is_never_overwritten(cli, train, small_corpus, tmp_path):
+    published = min(RECORDS.glob("*/grid/avec_ao/*.json"))
+    assert "not the data of this record" in cli("reproduce", published, "--data", small_corpus, fails=True)
+    train("avec_ao", updates=1)
+    assert "overwritten" in cli("reproduce", tmp_path / "run", "--out", tmp_path / "run", fails=True)

@@ -1,0 +1,195 @@
+"""Each rule of a verdict, on records that are made up to sit on either side of it."""
+
+import pytest
+
+from nanbench.bench.report.statistics import ratio_interval
+from nanbench.bench.report.verdicts import ENOUGH_SEEDS
+
+
+def runs(variant, failed, of=5, precision="fp16", **changes):
+    common = {"variant": variant, "precision": precision, "budget": 9, **changes}
+    return [common | {"seed": seed, "outcome": "diverged" if seed < failed else "finished"} for seed in range(of)]
+
+
+def scored(wrong):
+    tally = [[0, 5, 100 - wrong], [1, 5, wrong]]
+    return {"scores": [{"split": "test", "subset": None, "condition": "clean", "reading": "beam", "tally": tally}]}
+
+
+def item(files, name):
+    return next((line.partition(":** ")[2] for line in files["README.md"].splitlines() if f"**{name}" in line), None)
+
+
+def table(files, first):
+    """The cells of the first table whose header starts so."""
+    text = files["README.md"].partition(f"| {first}")[2].partition("\n\n")[0]
+    return [[cell.strip() for cell in line.split("|")[1:-1]] for line in text.splitlines()[2:]]
+
+
+def test_a_remedy_works_only_if_its_interval_is_clear_of_the_failures(report):
+    files = report(
+        *runs("reported", 5),
+        *runs("fixed", 0),
+        *runs("clip", 1),
+        *runs("few", 0, of=2),
+        *runs("reported", 0, precision="bf16"),
+    )
+    assert item(files, "NaN in fp16").startswith("reproduced at the nominal rate")
+    assert [line[:3] for line in table(files, "remedy")] == [
+        ["none", "", "5/5"],
+        ["fixed", "prevents it", "0/5"],
+        ["bf16", "prevents it", "0/5"],
+        ["clip", "still fails", "1/5"],
+        ["few", "undecided", "0/2"],
+    ]
+    assert table(files, "recipe") == [
+        ["avec_ao", "fixed in fp16", "reproduced at the nominal rate", "5/5", "", "fixed, bf16", "clip"]
+    ]
+
+
+def test_a_remedy_that_only_moves_the_failure_shows_when_and_where(report):
+    def failing(variant, module, updates):
+        cause = {"phase": "forward", "module": module, "op": "mm", "fails_in_fp32": False, "remedies": []}
+        some = zip(runs(variant, 3, of=4), updates, strict=True)
+        return [run | {"updates": count} | ({"diagnosis": cause} if run["seed"] < 3 else {}) for run, count in some]
+
+    late = [run | {"reason": "the held-out loss is not finite"} for run in failing("fixed", "front", [9] * 4)]
+    files = report(*failing("reported", "layers.2.scores", [4, 1, 2, 9]), *late)
+    assert table(files, "remedy") == [
+        ["none", "", "3/4", "2", "mm in layers.N.scores (forward)"],
+        ["fixed", "still fails", "3/4", "9, in evaluation", "mm in front (forward)"],
+    ]
+
+
+@pytest.mark.parametrize(("failed", "prevents"), [(5, "fixed in bf16"), (0, "bf16")])
+def test_the_fix_and_another_precision_are_judged_together_only_if_each_fails_alone(report, failed, prevents):
+    in_bf16 = [*runs("reported", failed, precision="bf16"), *runs("fixed", 0, precision="bf16")]
+    assert table(report(*runs("reported", 5), *runs("fixed", 5), *in_bf16), "recipe")[0][-2] == prevents
+
+
+def test_advice_is_tallied_over_the_recipes_in_which_it_was_decided(report):
+    tried = {"a": {"clip": 5, "fixed": 0}, "b": {"clip": 5, "fixed": 0, "rare": 0}, "c": {"clip": 0, "fixed": 0}}
+    some = [
+        run
+        for recipe, remedies in tried.items()
+        for variant, failed in (remedies | {"reported": 5}).items()
+        for run in runs(variant, failed, recipe=recipe)
+    ]
+    undecided = [*runs("reported", 5, recipe="d"), *runs("clip", 0, of=1, recipe="d")]
+    assert item(report(*some, *undecided), "Recipes in which") == "fixed, 3 of 3; clip, 1 of 3."
+
+
+def test_it_is_reproduced_on_the_lowest_rung_that_fails_and_judged_on_the_surest(report):
+    ladder = [
+        run
+        for stress, failed in ((1, 0), (10, 1), (30, 5), (100, 5))
+        for run in runs("reported", failed, stress=stress)
+    ]
+    files = report(*ladder, *runs("fixed", 0, stress=30), *runs("clip", 0, stress=10), *runs("fixed", 5, stress=100))
+    assert item(files, "NaN in fp16") == "reproduced under stress (×10)."
+    assert "| ×10 | 9 | 1/5 |  | not run |  |\n| ×30 | 9 | 5/5 |  | 0/5 |  |" in files["README.md"]
+    assert table(files, "recipe")[0][3:] == ["5/5 at ×30", "", "fixed", ""]
+    assert sorted(name.split("-")[0] for name in files if name.endswith(".svg")) == ["incidence", "run", "survival"]
+
+
+def test_a_survivor_shows_its_margin(report):
+    files = report(
+        *runs("reported", 0, peaks={"attention_score": 2047, "code_perplexity": 1e9}), *runs("reported", 0, stress=30)
+    )
+    assert item(files, "NaN in fp16").startswith("not reproduced up to ×30")
+    assert item(files, "Margin") == "attention score 2,047 of 65,504 (5.0 bits)."
+
+
+@pytest.mark.parametrize(
+    "other", [{"hardware": "H100"}, {"protocol": 2}, {"budget": 8}, {"overrides": {"batches.seconds": 1}}]
+)
+def test_a_remedy_is_never_judged_against_unlike_runs(report, other):
+    files = report(*runs("reported", 5), *runs("fixed", 0, **other))
+    assert table(files, "recipe")[0][-2:] == ["too few runs to tell", ""]
+
+
+@pytest.mark.parametrize(
+    ("speeds", "busy", "finding"),
+    [((50, 51, 52), 0, "slower, ×0.50"), ((90, 96, 110), 0, "no difference"), ((50, 51, 52), 1, "not measured")],
+)
+def test_a_speed_inside_its_interval_is_no_difference(report, speeds, busy, finding):
+    timed = [
+        run | {"audio_seconds_per_second": speed, "other_busy_cores": busy}
+        for variant, some in (("fixed", speeds), ("reported", (100, 102, 104)))
+        for run, speed in zip(runs(variant, 0, of=3, precision="fp32"), some, strict=True)
+    ]
+    assert (item(report(*runs("reported", 0), *timed), "The fix's speed") or "not measured").startswith(finding)
+
+
+@pytest.mark.parametrize(("wrong", "finding"), [(12, "no difference shown"), (60, "worse")])
+def test_a_wer_inside_its_interval_is_no_difference(report, wrong, finding):
+    files = report(*runs("reported", 0), scored(10), scored(wrong) | {"precision": "fp16"})
+    assert item(files, "WER of fixed in fp16").startswith(finding)
+
+
+FAILING = [*runs("reported", 5, stress=10), *runs("reported", 0, precision="bf16", stress=10)]
+FIXED = runs("fixed", 0, stress=10)
+
+
+@pytest.mark.parametrize(
+    ("records", "use"),
+    [
+        (runs("reported", 0, of=4), "reported in fp16"),
+        (runs("reported", 0, of=3), "too few runs to tell"),
+        ([*runs("reported", 5), *runs("reported", 5, precision="fp32")], "nothing is shown to hold"),
+        ([*runs("reported", 5), *runs("reported", 0, precision="fp32")], "reported in fp32"),
+        ([*FAILING, *FIXED], "fixed in fp16"),
+        ([*FAILING, *FIXED[:2]], "reported in bf16"),
+        ([*FAILING, *FIXED, *runs("fixed", 5, stress=30)], "fixed in fp16"),
+        ([*FAILING, *FIXED, {"precision": "fp16", "outcome": "diverged"}], "reported in bf16"),
+        ([*FAILING, *FIXED, scored(10), scored(12) | {"precision": "fp16"}], "fixed in fp16"),
+        ([*FAILING, *FIXED, scored(10), scored(60) | {"precision": "fp16"}], "reported in bf16"),
+    ],
+)
+def test_the_advice_is_the_first_choice_that_neither_fails_nor_costs_words(report, monkeypatch, records, use):
+    monkeypatch.setattr("nanbench.bench.report.findings.plots", lambda *_: [])  # slow, and not what is asked here
+    files = report(*records)
+    assert table(files, "recipe")[0][1] == use
+    assert item(files, "Use") == f"{use}."
+
+
+def test_welchs_interval_matches_one_worked_by_hand():
+    # In logs to base 2: means 2 and 1, variances 1, so the half-width is t(4) = 2.776 times the root of 2/3.
+    assert ratio_interval([2, 4, 8], [1, 2, 4]) == pytest.approx((2, 2 ** (1 - 2.267), 2 ** (1 + 2.267)), rel=1e-3)
+
+
+def test_the_rules_name_the_fewest_seeds_that_can_show_a_remedy_to_work(report):
+    def judged(seeds):
+        return table(report(*runs("reported", seeds, of=seeds), *runs("fixed", 0, of=seeds)), "remedy")[1][1]
+
+    assert [judged(ENOUGH_SEEDS - 1), judged(ENOUGH_SEEDS)] == ["undecided", "prevents it"]
+
+
+def test_sections_of_one_size_and_corpus_are_told_apart_by_their_titles(report):
+    def titles(*others):
+        files = report(*(run for other in ({}, *others) for run in runs("reported", 0, **first | other)))
+        return sorted(line[13:] for line in files["README.md"].splitlines() if line.startswith("## Evidence: "))
+
+    first = {"hardware": "A, 1 thread"}
+    assert titles() == ["tiny on grid"]
+    assert titles({"hardware": "H100", "gpu": {}, "size": "paper"}) == ["paper on grid, H100", "tiny on grid"]
+    assert titles({"hardware": "B, 1 thread"}) == ["tiny on grid, A, 1 thread", "tiny on grid, B, 1 thread"]
+    assert titles({"protocol": 2}) == ["tiny on grid, protocol 1", "tiny on grid, protocol 2"]
+    splits = {name: {"utterances": 9, "seconds": 9, "lost": 0} for name in ("train", "test")}
+    other_data = {"data": {"fingerprint": "ffff0000", "synthetic": False, "splits": splits}}
+    assert titles(other_data) == ["tiny on grid, data 1ca7", "tiny on grid, data ffff"]
+
+
+def test_single_finished_runs_give_their_wers_and_no_verdict(report):
+    files = report({"variant": "reported", "precision": "fp16"}, {"recipe": "other"})
+    assert table(files, "at the full budget") == [
+        ["avec_ao", "reported", "not run", "not run", "20.0 (20.0–20.0), n=1"],
+        ["other", "fixed", "20.0 (20.0–20.0), n=1", "not run", "not run"],
+    ]
+    assert "not reproduced" not in files["README.md"]
+
+
+@pytest.mark.parametrize("other", [{"outcome": "diverged"}, {"budget": 9}, {"variant": "reported", "seed": 1}])
+def test_a_failure_a_short_run_or_a_second_seed_brings_the_verdict_back(report, other):
+    files = report({"variant": "reported", "precision": "fp16"}, {"precision": "fp16"} | other)
+    assert "not reproduced" in files["README.md"] and not table(files, "at the full budget")
