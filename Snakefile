@@ -3,11 +3,13 @@
 import os
 import sys
 
-from nanbench.bench.workflow.plan import REPORT_FILES, Plan, command_line_targets, each, plain_errors
+from nanbench.bench.workflow.engine import command_line_goals, plain_errors, prepare_jobs
+from nanbench.bench.workflow.plan import REPORT_FILES, Plan, each
 
 with plain_errors():
     plan = Plan(config)
-    plan.require_targets(command_line_targets())
+    plan.require_goals(command_line_goals())
+prepare_jobs()
 
 OUT = plan.out
 
@@ -79,6 +81,7 @@ rule targets:
     conda:
         "envs/conda.yaml"
     resources:
+        gpu=each(plan.targets, "gpus"),
         mem_mb=each(plan.targets, "memory_mb"),
         runtime=each(plan.targets, "minutes"),
         machine_share=1,
@@ -86,7 +89,7 @@ rule targets:
         arguments=lambda wildcards: plan.targets[wildcards.name].arguments,
         out=subpath(output[0], parent=True),
     shell:
-        "nanbench targets {params.arguments:q} --out {params.out:q} 2>&1 | tee {log:q}"
+        "nanbench targets {params.arguments:q} --out {params.out:q} --gpus {resources.gpu} 2>&1 | tee {log:q}"
 
 
 # The checkpoint is no declared output, as Snakemake would delete it before the run could go on from it.
@@ -99,8 +102,9 @@ rule train:
         f"{OUT}/cells/{{name}}/log.txt",
     conda:
         "envs/conda.yaml"
-    threads: each(plan.train, "processes")
+    threads: each(plan.train, "cores")
     resources:
+        nodes=1,
         gpu=each(plan.train, "gpus"),
         mem_mb=each(plan.train, "memory_mb"),
         runtime=each(plan.train, "minutes"),
@@ -109,7 +113,8 @@ rule train:
         out=subpath(output[0], parent=True),
         arguments=lambda wildcards: plan.train[wildcards.name].arguments,
     shell:
-        "OMP_NUM_THREADS=1 nanbench train {params.arguments:q} --out {params.out:q} --own-gpu 2>&1 | tee {log:q}"
+        "OMP_NUM_THREADS=1 nanbench train {params.arguments:q} --out {params.out:q} --gpus {resources.gpu} --own-gpu "
+        "2>&1 | tee {log:q}"
 
 
 rule report:

@@ -8,12 +8,12 @@ import torch
 from timing import median_seconds
 
 from nanbench.bench.config.cell import Cell
+from nanbench.bench.config.protocol import PRECISIONS
 from nanbench.bench.corpora.store import Corpus
 from nanbench.bench.data.batching import Examples, TrainingBatches
 from nanbench.bench.data.units import Characters
 from nanbench.bench.models.building import build_model, place_model
 from nanbench.bench.models.system import Step, Task
-from nanbench.bench.records import PRECISIONS
 from nanbench.bench.report.formats import markdown_table
 from nanbench.bench.runtime import machine
 from nanbench.bench.training.update import Updater

@@ -1,7 +1,6 @@
-# The same pins as envs/run uses. After creating it, add nanbench itself: pip install --no-deps .
-name: nanbench
+# For `snakemake --sdm conda`. conda.post-deploy.sh then adds the pins and nanbench itself.
 channels: [conda-forge, nodefaults]
 dependencies:
   - python=3.12
   - pip
-  - pip: [-r requirements.txt]
+  - uv

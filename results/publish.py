@@ -7,26 +7,29 @@ import sys
 from collections import Counter, defaultdict
 from pathlib import Path
 
+from nanbench.bench.config.protocol import PROTOCOL
 from nanbench.bench.config.suites import find_suite
-from nanbench.bench.records import published_path
+from nanbench.bench.records import RECORD_FILE, Record
 from nanbench.bench.report.findings import accuracy_table, headline, verdict_text
 from nanbench.bench.report.formats import markdown_blocks, markdown_text
+from nanbench.bench.report.gpu_checks import CHECKS_FILE, GpuChecks
 from nanbench.bench.report.grouping import Section, sections
 from nanbench.bench.report.pretrained import Pretrained
-from nanbench.bench.report.reading import Record, checked_record, read_records
+from nanbench.bench.report.reading import read_records, read_speeds
+from nanbench.bench.report.speed import SPEED_FILE, Speed
 from nanbench.bench.report.verdicts import verdicts
 from nanbench.bench.report.writing import write_report
 from nanbench.errors import InputError
-from nanbench.files import read_json
 
 RESULTS = Path(__file__).parent
 COMMAND = "snakemake --cores all --config suite=reference corpora=DIR"
 
 
 def add(place: Path) -> None:
-    for path in sorted(place.rglob("record.json")) if place.is_dir() else [place]:
-        checked_record(stored := read_json(path), path)  # which refuses a damaged one
-        target = RESULTS / "records" / published_path(stored)
+    kinds = {RECORD_FILE: ("records", Record), SPEED_FILE: ("speed", Speed), CHECKS_FILE: ("checks", GpuChecks)}
+    for path in sorted(path for name in kinds for path in place.rglob(name)) if place.is_dir() else [place]:
+        folder, kind = kinds.get(path.name, kinds[RECORD_FILE])
+        target = RESULTS / folder / kind.read(path).published_path  # reading refuses a damaged one
         target.parent.mkdir(parents=True, exist_ok=True)
         shutil.copyfile(path, target)
 
@@ -49,10 +52,11 @@ def coverage(records: list[Record]) -> str:
     missing = [cell for key, cell in cells.items() if key not in published]
     if not missing:
         return f"All {len(cells)} cells of the `reference` suite are here.{machines(records, set(cells))}"
-    full = sum(cell.config.updates == cell.full_budget for cell in missing)
+    dated = sum(not record.holds_under(PROTOCOL) for record in records)
     return (
-        f"**The suite is not complete.** {len(cells) - len(missing)} of its {len(cells)} cells are here. "
-        f"Of the other {len(missing)}, {'all' if full == len(missing) else full} are full-budget runs for WER."
+        f"**The suite is not complete under protocol {PROTOCOL}.** {len(cells) - len(missing)} of its {len(cells)} "
+        f"cells are here. {dated} half-precision runs in these tables are of protocol 1, whose "
+        f"[sums were not quite CUDA's](../docs/protocol.md#which-records-hold).{machines(records, set(cells))}"
     )
 
 
@@ -91,8 +95,12 @@ def generate(top: Path) -> None:
         measured = Pretrained.read(path)
         (out / "tables" / f"{path.stem}.md").write_text(f"# Headroom, layer by layer\n\n{measured.page()}")
         real += [measured.summary(), f"[Each layer's headroom](tables/{path.stem}.md).\n"]
-    closing = "\n".join([*real, part("quoted"), part("citing")])
-    write_report(records, out, command=COMMAND, opening=opening(records), closing=closing, folder="tables/")
+    speeds = read_speeds([RESULTS / "speed"])
+    checks = [
+        f"{markdown_text(str(GpuChecks.read(path)))}\n" for path in sorted(RESULTS.glob(f"checks/*/{CHECKS_FILE}"))
+    ]
+    closing = "\n".join([*real, *checks, part("quoted"), part("citing")])
+    write_report(records, out, speeds, command=COMMAND, opening=opening(records), closing=closing, folder="tables/")
     between = re.compile(r"(?<=<!-- figures -->\n).*?(?=<!-- /figures -->)", re.DOTALL)
     for page, block in figures(sections(records)).items():
         text = between.sub(lambda _, block=block: block, (RESULTS.parent / page).read_text())

@@ -3,9 +3,14 @@
 import torch
 
 from nanbench.bench.config.cell import Cell
-from nanbench.bench.measuring.gpu_checks import noise_batch
-from nanbench.bench.models.building import build_model
+from nanbench.bench.config.recipes import find_recipe
+from nanbench.bench.corpora.store import Corpus
+from nanbench.bench.data.batching import Examples
+from nanbench.bench.data.made_up import noise_batch
+from nanbench.bench.data.units import Characters
+from nanbench.bench.models.building import build_model, place_model
 from nanbench.bench.models.system import Step, Task
+from nanbench.bench.training.loop import Trainer
 
 
 def model_of(recipe, variant="reported", size="tiny", task=None, **overrides):
@@ -23,3 +28,17 @@ def summed_loss(model, batch, pretraining=False):
     """Of all phases, with the same dropout and masks each time."""
     torch.manual_seed(2)
     return sum(loss.total / loss.count for loss in model.losses(batch, Step(pretraining, 0.9)))
+
+
+def trainer_of(folder, recipe, variant="fixed", precision="fp32", stress=1, workers=0, **overrides):
+    stages = [
+        "",
+        *(["pretraining."] if "pretraining" in find_recipe(recipe)[1].settings and variant != "no_pretraining" else []),
+    ]
+    light = {f"{stage}batches.seconds": 0.5 for stage in stages} | {"updates": 2, "scaler.initial": 4}
+    cell = Cell.of(recipe, variant, precision, stress=stress, overrides=light | overrides)
+    corpus = Corpus(folder)
+    model = place_model(cell, build_model(cell, Task(29, 7)), torch.device("cpu"))
+    labels = [torch.arange(samples // 160 + 1).numpy() // 9 % 7 for samples in corpus.train.samples]
+    examples = Examples(corpus.train, Characters([]), corpus.train, model.needs_video, labels, 160)
+    return Trainer(cell, model, examples, torch.device("cpu"), workers=workers)

@@ -4,7 +4,7 @@ jobs: 100
 cores: 100  # no job asks for more
 set-threads: {prepare: 8}
 # Slurm puts a pre-empted job back in the queue. One that runs out of time, or whose node fails, is submitted again.
-# Either way it goes on from its checkpoint.
+# Either way it goes on from its checkpoint. A job whose input was refused is not.
 slurm-requeue: true
 retries: 10
 latency-wait: 60

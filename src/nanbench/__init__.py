@@ -3,6 +3,7 @@
 The names in `__all__` are the whole Python interface. Every submodule is private and may change.
 """
 
+import sys
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
@@ -13,16 +14,18 @@ if TYPE_CHECKING:
     from nanbench.diagnosis.diagnose import diagnose
     from nanbench.diagnosis.headroom import headroom
     from nanbench.precision.policy import autocast
+    from nanbench.remedies.remedy import Remedy
     from nanbench.watching.incidents import replay
     from nanbench.watching.watch import Watch
 
 __version__ = "0.1.0"
-__all__ = ["CtcSystem", "Loss", "Settings", "Watch", "autocast", "diagnose", "headroom", "replay"]
+__all__ = ["CtcSystem", "Loss", "Remedy", "Settings", "Watch", "autocast", "diagnose", "headroom", "replay"]
 
 # Loaded on first use, so that the commands which need no torch start at once.
 _HOMES = {
     "CtcSystem": "bench.models.ctc",
     "Loss": "bench.models.system",
+    "Remedy": "remedies.remedy",
     "Settings": "bench.config.settings",
     "Watch": "watching.watch",
     "autocast": "precision.policy",
@@ -35,4 +38,6 @@ _HOMES = {
 def __getattr__(name: str) -> Any:
     if name not in _HOMES:
         raise AttributeError(f"module 'nanbench' has no attribute {name!r}")
+    if _HOMES[name].startswith("bench.") and sys.version_info < (3, 12):
+        raise ImportError(f"nanbench.{name} is part of the benchmark, which needs Python 3.12 or later.")
     return getattr(import_module(f"nanbench.{_HOMES[name]}"), name)

@@ -2,6 +2,7 @@
 
 import argparse
 import gc
+import os
 import sys
 from collections.abc import Sequence
 
@@ -12,16 +13,18 @@ from nanbench.commands import (
     explain,
     export,
     listing,
+    measure_gpu,
     prepare,
     pretrained,
     report,
     reproduce,
     run,
     score,
+    speed,
     targets,
     train,
 )
-from nanbench.errors import InputError, require_known
+from nanbench.errors import IN_WORKFLOW, REFUSED, InputError, require_known
 
 _COMMANDS = {
     "run": run,
@@ -30,6 +33,7 @@ _COMMANDS = {
     "prepare": prepare,
     "targets": targets,
     "train": train,
+    "speed": speed,
     "score": score,
     "report": report,
     "explain": explain,
@@ -37,7 +41,9 @@ _COMMANDS = {
     "pretrained": pretrained,
     "export": export,
     "check-gpu": check_gpu,
+    "measure-gpu": measure_gpu,
 }
+_TOOL_COMMANDS = ("explain",)
 
 
 def _parser() -> argparse.ArgumentParser:
@@ -57,12 +63,16 @@ def main(argv: Sequence[str] | None = None) -> int:
     try:
         if arguments and not arguments[0].startswith("-"):
             require_known("command", arguments[0], _COMMANDS)
+            if arguments[0] not in _TOOL_COMMANDS and sys.version_info < (3, 12):
+                raise InputError(f'"{arguments[0]}" is part of the benchmark, which needs Python 3.12 or later.')
         if arguments[:1] == ["run"]:  # all the rest is Snakemake's to parse
             return run.run(argparse.Namespace(arguments=arguments[1:]))
         options = _parser().parse_args(arguments, argparse.Namespace(argv=arguments))
         return _COMMANDS[options.command].run(options) or 0
     except InputError as error:
         print(f"nanbench: {error}", file=sys.stderr)
+        if IN_WORKFLOW in os.environ:
+            print(REFUSED, file=sys.stderr)
         return 2
     except ModuleNotFoundError as error:  # as in an export, or after `pip install --no-deps`
         print(f'nanbench: this needs the package "{error.name}", which is not installed here.', file=sys.stderr)

@@ -3,6 +3,9 @@
 import difflib
 from collections.abc import Iterable
 
+# Where this variable is set, a refusal ends with this line, by which the workflow knows not to submit the job again.
+IN_WORKFLOW, REFUSED = "NANBENCH_IN_WORKFLOW", "The input must change, so this job is not tried again."
+
 
 class InputError(ValueError):
     """Something that the user gave is wrong. The message says what, where and what to do next."""

@@ -13,6 +13,7 @@ from nanbench.errors import InputError
 
 MAX_TEXT_BYTES = 512 * 2**20
 MAX_LINES = 2_000_000
+MAX_NESTING = 32
 
 
 @contextmanager
@@ -90,17 +91,43 @@ def read_keyed(path: Path) -> dict[str, str]:
     return table
 
 
-def read_json(path: Path) -> dict[str, Any]:
+def require_shallow(value: Any, where: object) -> None:
+    """A value that holds itself, as a YAML alias can, is deeper than any limit."""
+    level = [value]
+    for _ in range(MAX_NESTING + 1):
+        groups = {id(item): item for item in level if isinstance(item, dict | list)}.values()
+        if not groups:
+            return
+        level = [item for group in groups for item in (group.values() if isinstance(group, dict) else group)]
+    raise too_deep(where)
+
+
+def too_deep(where: object) -> InputError:
+    return InputError(f"{where}: nested deeper than the limit of {MAX_NESTING} levels, or holds itself.")
+
+
+def parse_json(text: str, where: object) -> Any:
     try:
-        value = json.loads(read_text(path))
+        value = json.loads(text)
     except json.JSONDecodeError as error:
-        raise InputError(f"{path}, line {error.lineno}: damaged JSON ({error.msg}).") from None
+        line = f", line {error.lineno}" if ", line " not in str(where) else ""
+        raise InputError(f"{where}{line}: damaged JSON ({error.msg}).") from None
+    except RecursionError:
+        raise too_deep(where) from None
+    except ValueError:
+        raise InputError(f"{where}: damaged JSON (a number has too many digits).") from None
+    require_shallow(value, where)
+    return value
+
+
+def read_json(path: Path) -> dict[str, Any]:
+    value = parse_json(read_text(path), path)
     if not isinstance(value, dict):
         raise InputError(f"{path}: expected a JSON object.")
     return value
 
 
-def require_format(path: Path, stored: dict[str, Any], newest: int) -> None:
+def require_format(path: object, stored: dict[str, Any], newest: int) -> None:
     version = stored.get("format")
     if not isinstance(version, int):
         raise InputError(f'{path}: not written by nanbench (it has no "format" number).')

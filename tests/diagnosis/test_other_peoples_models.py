@@ -5,10 +5,11 @@ import sys
 
 import pytest
 import torch
-import torchaudio
 from torch import nn
 
 import nanbench
+
+pytestmark = pytest.mark.libraries
 
 
 def transformer():
@@ -18,6 +19,8 @@ def transformer():
 
 
 def torchaudio_conformer():
+    import torchaudio
+
     model = torchaudio.models.Conformer(16, 2, 32, 2, 7, dropout=0.1)
     return (
         model,

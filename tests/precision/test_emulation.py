@@ -197,7 +197,8 @@ def test_a_whole_model_run_casts_nothing_and_keeps_small_steps_in_the_master_wei
             output = model(torch.ones(1, 1).half())
             assert output.softmax(0).dtype == torch.float16
         (output * 128).backward()
-        master.take_gradients(128)
+        master.take_gradients()
+        master.weights[0].grad /= 128
         optimiser.step()
         master.round_into_model()
         master.clear_gradients()
@@ -225,3 +226,48 @@ def test_the_21st_halving_from_128_is_fatal_with_or_without_a_scale(applied):
         assert not scaler.at_floor and (applied or scaler.scale == 1)
         scaler.update(finite=False)
     assert scaler.at_floor
+
+
+ROWS = torch.tensor([1.0, -1.0]).repeat(10_000, 1)
+SUMS = {
+    "layer norm": lambda w: F.layer_norm(ROWS.to(w.dtype), (2,), w, w * 0),
+    "its bias": lambda w: F.layer_norm(ROWS.to(w.dtype), (2,), w.detach(), w),
+    "rms norm": lambda w: F.rms_norm(ROWS.to(w.dtype), (2,), w),
+    "group norm": lambda w: F.group_norm(ROWS.to(w.dtype)[..., None], 1, w, w * 0),
+    "batch norm": lambda w: F.batch_norm(ROWS.to(w.dtype), None, None, w.detach(), w, True),
+    "embedding": lambda w: F.embedding(torch.zeros(10_000, dtype=torch.long), w[None]),
+    "embedding bag": lambda w: F.embedding_bag(torch.zeros(10_000, 1, dtype=torch.long), w[None], mode="sum"),
+    "a broadcast": lambda w: ROWS.to(w.dtype) + w,
+    "prelu": lambda w: -F.prelu(-ROWS.abs().to(w.dtype), w),
+    "a linear layer's bias": lambda w: F.linear(ROWS.to(w.dtype), torch.eye(2, dtype=w.dtype), w),
+    "unfolded patches": lambda w: F.unfold(w[:1].view(1, 1, 1, 1), (100, 100), padding=99),
+}
+
+
+@pytest.mark.parametrize("precision", HALVES)
+@pytest.mark.parametrize("name", SUMS)
+def test_10000_unit_gradients_into_a_half_weight_sum_to_10000(name, precision):
+    weight = torch.ones(2, dtype=HALVES[precision], requires_grad=True)
+    with arithmetic(precision, whole_model=True, device=torch.device("cpu")):
+        output = SUMS[name](weight)
+    output.backward(torch.ones_like(output))
+    assert weight.grad[0].item() == pytest.approx(10_000, rel=2**-8)
+
+
+@pytest.mark.parametrize("precision", HALVES)
+def test_a_shared_weights_gradients_add_up_as_under_torchs_own_autocast(precision):
+    weight, gradients = nn.Parameter(torch.ones(1, 1)), []
+    for region in (nanbench.autocast(precision), torch.autocast("cpu", HALVES[precision])):
+        with region:
+            loss = sum(F.linear(torch.full((1, 1), size), weight).float() for size in (4096.0, 1.0))
+        gradients.append(torch.autograd.grad(loss, weight)[0].item())
+    assert gradients == [4096, 4096]
+    weight.data += 1
+    with nanbench.autocast(precision):
+        assert F.linear(torch.ones(1, 1), weight).item() == 2, "the next block casts afresh"
+
+
+@pytest.mark.parametrize("layer", [nn.LSTM, nn.GRU, nn.RNN])
+def test_a_recurrent_layer_is_in_fp16_under_bf16_too_as_cudnns_is(layer):
+    with nanbench.autocast("bf16"):
+        assert layer(2, 2)(torch.ones(3, 2))[0].dtype == torch.float16

@@ -4,33 +4,178 @@ import math
 import re
 from collections import defaultdict
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
-from nanbench.files import write_json
+from pydantic import BaseModel, ConfigDict, NonNegativeInt, PositiveInt, field_serializer, field_validator
+
+from nanbench.bench.config.protocol import PROTOCOL, earliest_protocol
+from nanbench.bench.config.settings import validated
+from nanbench.diagnosis.findings import Diagnosis
+from nanbench.files import read_json, require_format, write_json
 
 FORMAT = 1
-# Raised whenever a change can alter a cell's numbers. Records of different protocols are never pooled.
-PROTOCOL = 1
-PRECISIONS = ("fp32", "bf16", "fp16")
+RECORD_FILE = "record.json"
 # The `reason` of a run that got through training. Stored records hold these very words.
 FAILED_IN_EVALUATION = "the held-out loss is not finite"
+_EXACT = ("stress", "data", "overrides", "config")  # what repeats a run is never rounded
 
 
-def write_record(path: Path, measured: dict[str, Any], exact: dict[str, Any]) -> dict[str, Any]:
-    record: dict[str, Any] = _storable(measured) | exact
-    write_json(path, record)
-    return record
+class Part(BaseModel):
+    model_config = ConfigDict(frozen=True, allow_inf_nan=False, defer_build=True, arbitrary_types_allowed=True)
+
+
+class Score(Part):
+    split: str
+    subset: str | None
+    condition: str
+    reading: str  # how the model was read, such as greedy or joint
+    wer: float | None = None
+    tally: list[tuple[NonNegativeInt, NonNegativeInt, PositiveInt]]
+
+
+class HeldOut(Part):
+    loss: float | None
+    baseline: str
+    baseline_loss: float
+
+
+class SplitSize(Part):
+    utterances: int
+    seconds: float
+    lost: int
+
+
+class Splits(Part):
+    train: SplitSize
+    validation: SplitSize | None = None
+    test: SplitSize
+
+
+class Data(Part):
+    fingerprint: str
+    synthetic: bool
+    splits: Splits
+
+
+class Teacher(Part):
+    recipe: str
+    variant: str
+    key: str
+    updates: int
+    wer: float | None
+    training_seconds: float | None
+
+
+class Record(Part):
+    format: int = FORMAT
+    protocol: int
+    recipe: str
+    variant: str
+    precision: Literal["fp32", "bf16", "fp16"]
+    size: str
+    stress: float
+    seed: int
+    key: str
+    settings_key: str
+    corpus: str
+    budget: int
+    full_budget: int
+    parameters: int | None = None
+
+    outcome: Literal["finished", "diverged", "stalled"]
+    reason: str | None
+    wer: float | None = None
+    held_out: HeldOut | None = None
+    scores: list[Score]
+    diagnosis: Diagnosis | None = None
+
+    updates: int
+    nonfinite_losses: int = 0
+    skipped_updates: int = 0
+    first_nonfinite_update: int | None = None
+    rollbacks: int = 0
+    final_loss: float | None = None
+    peaks: dict[str, float]
+    training_seconds: float | None = None
+    audio_seconds_per_second: float | None
+    curves: dict[str, list[int | float | None]]
+
+    other_busy_cores: float | None
+    peak_memory_mb: float
+    emulated: bool
+    hardware: str
+    processes: int = 1
+    gpu: dict[str, Any] | None = None
+
+    teacher: Teacher | None = None
+    data: Data
+    overrides: dict[str, Any]
+    config: dict[str, Any] = {}
+    versions: dict[str, str] = {}
+    commit: str | None = None
+
+    @field_validator("diagnosis", mode="plain")
+    @classmethod
+    def _read_diagnosis(cls, value: Any) -> Diagnosis | None:
+        if value is None or isinstance(value, Diagnosis):
+            return value
+        blank = {"ok": False, "precision": "", "explanation": ""}
+        return Diagnosis.from_dict(blank | value if isinstance(value, dict) else value, "the record")
+
+    @field_serializer("diagnosis")
+    def _write_diagnosis(self, value: Diagnosis | None) -> dict[str, Any] | None:
+        return value.to_dict() if value else None
+
+    @classmethod
+    def read(cls, path: Path) -> "Record":
+        require_format(path, stored := read_json(path), FORMAT)
+        return validated(cls, stored, path)
+
+    def write(self, path: Path) -> None:
+        values = self.model_dump(mode="json")
+        write_json(path, {name: value if name in _EXACT else rounded(value) for name, value in values.items()})
+
+    @property
+    def on_cpu(self) -> bool:
+        return self.hardware.endswith((" thread", " threads"))
+
+    @property
+    def is_short(self) -> bool:
+        return self.budget < self.full_budget
+
+    @property
+    def is_full(self) -> bool:
+        """Whether its WER is what the recipe can reach."""
+        return not self.is_short and self.stress == 1
+
+    @property
+    def failed_in_evaluation(self) -> bool:
+        return self.reason == FAILED_IN_EVALUATION
+
+    def holds_under(self, protocol: int) -> bool:
+        """Whether that protocol gives this very run, so that the two may share a table."""
+        earliest = earliest_protocol(self.precision, self.config)
+        return protocol == self.protocol or all(earliest <= each <= PROTOCOL for each in (protocol, self.protocol))
+
+    @property
+    def readings(self) -> dict[str, Score]:
+        """Of the whole clean test split, the system's own way of reading first."""
+        wanted = ("test", None, "clean")
+        return {score.reading: score for score in self.scores if (score.split, score.subset, score.condition) == wanted}
+
+    @property
+    def published_path(self) -> Path:
+        """Under results/records/: HARDWARE/CORPUS/RECIPE/CELL-KEY.json."""
+        cell = f"{self.variant}-{self.precision}-x{self.stress:g}-seed{self.seed}-{self.key}.json"
+        return Path(slug_of(self.hardware), *map(file_name, (self.corpus, self.recipe, cell)))
 
 
 def slug_of(text: str) -> str:
     return "-".join(re.findall(r"[a-z\d]+", text.lower().replace("×", "x")))
 
 
-def published_path(record: dict[str, Any]) -> Path:
-    """Under results/records/: HARDWARE/CORPUS/RECIPE/CELL-KEY.json."""
-    cell = "{variant}-{precision}-x{stress:g}-seed{seed}-{key}.json".format_map(record)
-    hardware = slug_of(record["hardware"])
-    return Path(hardware, *(re.sub(r"[^\w.+-]|^\.", "_", part) for part in (record["corpus"], record["recipe"], cell)))
+def file_name(text: str) -> str:
+    return re.sub(r"[^\w.+-]|^\.", "_", text)
 
 
 def published_records(folder: Path, hardware: str = "*") -> dict[tuple[str, str], list[Path]]:
@@ -41,12 +186,12 @@ def published_records(folder: Path, hardware: str = "*") -> dict[tuple[str, str]
     return dict(found)
 
 
-def _storable(value: Any) -> Any:
+def rounded(value: Any) -> Any:
     """Strict JSON has no NaN, so it becomes null. Nine digits give an fp32 value back exactly."""
     if isinstance(value, dict):
-        return {key: _storable(item) for key, item in value.items()}
+        return {key: rounded(item) for key, item in value.items()}
     if isinstance(value, list | tuple):
-        return [_storable(item) for item in value]
+        return [rounded(item) for item in value]
     if isinstance(value, float):
         return float(f"{value:.9g}") if math.isfinite(value) else None
     return value

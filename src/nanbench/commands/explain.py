@@ -2,11 +2,9 @@
 
 import json
 from argparse import ArgumentParser, Namespace
-from dataclasses import fields
 from pathlib import Path
 
 from nanbench.diagnosis.findings import Diagnosis, read_incident
-from nanbench.errors import InputError
 from nanbench.files import read_json
 
 
@@ -27,10 +25,7 @@ def run(options: Namespace) -> None:
     if options.json:
         print(json.dumps(stored, indent=1))
     elif stored:
-        try:
-            print(Diagnosis(**{field.name: stored[field.name] for field in fields(Diagnosis)}))
-        except (KeyError, TypeError):
-            raise InputError(f"{path}: its diagnosis is damaged.") from None
+        print(Diagnosis.from_dict(stored, path))
     else:
         print(
             f"At step {about.get('step')} a non-finite value reached the {about.get('spoilt')} "

@@ -3,6 +3,7 @@
 from argparse import ArgumentParser, Namespace
 from pathlib import Path
 
+from nanbench.errors import InputError
 from nanbench.files import read_lines
 
 
@@ -15,12 +16,15 @@ def add_arguments(parser: ArgumentParser) -> None:
 
 
 def run(options: Namespace) -> None:
-    from nanbench.bench.report.reading import read_records
+    from nanbench.bench.report.reading import read_records, read_speeds
     from nanbench.bench.report.writing import write_report
 
     places = [place for place in options.records if place != Path("-")]
     if places != options.records:  # thousands of paths do not fit a command line
         places += [Path(line) for _, line in read_lines(Path("/dev/stdin"))]
-    summary = write_report(read_records(places), options.out)
+    records, speeds = read_records(places), read_speeds(places)
+    if not (records or speeds):
+        raise InputError(f"{', '.join(map(str, places))}: no records here. `nanbench train` writes them.")
+    summary = write_report(records, options.out, speeds)
     if not options.quiet:
         print(summary, end="")

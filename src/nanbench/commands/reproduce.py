@@ -5,7 +5,6 @@ from pathlib import Path
 
 from nanbench.commands.shared import default_to_one_thread, writing_to
 from nanbench.errors import InputError
-from nanbench.files import read_json
 
 
 def add_arguments(parser: ArgumentParser) -> None:
@@ -17,13 +16,13 @@ def add_arguments(parser: ArgumentParser) -> None:
 def run(options: Namespace) -> int:
     from nanbench.bench.config.cell import Cell
     from nanbench.bench.corpora.store import Corpus
+    from nanbench.bench.records import Record
     from nanbench.bench.report.agreement import compare
     from nanbench.bench.report.formats import plain_table
-    from nanbench.bench.report.reading import checked_record, read_record
 
     path = options.record / "record.json" if options.record.is_dir() else options.record
-    stored = read_json(path)
-    old, cell = checked_record(stored, path), Cell.recorded(stored, path)
+    old = Record.read(path)
+    cell = Cell.recorded(old, path)
     data, out = options.data or Path("out", "data", old.corpus), options.out or Path("out", "reproduced", cell.key)
     if (out / "record.json").resolve() == path.resolve():
         raise InputError(f"{out}: holds the record itself, which would be overwritten. Choose another --out.")
@@ -45,6 +44,8 @@ def run(options: Namespace) -> int:
     default_to_one_thread()
     with writing_to(out):
         run_cell(cell, load_targets(cell, corpus, ensure_targets(cell, corpus, out / "targets")), out)
-    agreement = compare(old, read_record(out / "record.json"))
+    agreement = compare(old, Record.read(out / "record.json"))
+    if not old.holds_under(cell.protocol):
+        print(f"The record is of protocol {old.protocol}. This run has the corrected sums of protocol {cell.protocol}.")
     print(f"{plain_table(agreement.lines)}\n{cell.name} {agreement.finding}")
     return 0 if agreement.agrees else 1

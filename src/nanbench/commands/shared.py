@@ -18,6 +18,19 @@ def add_recipe_arguments(parser: ArgumentParser) -> None:
     parser.add_argument("--set", action="append", default=[], metavar="KEY=VALUE", help="override one setting")
 
 
+def add_gpus_argument(parser: ArgumentParser) -> None:
+    parser.add_argument(
+        "--gpus", type=int, default=0, metavar="N", help="as asked of a scheduler; above 0, refuse a CPU"
+    )
+
+
+def require_gpus(options: Namespace) -> None:
+    if options.gpus > 0:
+        from nanbench.bench.runtime.devices import require_gpu
+
+        require_gpu()
+
+
 def overrides(options: Namespace) -> dict[str, Any]:
     from nanbench.bench.config.settings import parse_assignment
 

@@ -3,11 +3,19 @@
 from argparse import ArgumentParser, Namespace
 from pathlib import Path
 
-from nanbench.commands.shared import add_recipe_arguments, default_to_one_thread, overrides, writing_to
+from nanbench.commands.shared import (
+    add_gpus_argument,
+    add_recipe_arguments,
+    default_to_one_thread,
+    overrides,
+    require_gpus,
+    writing_to,
+)
 
 
 def add_arguments(parser: ArgumentParser) -> None:
     add_recipe_arguments(parser)
+    add_gpus_argument(parser)
     parser.add_argument("--teacher", type=Path, metavar="DIR", help="the teacher's finished run; default: trained here")
 
 
@@ -23,6 +31,7 @@ def run(options: Namespace) -> None:
         print(f"{cell.recipe} needs no units or labels at this size.")
         return
     require_trainable(corpus)
+    require_gpus(options)
     default_to_one_thread()
     with writing_to(options.out):
         make_targets(cell, corpus, options.out, options.teacher)

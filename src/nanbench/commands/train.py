@@ -7,7 +7,15 @@ from argparse import ArgumentParser, Namespace
 from contextlib import ExitStack
 from pathlib import Path
 
-from nanbench.commands.shared import add_recipe_arguments, default_to_one_thread, overrides, writing_to
+from nanbench.commands.shared import (
+    add_gpus_argument,
+    add_recipe_arguments,
+    default_to_one_thread,
+    overrides,
+    require_gpus,
+    writing_to,
+)
+from nanbench.errors import InputError
 
 
 def add_arguments(parser: ArgumentParser) -> None:
@@ -19,6 +27,8 @@ def add_arguments(parser: ArgumentParser) -> None:
     parser.add_argument("--targets", type=Path, metavar="DIR", help="from `nanbench targets`; default: made here")
     parser.add_argument("--checkpoint-seconds", type=float, default=10, metavar="S", help="default: 10")
     parser.add_argument("--processes", type=int, default=1, metavar="N", help="start so many here, with torchrun")
+    parser.add_argument("--workers", type=int, metavar="N", help="that make batches; default: 3 on a GPU, 0 on a CPU")
+    add_gpus_argument(parser)
     parser.add_argument("--own-gpu", action="store_true", help="wait for a GPU that no other such run holds")
 
 
@@ -34,7 +44,10 @@ def run(options: Namespace) -> None:
         # Whoever asks for a short run does not expect to wait for a full one first.
         budget["labels.teacher.updates"] = math.ceil(teacher.full_budget * options.updates / cell.full_budget)
         cell = Cell.of(options.recipe, *axes, overrides(options) | budget)
+    if options.workers is not None and options.workers < 0:
+        raise InputError("--workers cannot be negative.")
     corpus = Corpus(options.data)
+    require_gpus(options)
 
     if options.processes > 1 and "LOCAL_RANK" not in os.environ:
         torchrun = [sys.executable, "-m", "torch.distributed.run", "--standalone", "--local-addr", "127.0.0.1"]
@@ -59,9 +72,11 @@ def run(options: Namespace) -> None:
         if cell.targets_key and not options.targets:
             with writing_to(folder):  # the first rank to come makes them, however long that takes
                 ensure_targets(cell, corpus, folder)
-        record = run_cell(cell, load_targets(cell, corpus, folder), options.out, options.checkpoint_seconds, ranks)
+        record = run_cell(
+            cell, load_targets(cell, corpus, folder), options.out, options.checkpoint_seconds, ranks, options.workers
+        )
     if record is None:
         return
-    wer = "" if record["wer"] is None else f", WER {record['wer']:.1f}%"
-    reason = f": {record['reason']}" if record["reason"] else ""
-    print(f"{cell.name} {record['outcome']} after {record['updates']} updates{wer}{reason}")
+    wer = "" if record.wer is None else f", WER {record.wer:.1f}%"
+    reason = f": {record.reason}" if record.reason else ""
+    print(f"{cell.name} {record.outcome} after {record.updates} updates{wer}{reason}")

@@ -1,57 +1,12 @@
-"""A user's batch, whatever it is made of: its tensors, and other choices of its samples."""
+"""Copies of a user's batch, and other choices of its samples."""
 
-import copy
-import dataclasses
 from collections import Counter
-from collections.abc import Callable, Iterator, Mapping, MutableMapping, Sequence
-from types import SimpleNamespace
+from collections.abc import Sequence
 from typing import Any
 
 from torch import Tensor
 
-
-def fields_of(value: Any) -> dict[Any, Any] | None:
-    """The parts of a mapping, a dataclass or a namespace, by name. None for anything else."""
-    if isinstance(value, Mapping):
-        return dict(value)
-    if dataclasses.is_dataclass(value) and not isinstance(value, type):
-        return {field.name: getattr(value, field.name) for field in dataclasses.fields(value)}
-    return dict(vars(value)) if isinstance(value, SimpleNamespace) else None
-
-
-def named_tensors(value: Any, name: str = "batch") -> Iterator[tuple[str, Tensor]]:
-    if isinstance(value, Tensor):
-        yield name, value
-    elif isinstance(value, list | tuple):
-        for index, item in enumerate(value):
-            yield from named_tensors(item, f"{name}[{index}]")
-    else:
-        for key, item in (fields_of(value) or {}).items():
-            yield from named_tensors(item, f"{name}[{key!r}]" if isinstance(value, Mapping) else f"{name}.{key}")
-
-
-def tensors_in(value: Any) -> list[Tensor]:
-    return [tensor for _, tensor in named_tensors(value)]
-
-
-def map_tensors(change: Callable[[Tensor], Any], value: Any, lists: Callable[[list[Any]], Any] = list) -> Any:
-    """A copy of the same shape and types. `lists` gets each list that holds no tensor, such as utterance ids."""
-    if isinstance(value, Tensor):
-        return change(value)
-    if isinstance(value, list | tuple):
-        if isinstance(value, list) and not tensors_in(value):
-            return lists(value)
-        items = [map_tensors(change, item, lists) for item in value]
-        return type(value)(*items) if hasattr(value, "_fields") else type(value)(items)
-    if (fields := fields_of(value)) is None:
-        return value
-    changed = copy.copy(value) if isinstance(value, MutableMapping) or not isinstance(value, Mapping) else {}
-    for key, item in fields.items():
-        if isinstance(changed, MutableMapping):
-            changed[key] = map_tensors(change, item, lists)
-        else:
-            object.__setattr__(changed, key, map_tensors(change, item, lists))
-    return changed
+from nanbench.precision.nested import map_tensors, tensors_in
 
 
 def copied(batch: Any) -> Any:

@@ -9,11 +9,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from nanbench.diagnosis.batches import map_tensors, tensors_in
 from nanbench.diagnosis.sites import op_name
-from nanbench.precision.emulation import widened
+from nanbench.precision.emulation import HALF_DTYPES, widened
+from nanbench.precision.nested import map_tensors, recast, tensors_in
 
 PRODUCTS = frozenset(("mm", "addmm", "bmm", "baddbmm", "mv", "addmv", "convolution", "convolution_backward"))
+_SUMMED_IN_FP32 = PRODUCTS | {"embedding_dense_backward", "col2im"}
 # Their results hold whatever was in memory.
 _UNINITIALISED = ("empty", "new_empty", "resize", "set_")
 # Batch norm writes to these, though its schema does not say so.
@@ -27,6 +28,14 @@ def is_real_or_complex(tensor: Tensor) -> bool:
 
 def real_view(tensor: Tensor) -> Tensor:
     return torch.view_as_real(tensor.conj() if tensor.is_conj() else tensor) if tensor.is_complex() else tensor
+
+
+def clone_in_place(tensor: Tensor) -> Tensor:
+    """A copy with the same strides. Fused attention refuses a mask whose rows are no longer aligned."""
+    if not (is_real_or_complex(tensor) and tensor.numel()) or tensor.is_contiguous() or tensor.is_conj():
+        return tensor.clone()
+    extent = 1 + sum((size - 1) * stride for size, stride in zip(tensor.shape, tensor.stride(), strict=True))
+    return tensor.as_strided((extent,), (1,)).clone().as_strided(tensor.shape, tensor.stride())
 
 
 @dataclass(frozen=True)
@@ -52,9 +61,15 @@ class Call:
         return not (aliases or self.name.startswith(_UNINITIALISED))
 
     @cached_property
+    def by_name(self) -> dict[str, Any]:
+        return (
+            dict(zip((argument.name for argument in self.op._schema.arguments), self.args, strict=False)) | self.kwargs
+        )
+
+    @cached_property
     def written(self) -> list[Tensor]:
         schema = self.op._schema.arguments
-        given = dict(zip((argument.name for argument in schema), self.args, strict=False)) | self.kwargs
+        given = self.by_name
         names = [argument.name for argument in schema if argument.alias_info and argument.alias_info.is_write]
         if given.get("training") and "backward" not in self.name:
             names += _RUNNING_STATISTICS
@@ -65,7 +80,12 @@ class Call:
         return any(isinstance(value, float) and math.isinf(value) for value in (*self.args, *self.kwargs.values()))
 
     def run(self) -> Any:
-        if self.name in PRODUCTS and not self.written and self.operands[0].is_cpu:
+        if self.name == "layer_norm_backward" and self.operands[0].is_cpu and self.operands[0].dtype in HALF_DTYPES:
+            # Its mean and spread may be fp32 already, which `widened` would take for a mixed call.
+            results = self.op(*recast(self.args, HALF_DTYPES, torch.float32))
+            like = (self.by_name[name] for name in ("input", "weight", "bias"))
+            return tuple(made if made is None else made.to(own.dtype) for made, own in zip(results, like, strict=True))
+        if self.name in _SUMMED_IN_FP32 and not self.written and self.operands[0].is_cpu:
             return widened(self.op, self.args, self.kwargs)
         return self.op(*self.args, **self.kwargs)
 

@@ -8,11 +8,11 @@ from torch import nn
 
 from nanbench.diagnosis.experiments import guilty_samples, highest_safe_scale, working_remedies
 from nanbench.diagnosis.findings import Diagnosis
-from nanbench.diagnosis.reruns import LossFunction, Rerun, weights_dtype
+from nanbench.diagnosis.reruns import LossFunction, Rerun
 from nanbench.diagnosis.sites import Site
 from nanbench.errors import InputError
 from nanbench.precision.emulation import HALF_DTYPES
-from nanbench.precision.policy import dtype_of
+from nanbench.precision.policy import dtype_of, weights_dtype
 
 
 def diagnose(
@@ -62,6 +62,7 @@ def diagnose(
     samples = (
         [] if scale or site.phase == "state" else guilty_samples(replace(rerun, backward=ending.spoilt == "gradients"))
     )
+    cures = list(working_remedies(rerun, origin, samples, scale, fails_in_fp32))
     return Diagnosis(
         ok=False,
         precision=precision,
@@ -73,6 +74,7 @@ def diagnose(
         spoilt=ending.spoilt,
         samples=samples,
         fails_in_fp32=fails_in_fp32,
-        remedies=list(working_remedies(rerun, origin, samples, scale, fails_in_fp32)),
+        remedies=list(map(str, cures)),
+        cures=cures,
         advice=origin.mechanism.cure if origin else None,
     )

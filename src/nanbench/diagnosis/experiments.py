@@ -11,8 +11,10 @@ from torch import nn
 
 from nanbench.diagnosis.batches import batch_size, take
 from nanbench.diagnosis.reruns import Rerun
-from nanbench.diagnosis.state import unwrapped
 from nanbench.diagnosis.tracing import Origin
+from nanbench.precision.wrappers import unwrapped
+from nanbench.remedies.kinds import InFp32, LeaveOutSamples, LowerLossScale, RestoreState, UsePrecision
+from nanbench.remedies.remedy import Remedy
 
 LOWEST_SCALE = 1e-4
 _STAND_INS_TRIED = 8
@@ -53,32 +55,35 @@ def highest_safe_scale(rerun: Rerun) -> float | None:
     return scales[bisect.bisect_left(scales, True, key=lambda scale: bool(replace(rerun, loss_scale=scale).holds()))]
 
 
-def _fp32_choices(model: nn.Module, name: str) -> Iterator[tuple[str, tuple[str, ...]]]:
-    """The module alone, then with its twins in the other layers, which often share the fault; then its parent."""
+def twins(model: nn.Module, name: str) -> tuple[str, ...]:
+    """This module, then those in its place in the other layers, which often share its fault."""
+    pattern = re.sub(r"\b\d+\b", "*", name)
+    others = [other for other, _ in model.named_modules() if re.sub(r"\b\d+\b", "*", other) == pattern]
+    return (name,) if pattern.endswith("*") else (name, *(other for other in others if other != name))
+
+
+def _fp32_choices(model: nn.Module, name: str) -> Iterator[InFp32]:
+    """The module alone, then with its twins; then its parent."""
     while name:
-        yield f"run {name} in fp32", (name,)
-        pattern = re.sub(r"\b\d+\b", "*", name)
-        twins = tuple(other for other, _ in model.named_modules() if re.sub(r"\b\d+\b", "*", other) == pattern)
-        if len(twins) > 1 and not pattern.endswith("*"):
-            yield f"run {name} and its {len(twins) - 1} twin(s) in other layers in fp32", twins
+        yield from map(InFp32, dict.fromkeys([(name,), twins(model, name)]))
         name = name.rpartition(".")[0]
 
 
 def working_remedies(
     rerun: Rerun, origin: Origin | None, samples: list[int], scale: float | None, fails_in_fp32: bool | None
-) -> Iterator[str]:
+) -> Iterator[Remedy]:
     """Each was run on this very step, and left the loss, the gradients and the buffers finite."""
     if origin and origin.site.phase == "state" and replace(rerun, mend_state=True).holds():
-        yield "restore the non-finite weights and buffers"
+        yield RestoreState()
     is_half = rerun.precision != "fp32"
     if is_half and origin and not fails_in_fp32:
         choices = _fp32_choices(unwrapped(rerun.model), origin.site.module)
-        yield from islice((text for text, names in choices if replace(rerun, fp32_modules=names).holds()), 1)
+        yield from islice((choice for choice in choices if replace(rerun, remedy=choice).holds()), 1)
     if rerun.precision == "fp16" and replace(rerun, precision="bf16", loss_scale=1).holds():
-        yield "use bf16"
+        yield UsePrecision("bf16")
     if scale:
-        yield f"lower the loss scale to {scale:g}"
+        yield LowerLossScale(scale)
     if samples and _holds_on(rerun, [index for index in range(batch_size(rerun.batch)) if index not in samples]):
-        yield f"leave out sample{'s' * (len(samples) > 1)} {', '.join(map(str, samples))}"
+        yield LeaveOutSamples(tuple(samples))
     if is_half and fails_in_fp32 is False:
-        yield "use fp32 throughout"
+        yield UsePrecision("fp32")

@@ -2,12 +2,13 @@
 
 import json
 import textwrap
-from dataclasses import asdict, dataclass, field
+from dataclasses import asdict, dataclass, field, fields
 from pathlib import Path
 from typing import Any
 
 from nanbench.errors import InputError
 from nanbench.files import read_json, require_format
+from nanbench.remedies.remedy import Remedy
 
 INCIDENT_FILE, INCIDENT_FORMAT = "incident.json", 1
 
@@ -26,9 +27,22 @@ class Diagnosis:
     fails_in_fp32: bool | None = None
     remedies: list[str] = field(default_factory=list)
     advice: str | None = None
+    cures: list[Remedy] = field(default_factory=list)  # the remedies themselves; a stored report may have none
+
+    @classmethod
+    def from_dict(cls, stored: Any, where: object) -> "Diagnosis":
+        try:
+            known = {part.name: stored[part.name] for part in fields(cls) if part.name in stored}
+            known["cures"] = [Remedy.from_dict(cure, where) for cure in stored.get("cures", [])]
+            return cls(**known)
+        except (AttributeError, KeyError, TypeError):
+            raise InputError(f"{where}: its diagnosis is damaged.") from None
+
+    def to_dict(self) -> dict[str, Any]:
+        return asdict(self) | {"cures": [cure.to_dict() for cure in self.cures]}
 
     def to_json(self) -> str:
-        return json.dumps(asdict(self), indent=1)
+        return json.dumps(self.to_dict(), indent=1)
 
     def __str__(self) -> str:
         if self.ok:
@@ -61,6 +75,8 @@ class Diagnosis:
             for label, text in rows
             if text
         ]
+        if self.cures and self.cures[0].line:  # unwrapped, so that it can be pasted
+            lines += ["  To apply remedy 1:", f"    {self.cures[0].line}"]
         return "\n".join([f"A non-finite value reaches the {self.spoilt} in {self.precision}. {heading}.", *lines])
 
 

@@ -11,10 +11,11 @@ from torch import nn
 
 from nanbench.diagnosis.batches import copied
 from nanbench.diagnosis.ranges import ForecastingMeter, ModuleRange
-from nanbench.diagnosis.reruns import LossFunction, backward_into, convert, scalar_loss, weights_dtype
-from nanbench.diagnosis.state import is_finite, left_as_found, unwrapped
+from nanbench.diagnosis.reruns import LossFunction, backward_into, convert, scalar_loss
+from nanbench.diagnosis.state import is_finite, left_as_found
 from nanbench.errors import InputError
-from nanbench.precision.policy import dtype_of, no_autocast
+from nanbench.precision.policy import dtype_of, no_autocast, weights_dtype
+from nanbench.precision.wrappers import eagerly, really_in, unwrapped
 
 SAFE_BITS = 1
 _SHOWN = 10
@@ -62,7 +63,7 @@ def headroom(
     with left_as_found(model), torch.enable_grad(), no_autocast(), warnings.catch_warnings():
         warnings.filterwarnings("ignore", "In CPU autocast")  # activation checkpointing meets our autocast to fp32
         batch = copied(convert(model, batch, weights_dtype(model), torch.float32))
-        with meter.measuring(model):
+        with eagerly(), really_in(torch.float32, keep_enabled=True), meter.measuring(model):
             with meter.forecasting():
                 loss = scalar_loss(loss_fn, model, batch)
             if loss.requires_grad:

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from nanbench.diagnosis.calls import Call, is_real_or_complex, real_view
+from nanbench.diagnosis.exact import in_fp64
 from nanbench.diagnosis.sites import Site
 
 _DTYPE_NAMES = {torch.float16: "fp16", torch.bfloat16: "bf16", torch.float32: "fp32", torch.float64: "fp64"}
@@ -68,8 +69,8 @@ def of_birth(call: Call, outputs: list[Tensor], born: list[Tensor], site: Site) 
     limit = f"{dtype_name(output.dtype)}'s limit of {_number(torch.finfo(output.dtype).max)}"
     made = _number(float(output[places][0]))
 
-    exact = _in_fp64(call).rerun(like=outputs)
-    if exact and (values := exact[which][places]).isfinite().any():
+    exact = in_fp64(call, like=outputs)
+    if which < len(exact) and (values := exact[which][places]).isfinite().any():
         values = values[values.isfinite()]
         peak = float(values[values.abs().argmax()])
         if abs(peak) <= torch.finfo(output.dtype).max:
@@ -97,17 +98,6 @@ def of_birth(call: Call, outputs: list[Tensor], born: list[Tensor], site: Site) 
     return Mechanism(
         f"{subject} {what}, as it would on these operands in any dtype; {_ranges(call)}.", _singular_cure(site, point)
     )
-
-
-def _in_fp64(call: Call) -> Call:
-    def widen(tensor: Tensor) -> Tensor:
-        if not is_real_or_complex(tensor):
-            return tensor.clone()
-        return tensor.to(torch.complex128 if tensor.is_complex() else torch.float64, copy=True)
-
-    wide = call.with_tensors(widen)
-    has_dtype = getattr(wide.kwargs.get("dtype"), "is_floating_point", False)
-    return Call(wide.op, wide.args, wide.kwargs | {"dtype": torch.float64}) if has_dtype else wide
 
 
 def _operands_at(call: Call, places: Tensor) -> list[float]:

@@ -1,20 +1,23 @@
 """One training step, which can be run again and again under other conditions."""
 
 from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from dataclasses import dataclass
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from nanbench.diagnosis.batches import copied, map_tensors, named_tensors
+from nanbench.diagnosis.batches import copied
 from nanbench.diagnosis.sites import Site
-from nanbench.diagnosis.state import is_finite, is_spoilt, left_as_found, named_state, unwrapped
+from nanbench.diagnosis.state import is_finite, is_spoilt, left_as_found, named_state
 from nanbench.diagnosis.tracing import Origin, Tracer
 from nanbench.errors import InputError
-from nanbench.precision.emulation import HALF_DTYPES, products_left_in_half
-from nanbench.precision.policy import arithmetic, dtype_of, no_autocast
+from nanbench.precision.emulation import HALF_DTYPES, installed, sums_left_in_half
+from nanbench.precision.nested import named_tensors, recast
+from nanbench.precision.policy import arithmetic, dtype_of, no_autocast, weights_dtype
+from nanbench.precision.wrappers import eagerly, really_in, unwrapped
+from nanbench.remedies.remedy import Remedy
 
 LossFunction = Callable[[Any, Any], Tensor]
 
@@ -26,21 +29,12 @@ class Ending:
     origin: Origin | None = None
 
 
-def weights_dtype(model: nn.Module) -> torch.dtype:
-    """Half only if most of the weights are."""
-    weights = [weight for weight in model.parameters() if weight.is_floating_point()]
-    return max(
-        {weight.dtype for weight in weights} or {torch.float32},
-        key=lambda dtype: sum(w.numel() for w in weights if w.dtype == dtype),
-    )
-
-
 def convert(module: nn.Module, batch: Any, old: torch.dtype, new: torch.dtype) -> Any:
     """Changes what is in the dtype `old`, in the module and in the returned batch. Use it inside `left_as_found`."""
     for tensor in named_state(module).values():
         if tensor.dtype == old:
             tensor.data = tensor.data.to(new)
-    return map_tensors(lambda tensor: tensor.to(new) if tensor.dtype == old else tensor, batch)
+    return recast(batch, {old}, new)
 
 
 def scalar_loss(loss_fn: LossFunction, model: nn.Module, batch: Any) -> Tensor:
@@ -82,7 +76,7 @@ class Rerun:
     precision: str
     loss_scale: float
     whole_model: bool
-    fp32_modules: tuple[str, ...] = ()
+    remedy: Remedy | None = None
     mend_state: bool = False
     backward: bool = True
 
@@ -90,16 +84,19 @@ class Rerun:
         """Every run starts from the same weights, buffers and random state, and leaves them so."""
         model = unwrapped(self.model)
         tracer = Tracer() if traced else None
-        with left_as_found(model), torch.enable_grad(), no_autocast():
+        with left_as_found(model), torch.enable_grad(), no_autocast(), eagerly(), ExitStack() as stack:
             old = weights_dtype(model)
             new = dtype_of(self.precision) if self.whole_model else torch.float32 if old in HALF_DTYPES else old
             batch = copied(convert(model, self.batch, old, new))
             if self.mend_state:
                 for tensor in named_state(model).values():
                     tensor.data = tensor.data.masked_fill(tensor.isnan() | tensor.isposinf(), 1)
-            for name in self.fp32_modules:
-                _run_in_fp32(model.get_submodule(name), new)
+            if self.remedy:
+                stack.callback(self.remedy.apply(model))
             buffers = {name: buffer.clone() for name, buffer in model.named_buffers()}
+            if self.precision != "fp32":
+                stack.enter_context(installed())  # for a checkpoint's second pass too
+            stack.enter_context(really_in(dtype_of(self.precision)))
             with self._tracing(tracer, model, batch) if tracer else nullcontext():
                 with self._arithmetic(model):
                     loss = scalar_loss(self.loss_fn, model, batch)
@@ -134,21 +131,5 @@ class Rerun:
             tracer.mark_given(tensor, Site("input", ""), name)
         for name, tensor in named_state(model).items():
             tracer.mark_given(tensor, Site("state", name.rpartition(".")[0]), name)
-        with tracer.sites.following(model), products_left_in_half(), tracer:
+        with tracer.sites.following(model), sums_left_in_half(), tracer:
             yield
-
-
-def _run_in_fp32(module: nn.Module, around: torch.dtype) -> None:
-    """`around` is the dtype of the rest of the model, in which the module must hand its output back."""
-    forward = module.forward
-    convert(module, None, around, torch.float32)
-
-    def cast(value: Any, old: tuple[torch.dtype, ...], new: torch.dtype) -> Any:
-        return map_tensors(lambda tensor: tensor.to(new) if tensor.dtype in old else tensor, value)
-
-    def in_fp32(*args: Any, **kwargs: Any) -> Any:
-        with no_autocast():
-            output = forward(*cast(args, HALF_DTYPES, torch.float32), **cast(kwargs, HALF_DTYPES, torch.float32))
-        return cast(output, (torch.float32,), around)
-
-    module.forward = in_fp32  # `left_as_found` takes it away again

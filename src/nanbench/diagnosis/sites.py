@@ -12,8 +12,9 @@ import torch
 from torch import Tensor, nn
 
 _PACKAGE = Path(__file__).parents[1]
+_TOOL = ("precision", "remedies", "diagnosis", "watching")
 _NOT_THE_USERS = (
-    *(f"{folder}/" for folder in (Path(torch.__file__).parent, _PACKAGE / "diagnosis", _PACKAGE / "precision")),
+    *(f"{folder}/" for folder in (Path(torch.__file__).parent, *(_PACKAGE / part for part in _TOOL))),
     contextlib.__file__,
 )
 
@@ -46,7 +47,8 @@ class Sites:
 
     @contextlib.contextmanager
     def following(self, model: nn.Module) -> Iterator[None]:
-        with contextlib.ExitStack() as hooks:
+        # A GPU's backward pass would run on another thread, where autograd numbers a checkpoint's nodes afresh.
+        with torch.autograd.set_multithreading_enabled(False), contextlib.ExitStack() as hooks:
             for name, module in model.named_modules():
                 if not isinstance(module, torch.jit.ScriptModule):
                     hooks.enter_context(module.register_forward_pre_hook(partial(self._enter, name), prepend=True))

@@ -15,7 +15,7 @@ def random_state() -> dict[str, Any]:
     """Of torch, Python and NumPy, in plain types. Hugging Face's wav2vec 2.0 draws its masks from NumPy."""
     state = {"torch": torch.get_rng_state(), "python": random.getstate()}
     if torch.cuda.is_initialized():
-        state["cuda"] = torch.cuda.get_rng_state()
+        state["cudas"] = torch.cuda.get_rng_state_all()  # a model may lie on several, or not on the current one
     if numpy := sys.modules.get("numpy"):
         name, keys, *rest = numpy.random.get_state()
         state["numpy"] = (name, keys.tolist(), *rest)
@@ -25,8 +25,10 @@ def random_state() -> dict[str, Any]:
 def set_random_state(state: dict[str, Any]) -> None:
     torch.set_rng_state(state["torch"])
     random.setstate(state["python"])
-    if "cuda" in state and torch.cuda.is_available():
+    if "cuda" in state and torch.cuda.is_available():  # a stored incident may hold only the current GPU's
         torch.cuda.set_rng_state(state["cuda"])
+    if "cudas" in state and torch.cuda.is_available():
+        torch.cuda.set_rng_state_all(state["cudas"][: torch.cuda.device_count()])
     if "numpy" in state and (numpy := sys.modules.get("numpy")):
         numpy.random.set_state(state["numpy"])
 
@@ -34,13 +36,6 @@ def set_random_state(state: dict[str, Any]) -> None:
 def named_state(model: nn.Module) -> dict[str, Tensor]:
     """Unlike a state dict, with the buffers that are not persistent."""
     return dict(chain(model.named_parameters(), model.named_buffers()))
-
-
-def unwrapped(model: nn.Module) -> nn.Module:
-    """Without DDP, whose passes would wait for the other ranks, and without torch.compile, which hides operations."""
-    while isinstance(model, nn.parallel.DistributedDataParallel) or "_orig_mod" in model._modules:
-        model = model.get_submodule("_orig_mod" if "_orig_mod" in model._modules else "module")
-    return model
 
 
 @contextmanager

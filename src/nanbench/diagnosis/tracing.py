@@ -17,7 +17,7 @@ from torch import Tensor
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from nanbench.diagnosis import mechanisms
-from nanbench.diagnosis.calls import Call, is_real_or_complex, real_view
+from nanbench.diagnosis.calls import Call, clone_in_place, is_real_or_complex, real_view
 from nanbench.diagnosis.sites import Site, Sites
 
 _MOST_ORIGINS_TOLD_APART = 6
@@ -29,6 +29,13 @@ class Origin:
     site: Site
     mechanism: mechanisms.Mechanism
     deliberate: bool = False  # an infinity that someone wrote on purpose, as masks are
+
+
+def _fill(values: Tensor, places: Tensor, number: int) -> None:
+    """Through positions in the storage, as an expanded tensor cannot be written to."""
+    whole = values.as_strided((values.untyped_storage().nbytes() // values.element_size(),), (1,), 0)
+    positions = torch.arange(len(whole), device=whole.device)
+    whole[positions.as_strided(values.shape, values.stride(), values.storage_offset())[places]] = number
 
 
 class Tracer(TorchDispatchMode):
@@ -84,10 +91,10 @@ class Tracer(TorchDispatchMode):
 
         def bad_with_only(kept: int | None) -> list[Tensor]:
             def heal(tensor: Tensor) -> Tensor:
-                healed = tensor.clone()
+                healed = clone_in_place(tensor)
                 if (numbers := labels.get(id(tensor))) is not None:
-                    real_view(healed).masked_fill_(
-                        (numbers != _UNKNOWN) & (numbers != (_UNKNOWN if kept is None else kept)), 1
+                    _fill(
+                        real_view(healed), (numbers != _UNKNOWN) & (numbers != (_UNKNOWN if kept is None else kept)), 1
                     )
                 return healed
 
@@ -146,12 +153,7 @@ class Tracer(TorchDispatchMode):
         return self._shadow(values)[~values.isfinite()].unique().tolist()
 
     def _label(self, values: Tensor, places: Tensor, number: int) -> None:
-        # Through positions in the storage, as an expanded tensor cannot be written to.
-        whole = self._whole_shadow(values)
-        positions = torch.arange(len(whole), device=whole.device).as_strided(
-            values.shape, values.stride(), values.storage_offset()
-        )
-        whole[positions[places]] = number
+        _fill(self._shadow(values), places, number)
 
     def _shadow(self, values: Tensor) -> Tensor:
         return self._whole_shadow(values).as_strided(values.shape, values.stride(), values.storage_offset())

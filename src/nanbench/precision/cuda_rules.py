@@ -1,18 +1,20 @@
 """Which dtype CUDA autocast gives each operation. A test holds these lists against torch's own CUDA kernels."""
 
+from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor
 
 Arguments = tuple[tuple[Any, ...], dict[str, Any]]
+Convert = Callable[[Tensor, torch.dtype], Tensor]
 
 
 def _names(text: str) -> frozenset[str]:
     return frozenset(text.split())
 
 
-# CUDA casts whole recurrent layers inside cuDNN's kernel, which a CPU never reaches.
+# CUDA casts whole recurrent layers on the way to cuDNN, which a CPU never reaches, and to fp16 even under bf16.
 RECURRENT = _names("gru lstm rnn_relu rnn_tanh")
 HALF = RECURRENT | _names("""
     _convolution addbmm addmm addmv addr baddbmm bmm chain_matmul conv1d conv2d conv3d conv_tbc conv_transpose1d
@@ -32,28 +34,38 @@ FP32 = _names("""
 FP32_UNLESS_DTYPE_GIVEN = _names("cumprod cumsum linalg_matrix_norm linalg_vector_norm log_softmax prod softmax sum")
 WIDEST = _names("addcdiv addcmul atan2 bilinear cross dot grid_sampler index_put scatter_add tensordot vdot")
 REFUSED = _names("binary_cross_entropy")
+# Given half operands, CUDA sums these or their gradients in fp32, and some CPU kernel sums in half.
+SUMMED_IN_FP32 = (HALF - {"prelu"}) | _names("""
+    embedding embedding_bag group_norm im2col layer_norm native_layer_norm rms_norm
+""")
 ALL = HALF | FP32 | FP32_UNLESS_DTYPE_GIVEN | WIDEST | REFUSED
 
 _CASTABLE = (torch.float32, torch.float16, torch.bfloat16)
 
 
-def cast(value: Any, dtype: torch.dtype) -> Any:
+def cast(value: Any, dtype: torch.dtype, convert: Convert = Tensor.to) -> Any:
     """Casts the floating CPU tensors in a tensor or sequence. As in autocast, fp64 is left alone."""
     if isinstance(value, Tensor):
-        return value.to(dtype) if value.dtype in _CASTABLE and value.is_cpu else value
+        return convert(value, dtype) if value.dtype in _CASTABLE and value.is_cpu else value
     if isinstance(value, list | tuple):
-        return type(value)([cast(item, dtype) for item in value])
+        return type(value)([cast(item, dtype, convert) for item in value])
     return value
 
 
-def cast_arguments(args: tuple[Any, ...], kwargs: dict[str, Any], dtype: torch.dtype) -> Arguments:
-    return cast(args, dtype), {key: cast(value, dtype) for key, value in kwargs.items()}
+def cast_arguments(
+    args: tuple[Any, ...], kwargs: dict[str, Any], dtype: torch.dtype, convert: Convert = Tensor.to
+) -> Arguments:
+    return cast(args, dtype, convert), {key: cast(value, dtype, convert) for key, value in kwargs.items()}
 
 
-def apply_rule(name: str, args: tuple[Any, ...], kwargs: dict[str, Any], half: torch.dtype) -> Arguments:
+def apply_rule(
+    name: str, args: tuple[Any, ...], kwargs: dict[str, Any], half: torch.dtype, cached: Convert
+) -> Arguments:
     """The arguments with which CUDA autocast would call the operation `name`."""
+    if name in RECURRENT:
+        return cast_arguments(args, kwargs, torch.float16)
     if name in HALF:
-        return cast_arguments(args, kwargs, half)
+        return cast_arguments(args, kwargs, half, cached)
     if name in FP32:
         return cast_arguments(args, kwargs, torch.float32)
     if name in FP32_UNLESS_DTYPE_GIVEN:
@@ -63,4 +75,6 @@ def apply_rule(name: str, args: tuple[Any, ...], kwargs: dict[str, Any], half: t
     if name in WIDEST:
         has_fp32 = any(isinstance(value, Tensor) and value.dtype == torch.float32 for value in args)
         return cast_arguments(args, kwargs, torch.float32 if has_fp32 else half)
-    raise RuntimeError(f"{name} is unsafe to autocast, and CUDA refuses it. Use binary_cross_entropy_with_logits.")
+    if name in REFUSED:
+        raise RuntimeError(f"{name} is unsafe to autocast, and CUDA refuses it. Use binary_cross_entropy_with_logits.")
+    return args, kwargs

@@ -2,7 +2,7 @@
 
 Stock CPU autocast picks other dtypes than CUDA's, and most CPUs multiply half matrices many times slower than fp32.
 So the first use wraps torch's CPU autocast kernels. Inside `emulate` they follow CUDA's rules, and they compute
-products as tensor cores do: half inputs, fp32 sums, a half result. Outside it they call torch's own kernels.
+sums as a GPU does: half inputs, fp32 sums, a half result. Outside it they call torch's own kernels.
 Autograd records the casts, so the backward pass rounds at the same places wherever it is called from.
 """
 
@@ -10,7 +10,7 @@ import functools
 import threading
 import warnings
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from typing import Any
 
 import torch
@@ -21,6 +21,8 @@ from nanbench.precision import cuda_rules
 HALF_DTYPES = (torch.float16, torch.bfloat16)
 _KEY = torch._C.DispatchKey.AutocastCPU
 _KEY_SET = torch._C.DispatchKeySet(_KEY)
+_LATER_KEYS = torch._C._dispatch_keyset_full_after(_KEY)
+_CAN_CALL_STOCK = hasattr(torch.library, "get_kernel")  # from torch 2.9
 
 
 class _State(threading.local):
@@ -29,6 +31,7 @@ class _State(threading.local):
     # Activation checkpointing repeats a forward pass during the backward one, after our block has ended.
     last_forward_emulated = False
     last_block_cast = False
+    casts: "dict[tuple[int, torch.dtype], tuple[Tensor, Tensor]] | None" = None  # for the outermost block
 
 
 _state = _State()
@@ -51,8 +54,18 @@ def _tensors(values: tuple[Any, ...] | list[Any]) -> Iterator[Tensor]:
             yield from _tensors(value)
 
 
+def _cached_cast(tensor: Tensor, dtype: torch.dtype) -> Tensor:
+    """Autocast casts a weight once for a whole block. So the gradients of its uses add up in half."""
+    is_weight = tensor.dtype == torch.float32 and tensor.is_leaf and tensor.requires_grad and not tensor._is_view()
+    if _state.casts is None or not (is_weight and torch.is_grad_enabled() and torch.is_autocast_cache_enabled()):
+        return tensor.to(dtype)
+    if (key := (id(tensor), dtype)) not in _state.casts:
+        _state.casts[key] = tensor, tensor.to(dtype)  # holding the weight keeps its id its own
+    return _state.casts[key][1]
+
+
 def _kernel(op: Any, name: str, has_rule: bool, stock: Any) -> Callable[..., Any]:
-    is_product = name in cuda_rules.HALF and name != "prelu"
+    sums_in_fp32 = name in cuda_rules.SUMMED_IN_FP32
 
     def kernel(keys: Any, *args: Any, **kwargs: Any) -> Any:
         if _state.emulating:
@@ -63,63 +76,84 @@ def _kernel(op: Any, name: str, has_rule: bool, stock: Any) -> Callable[..., Any
             emulated = casts = _state.last_forward_emulated = False
         if not emulated and stock is not None:
             return stock.call_boxed(keys, *args, **kwargs)
-        if not (emulated and has_rule):
-            return op.redispatch(keys.remove(_KEY), *args, **kwargs)
+        if not (emulated and (has_rule or sums_in_fp32)):
+            return op.redispatch(keys & _LATER_KEYS, *args, **kwargs)
         with torch._C._ExcludeDispatchKeyGuard(_KEY_SET):
-            if casts:
-                args, kwargs = cuda_rules.apply_rule(name, args, kwargs, torch.get_autocast_dtype("cpu"))
-            return (
-                widened(op, args, kwargs)
-                if is_product and (_state.widen or name in cuda_rules.RECURRENT)
-                else op(*args, **kwargs)
-            )
+            if casts and has_rule:
+                args, kwargs = cuda_rules.apply_rule(name, args, kwargs, torch.get_autocast_dtype("cpu"), _cached_cast)
+            if sums_in_fp32 and (_state.widen or name in cuda_rules.RECURRENT) and not _is_sparse(name, args):
+                return widened(op, args, kwargs)
+            return op(*args, **kwargs)
 
     return kernel
 
 
+def _is_sparse(name: str, args: tuple[Any, ...]) -> bool:
+    """A sparse gradient sums nothing, and cannot pass back through a cast."""
+    place = {"embedding": 4, "embedding_bag": 5}.get(name, len(args))
+    return place < len(args) and bool(args[place])
+
+
 @functools.cache
-def _install() -> torch.library.Library:
+def _kernels() -> list[tuple[Any, Callable[..., Any]]]:
+    has_kernel, found = torch._C._dispatch_has_kernel_for_dispatch_key, []
+    for qualified in torch._C._dispatch_get_all_op_names():
+        namespace, _, full_name = qualified.partition("::")
+        name, _, overload = full_name.partition(".")
+        if namespace != "aten":
+            continue
+        on_cpu_list = has_kernel(qualified, "AutocastCPU")
+        has_rule = name in cuda_rules.ALL and (has_kernel(qualified, "AutocastCUDA") or name in cuda_rules.RECURRENT)
+        if has_rule or on_cpu_list or (name in cuda_rules.SUMMED_IN_FP32 and overload in ("", "padding_idx")):
+            op = getattr(getattr(torch.ops.aten, name), overload or "default")
+            stock = torch.library.get_kernel(op, _KEY) if on_cpu_list and _CAN_CALL_STOCK else None
+            found.append((op, _kernel(op, name, has_rule, stock)))
+    return found
+
+
+@functools.cache
+def _library() -> torch.library.Library:
+    """The cache keeps it alive, and with it the kernels."""
     library = torch.library.Library("aten", "IMPL")
-    has_kernel = torch._C._dispatch_has_kernel_for_dispatch_key
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")  # torch warns of every replaced kernel
-        for qualified in torch._C._dispatch_get_all_op_names():
-            namespace, _, full_name = qualified.partition("::")
-            name, _, overload = full_name.partition(".")
-            if namespace != "aten":
-                continue
-            on_cpu_list = has_kernel(qualified, "AutocastCPU")
-            has_rule = name in cuda_rules.ALL and (
-                has_kernel(qualified, "AutocastCUDA") or name in cuda_rules.RECURRENT
-            )
-            if has_rule or on_cpu_list:
-                op = getattr(getattr(torch.ops.aten, name), overload or "default")
-                stock = torch.library.get_kernel(op, _KEY) if on_cpu_list else None
-                library.impl(op, _kernel(op, name, has_rule, stock), "AutocastCPU", with_keyset=True)
-    return library  # the cache keeps it alive, and with it the kernels
+        for op, kernel in _kernels():
+            library.impl(op, kernel, "AutocastCPU", with_keyset=True)
+    return library
+
+
+@contextmanager
+def installed() -> Iterator[None]:
+    """Keeps our kernels in place for the block. Where they can call torch's own, they stay after it too."""
+    is_first = not _library.cache_info().currsize
+    library = _library()
+    try:
+        yield
+    finally:
+        if is_first and not _CAN_CALL_STOCK:
+            library._destroy()
+            _library.cache_clear()
 
 
 @contextmanager
 def emulate(dtype: torch.dtype, *, cast: bool) -> Iterator[None]:
-    """With `cast`, CUDA's autocast. Without, only the fast products, for a model that is half throughout."""
-    _install()
-    before = _state.emulating, torch.is_autocast_enabled("cuda"), torch.get_autocast_dtype("cuda")
-    _state.emulating, _state.last_forward_emulated, _state.last_block_cast = True, True, cast
-    # CUDA's own switch says whether to cast, so a model's `torch.autocast("cuda", enabled=False)` works here too.
-    torch.set_autocast_enabled("cuda", cast)
-    torch.set_autocast_dtype("cuda", dtype)
-    try:
+    """With `cast`, CUDA's autocast. Without, only its fp32 sums, for a model that is half throughout."""
+    with installed(), ExitStack() as restore:
+        restore.callback(vars(_state).update, emulating=_state.emulating, casts=_state.casts)
+        restore.callback(torch.set_autocast_enabled, "cuda", torch.is_autocast_enabled("cuda"))
+        restore.callback(torch.set_autocast_dtype, "cuda", torch.get_autocast_dtype("cuda"))
+        _state.emulating, _state.last_forward_emulated, _state.last_block_cast = True, True, cast
+        _state.casts = {} if _state.casts is None else _state.casts
+        # CUDA's own switch says whether to cast, so a model's `torch.autocast("cuda", enabled=False)` works here too.
+        torch.set_autocast_enabled("cuda", cast)
+        torch.set_autocast_dtype("cuda", dtype)
         with torch.autocast("cpu", dtype=dtype):
             yield
-    finally:
-        _state.emulating = before[0]
-        torch.set_autocast_enabled("cuda", before[1])
-        torch.set_autocast_dtype("cuda", before[2])
 
 
 @contextmanager
-def products_left_in_half() -> Iterator[None]:
-    """For a dispatch mode that wants to see half products as such, and calls `widened` itself."""
+def sums_left_in_half() -> Iterator[None]:
+    """For a dispatch mode that wants to see half sums as such, and calls `widened` itself."""
     before, _state.widen = _state.widen, False
     try:
         yield

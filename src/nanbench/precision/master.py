@@ -16,14 +16,10 @@ class MasterWeights:
             (own, master) for own, master in zip(self._working, self.weights, strict=True) if own is not master
         ]
 
-    def take_gradients(self, divisor: float) -> list[Tensor]:
-        """Moves the gradients to fp32 first and divides them there, where small ones survive."""
+    def take_gradients(self) -> None:
+        """Moves the gradients to fp32. Unscale them only there, where small ones survive."""
         for own, master in self._copies:
             master.grad = None if own.grad is None else own.grad.float()
-        gradients = [weight.grad for weight in self.weights if weight.grad is not None]
-        if gradients and divisor != 1:
-            torch._foreach_div_(gradients, divisor)
-        return gradients
 
     @torch.no_grad()
     def round_into_model(self) -> None:

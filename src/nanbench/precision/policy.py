@@ -1,13 +1,16 @@
 """The three precisions, and the two ways to apply a half one."""
 
-from collections.abc import Iterator
+from collections import Counter
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
+from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from nanbench.errors import InputError, require_known
-from nanbench.precision.emulation import emulate
+from nanbench.precision.emulation import HALF_DTYPES, emulate
+from nanbench.precision.nested import recast
 
 DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
 
@@ -57,3 +60,17 @@ def arithmetic(precision: str, *, whole_model: bool, device: torch.device) -> It
 def at_least_fp32(tensor: Tensor) -> Tensor:
     """Unlike `.float()`, this keeps fp64, in which the tests compare each fix with the original."""
     return tensor.to(torch.promote_types(tensor.dtype, torch.float32))
+
+
+def in_fp32(function: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    """Calls it with autocast off and its half arguments widened. Recipes and remedies both keep a part in fp32 so."""
+    with no_autocast():
+        return function(*recast(args, HALF_DTYPES, torch.float32), **recast(kwargs, HALF_DTYPES, torch.float32))
+
+
+def weights_dtype(model: nn.Module) -> torch.dtype:
+    """Half only if most of the weights are."""
+    sizes: Counter[torch.dtype] = Counter()
+    for weight in model.parameters():
+        sizes[weight.dtype] += weight.numel() * weight.is_floating_point()
+    return max(+sizes, key=sizes.__getitem__, default=torch.float32)

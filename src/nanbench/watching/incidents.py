@@ -3,20 +3,22 @@
 import os
 import warnings
 from collections import namedtuple
-from dataclasses import asdict, dataclass
+from collections.abc import Sequence
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from nanbench.diagnosis.batches import fields_of, map_tensors
 from nanbench.diagnosis.diagnose import diagnose
 from nanbench.diagnosis.findings import INCIDENT_FILE, INCIDENT_FORMAT, Diagnosis, read_incident
 from nanbench.diagnosis.reruns import LossFunction
-from nanbench.diagnosis.state import left_as_found, named_state, set_random_state, unwrapped
+from nanbench.diagnosis.state import left_as_found, named_state, set_random_state
 from nanbench.errors import InputError
 from nanbench.files import write_json
+from nanbench.precision.nested import fields_of, map_tensors, tensors_in
+from nanbench.precision.wrappers import unwrapped
 from nanbench.watching.tensor_files import load, save
 
 _STEP_FILE = "step.pt"
@@ -32,6 +34,8 @@ class Incident:
     random_state: dict[str, Any]
     precision: str
     loss_scale: float
+    # For each tensor of the batch, whether it stayed on the CPU beside a model on a GPU, as lengths often must.
+    on_host: Sequence[bool] = ()
 
     @classmethod
     def of(
@@ -45,12 +49,14 @@ class Incident:
     ) -> "Incident":
         state = {name: tensor.detach() for name, tensor in (named_state(model) | buffers).items()}
         evaluating = [name for name, module in model.named_modules() if not module.training]
-        return cls(batch, state, evaluating, randomness, precision, scale)
+        on_gpu = not all(tensor.is_cpu for tensor in state.values())
+        on_host = [on_gpu and tensor.is_cpu for tensor in tensors_in(batch)]
+        return cls(batch, state, evaluating, randomness, precision, scale, on_host)
 
     def save(self, folder: Path, facts: dict[str, Any], diagnosis: Diagnosis | None) -> None:
         save(vars(self) | {"batch": _packed(self.batch)}, folder / _STEP_FILE)
         about = {"format": INCIDENT_FORMAT, **facts, "precision": self.precision, "loss_scale": self.loss_scale}
-        write_json(folder / INCIDENT_FILE, about | {"diagnosis": diagnosis and asdict(diagnosis)})
+        write_json(folder / INCIDENT_FILE, about | {"diagnosis": diagnosis and diagnosis.to_dict()})
 
     def diagnose(self, model: nn.Module, loss_fn: LossFunction) -> Diagnosis:
         model = unwrapped(model)
@@ -69,7 +75,8 @@ class Incident:
             for name, module in model.named_modules():
                 module.training = name not in self.evaluating
             set_random_state(self.random_state)
-            batch = map_tensors(lambda tensor: tensor.to(device), self.batch)
+            stays = iter(self.on_host)
+            batch = map_tensors(lambda tensor: tensor if next(stays, False) else tensor.to(device), self.batch)
             return diagnose(model, loss_fn, batch, self.precision, loss_scale=self.loss_scale)
 
 

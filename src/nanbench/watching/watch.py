@@ -16,8 +16,9 @@ from nanbench.diagnosis.experiments import LOWEST_SCALE
 from nanbench.diagnosis.findings import INCIDENT_FILE, Diagnosis
 from nanbench.diagnosis.ranges import ModuleRange, RangeMeter
 from nanbench.diagnosis.reruns import LossFunction
-from nanbench.diagnosis.state import is_finite, is_spoilt, random_state, unwrapped
+from nanbench.diagnosis.state import is_finite, is_spoilt, random_state
 from nanbench.precision.policy import dtype_of
+from nanbench.precision.wrappers import unwrapped
 from nanbench.watching.incidents import Incident
 from nanbench.watching.trend import Trend
 

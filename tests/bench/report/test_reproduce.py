@@ -4,7 +4,8 @@ from pathlib import Path
 import pytest
 
 from nanbench.bench.config.cell import Cell
-from nanbench.bench.records import published_path
+from nanbench.bench.config.protocol import PROTOCOL
+from nanbench.bench.records import Record
 
 RECORDS = Path(__file__).parents[3] / "results/records"
 
@@ -13,9 +14,9 @@ def test_every_published_record_lies_where_it_should_and_has_the_key_of_its_sett
     """So a new setting that changed the keys of stored runs would show here."""
     paths = sorted(RECORDS.rglob("*.json"))
     for path in paths:
-        record = json.loads(path.read_text())
-        assert path == RECORDS / published_path(record)
-        assert Cell.recorded(record, path).key == record["key"]
+        record = Record.read(path)
+        assert path == RECORDS / record.published_path
+        assert (Cell.recorded(record, path).key == record.key) == record.holds_under(PROTOCOL)
     assert paths
 
 
@@ -27,7 +28,11 @@ def test_every_published_record_lies_where_it_should_and_has_the_key_of_its_sett
         ({"outcome": "diverged"}, "DISAGREES in its outcome"),
         ({"outcome": "diverged", "hardware": "Other, 1 thread"}, "DISAGREES in its outcome.\nThis hardware rounds"),
         (
-            {"scores": [{"split": "test", "subset": None, "condition": "clean", "reading": "", "tally": [[0, 6, 9]]}]},
+            {
+                "scores": [
+                    {"split": "test", "subset": None, "condition": "clean", "reading": "beam", "tally": [[0, 6, 9]]}
+                ]
+            },
             "DISAGREES in its WER",
         ),
         ({"seed": 1}, "it was edited"),

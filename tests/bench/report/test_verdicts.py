@@ -2,7 +2,6 @@
 
 import pytest
 
-from nanbench.bench.report.statistics import ratio_interval
 from nanbench.bench.report.verdicts import ENOUGH_SEEDS
 
 
@@ -101,24 +100,22 @@ def test_a_survivor_shows_its_margin(report):
 
 
 @pytest.mark.parametrize(
-    "other", [{"hardware": "H100"}, {"protocol": 2}, {"budget": 8}, {"overrides": {"batches.seconds": 1}}]
+    "other", [{"hardware": "H100"}, {"protocol": 3}, {"budget": 8}, {"overrides": {"batches.seconds": 1}}]
 )
 def test_a_remedy_is_never_judged_against_unlike_runs(report, other):
     files = report(*runs("reported", 5), *runs("fixed", 0, **other))
     assert table(files, "recipe")[0][-2:] == ["too few runs to tell", ""]
 
 
-@pytest.mark.parametrize(
-    ("speeds", "busy", "finding"),
-    [((50, 51, 52), 0, "slower, ×0.50"), ((90, 96, 110), 0, "no difference"), ((50, 51, 52), 1, "not measured")],
-)
-def test_a_speed_inside_its_interval_is_no_difference(report, speeds, busy, finding):
-    timed = [
-        run | {"audio_seconds_per_second": speed, "other_busy_cores": busy}
-        for variant, some in (("fixed", speeds), ("reported", (100, 102, 104)))
-        for run, speed in zip(runs(variant, 0, of=3, precision="fp32"), some, strict=True)
-    ]
-    assert (item(report(*runs("reported", 0), *timed), "The fix's speed") or "not measured").startswith(finding)
+def test_a_greedy_wer_is_never_pooled_with_a_joint_searchs(report):
+    def read(**errors):
+        about = {"split": "test", "subset": None, "condition": "clean"}
+        return {"scores": [about | {"reading": name, "tally": [[wrong, 10, 5]]} for name, wrong in errors.items()]}
+
+    files = report(*runs("reported", 0), read(joint=1, greedy=3), read(greedy=5) | {"seed": 1})
+    assert table(files, "with the fix")[0][1] == "40.0 (30.0–50.0) greedy, n=2"
+    assert "WER 40.0%" in files["summary.txt"]
+    assert "| joint | 5 of 89 | 10.0 (10.0–10.0), n=1 |" in files["wer.md"]
 
 
 @pytest.mark.parametrize(("wrong", "finding"), [(12, "no difference shown"), (60, "worse")])
@@ -153,11 +150,6 @@ def test_the_advice_is_the_first_choice_that_neither_fails_nor_costs_words(repor
     assert item(files, "Use") == f"{use}."
 
 
-def test_welchs_interval_matches_one_worked_by_hand():
-    # In logs to base 2: means 2 and 1, variances 1, so the half-width is t(4) = 2.776 times the root of 2/3.
-    assert ratio_interval([2, 4, 8], [1, 2, 4]) == pytest.approx((2, 2 ** (1 - 2.267), 2 ** (1 + 2.267)), rel=1e-3)
-
-
 def test_the_rules_name_the_fewest_seeds_that_can_show_a_remedy_to_work(report):
     def judged(seeds):
         return table(report(*runs("reported", seeds, of=seeds), *runs("fixed", 0, of=seeds)), "remedy")[1][1]
@@ -174,7 +166,7 @@ def test_sections_of_one_size_and_corpus_are_told_apart_by_their_titles(report):
     assert titles() == ["tiny on grid"]
     assert titles({"hardware": "H100", "gpu": {}, "size": "paper"}) == ["paper on grid, H100", "tiny on grid"]
     assert titles({"hardware": "B, 1 thread"}) == ["tiny on grid, A, 1 thread", "tiny on grid, B, 1 thread"]
-    assert titles({"protocol": 2}) == ["tiny on grid, protocol 1", "tiny on grid, protocol 2"]
+    assert titles({"protocol": 3}) == ["tiny on grid, protocol 1", "tiny on grid, protocol 3"]
     splits = {name: {"utterances": 9, "seconds": 9, "lost": 0} for name in ("train", "test")}
     other_data = {"data": {"fingerprint": "ffff0000", "synthetic": False, "splits": splits}}
     assert titles(other_data) == ["tiny on grid, data 1ca7", "tiny on grid, data ffff"]
@@ -193,3 +185,11 @@ def test_single_finished_runs_give_their_wers_and_no_verdict(report):
 def test_a_failure_a_short_run_or_a_second_seed_brings_the_verdict_back(report, other):
     files = report({"variant": "reported", "precision": "fp16"}, {"precision": "fp16"} | other)
     assert "not reproduced" in files["README.md"] and not table(files, "at the full budget")
+
+
+def test_runs_that_the_corrections_leave_alone_stand_beside_both_protocols_and_the_others_apart(report):
+    whole = {"config": {"system": "mirgan", "half": "whole-model"}}
+    old, new = runs("reported", 5, **whole), runs("reported", 2, protocol=2, **whole)
+    lines = report(*old, *new, *runs("reported", 0, precision="fp32", **whole))["nan_incidence.md"].splitlines()
+    counts = [[cell.split()[0] for cell in line.split("|")[-3:-1]] for line in lines if "| avec_ao" in line]
+    assert counts == [["0/5", "5/5"], ["0/5", "2/5"]]

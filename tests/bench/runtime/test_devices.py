@@ -15,6 +15,21 @@ from nanbench.errors import InputError
 from nanbench.precision.policy import arithmetic, dtype_of
 
 CPU, CUDA = torch.device("cpu"), torch.device("cuda")
+KNOWN = {
+    "product past the limit in fp16": "float16, inf",  # 16 × 100 × 100
+    "product past the limit in bf16": "bfloat16, 1.6e+05",
+    "product that cancels in fp16": "float16, 0",
+    "sum in fp16": "float32, 2.56e+05",
+    "exp in fp16": "float32, 1.63e+05",
+    "mask added in place in fp16": "float32, nan",
+    "mask added in place in bf16": "float32, 0.0625",
+    "recurrent layer in bf16": "float16, 0",
+    "10,000 gradients into the layer norm in fp16": "10000",
+    "10,000 gradients into the embedding in bf16": "9984",
+    "a shared weight's gradients in fp16": "4096",
+    "fp32 products": "every bit is kept",
+    "running out of memory": "a clear error",
+}
 
 
 def test_each_cell_holds_its_own_card_and_a_third_waits_for_one(tmp_path):
@@ -51,7 +66,7 @@ def test_a_card_without_bf16_is_named(monkeypatch):
 
 @pytest.mark.parametrize(("recipe", "key"), [("avec_ao", '"batches'), ("w2v2_conformer", '"pretraining.batches')])
 def test_out_of_memory_names_the_setting_of_the_stage_in_hand(cli, small_corpus, tmp_path, monkeypatch, recipe, key):
-    monkeypatch.setattr(Updater, "update", lambda *_: torch.empty(2**55))
+    monkeypatch.setattr(Updater, "update", lambda *_, **__: torch.empty(2**55))
     assert f"Halve {key}.seconds" in cli("train", recipe, "--data", small_corpus, "--out", tmp_path, fails=True)
 
 
@@ -61,12 +76,30 @@ def test_the_gpu_check_says_when_there_is_no_gpu(cli):
 
 
 @pytest.mark.slow
-def test_the_gpu_checks_run_and_find_avecs_failure_alone():
-    device = devices.find_device()
-    found = list(gpu_checks.checks(device))
-    assert [str(check) for check in found if not check.holds] == []
-    failing = [check.name for check in found if check.found.startswith("not finite")]
+def test_the_gpu_checks_find_what_is_known_of_half_precision_and_avecs_failure_alone():
+    """On a CPU each check agrees with itself, so its findings are held against values worked by hand."""
+    found = {check.name: check.found for check in gpu_checks.checks(devices.find_device())}
+    assert {name: found[name] for name in KNOWN} == KNOWN
+    failing = [name for name, text in found.items() if text.startswith("not finite")]
     assert failing == ["avec_ao reported in fp16", "avec_av reported in fp16"]
+
+
+@pytest.mark.skipif(torch.cuda.is_available(), reason="needs a machine without a GPU")
+@pytest.mark.parametrize("command", ["train", "targets"])
+def test_a_job_that_asked_for_a_gpu_does_not_run_on_the_cpu(cli, small_corpus, tmp_path, command):
+    assert "asked for a GPU" in cli(
+        command, "speech2c", "--data", small_corpus, "--out", tmp_path, "--gpus", 1, fails=True
+    )
+
+
+def test_a_card_that_the_build_has_no_kernels_for_is_named(monkeypatch):
+    card = {"is_available": True, "current_device": 0, "device_count": 1, "set_device": None, "get_device_name": "V100"}
+    for name, value in (
+        card | {"get_arch_list": ["sm_75", "sm_100a", "compute_120"], "get_device_capability": (7, 0)}
+    ).items():
+        monkeypatch.setattr(torch.cuda, name, lambda *_, value=value: value)
+    with pytest.raises(InputError, match="no kernels for a V100"):
+        devices.find_device()
 
 
 def test_the_gpu_checks_catch_a_device_that_follows_other_rules(monkeypatch):

@@ -126,3 +126,14 @@ def test_batch_statistics_are_shared_and_a_rank_without_a_batch_keeps_in_step(sm
     assert "only 1 of 2 processes get a batch" in ended[0][0]
     weights = [torch.load(tmp_path / name / "model.pt")["weights"] for name in ("one", "two")]
     torch.testing.assert_close(*weights, rtol=0, atol=0)
+
+
+def test_ddp_sums_a_half_models_two_phases_as_one_process_does(small_corpus, tmp_path, train):
+    """MIR-GAN's batch statistics are each batch's own, so the losses and gradients agree."""
+    arguments = ["mirgan", "--precision", "fp16", "--set", "batches.accumulate=2", "--set", "optimiser.epsilon=0.1"]
+    alone = train(*arguments, out="one", updates=2)
+    sets = [f"--set={key}={json.dumps(value)}" for key, value in alone["overrides"].items()]
+    ended = finish(start_ranks(*arguments, "--data", small_corpus, "--out", tmp_path / "two", *sets))
+    assert [status for _, status in ended] == [0, 0], ended
+    for name in ("loss", "gradient_norm"):
+        assert timeless(tmp_path / "two")[1]["curves"][name] == pytest.approx(alone["curves"][name], rel=2e-3)

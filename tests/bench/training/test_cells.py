@@ -7,40 +7,25 @@ import sys
 import time
 from pathlib import Path
 
+import jiwer
 import pytest
 import soundfile
 import torch
-from cells import batch_of
+from cells import batch_of, trainer_of
 
 from nanbench.bench.config.cell import Cell
+from nanbench.bench.config.protocol import PRECISIONS
 from nanbench.bench.config.recipes import find_recipe, recipe_files
 from nanbench.bench.corpora.store import Corpus
-from nanbench.bench.data.batching import Examples
-from nanbench.bench.data.units import Characters
-from nanbench.bench.models.building import build_model, place_model
-from nanbench.bench.models.system import Step, Task
-from nanbench.bench.records import PRECISIONS
-from nanbench.bench.training.loop import Trainer
+from nanbench.bench.corpora.text import normalise
+from nanbench.bench.models.system import Step
+from nanbench.bench.records import Record
 
 ROOT = Path(__file__).parents[3]
 WHOLE_CLIPS = ["--set", "batches.joined=0", "--set", "decoding.utterances=null"]
 RECORD_KEYS = """format protocol recipe variant precision size stress seed corpus parameters outcome updates
     nonfinite_losses skipped_updates first_nonfinite_update final_loss wer audio_seconds_per_second peak_memory_mb
     emulated hardware config versions commit data curves scores"""
-
-
-def trainer_of(folder, recipe, variant="fixed", precision="fp32", stress=1, **overrides):
-    stages = [
-        "",
-        *(["pretraining."] if "pretraining" in find_recipe(recipe)[1].settings and variant != "no_pretraining" else []),
-    ]
-    light = {f"{stage}batches.seconds": 0.5 for stage in stages} | {"updates": 2, "scaler.initial": 4}
-    cell = Cell.of(recipe, variant, precision, stress=stress, overrides=light | overrides)
-    corpus = Corpus(folder)
-    model = place_model(cell, build_model(cell, Task(29, 7)), torch.device("cpu"))
-    labels = [torch.arange(samples // 160 + 1).numpy() // 9 % 7 for samples in corpus.train.samples]
-    examples = Examples(corpus.train, Characters([]), corpus.train, model.needs_video, labels, 160)
-    return Trainer(cell, model, examples, torch.device("cpu"))
 
 
 @pytest.mark.parametrize(
@@ -209,8 +194,23 @@ def test_statistics_kept_with_the_targets_are_those_that_a_cell_would_measure(tr
         ("w2v2_conformer", ["--size", "tiny_waveform", "--precision", "fp16", "--set", "pretraining.share=0.4"]),
     ],
 )
-def test_labels_and_subwords_are_made_on_the_way_to_a_wer(train, recipe, arguments):
-    assert train(recipe, *arguments)["wer"] > 0
+def test_labels_and_subwords_are_made_on_the_way_to_a_wer(train, small_corpus, tmp_path, recipe, arguments):
+    record, folder = train(recipe, *arguments, "--set", "batches.joined=0"), tmp_path / "run"
+    config, corpus = Cell.recorded(Record.read(folder / "record.json"), "").config, Corpus(small_corpus)
+    said, heard = (
+        dict(line.partition(" ")[::2] for line in (folder / f"transcripts/test-{name}.txt").read_text().splitlines())
+        for name in ("reference", f"clean-{record['scores'][0]['reading']}")
+    )
+    assert said.items() <= dict(zip(corpus.test.ids, corpus.test.texts, strict=True)).items()
+    assert record["wer"] == pytest.approx(
+        100 * jiwer.wer(list(said.values()), [normalise(heard[name]) for name in said])
+    )
+    saved = torch.load(folder / "model.pt")
+    assert saved["vocabulary"] == (29 if config.units.kind == "characters" else config.units.size)
+    if config.labels:
+        codes, lengths = torch.load(folder / "targets/targets.pt")["labels"]["train"]
+        assert (lengths - torch.tensor(corpus.train.samples) // 320).abs().max() <= 1, "a code for each 20 ms"
+        assert len(codes.unique()) > config.labels.clusters / 2 and record["teacher"]["updates"] == 2
 
 
 def test_a_users_own_espnet_config_is_built_unchanged(train, tmp_path):

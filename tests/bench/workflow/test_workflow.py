@@ -142,3 +142,12 @@ def test_a_groups_resources_refine_the_suites_and_each_gpu_gets_a_process(tmp_pa
     )
     assert (timed.minutes, timed.processes) == (60, 1)
     assert f"machine_share={timed.machine_share}]" in (HOME / "profiles/default/config.yaml").read_text()
+
+
+@pytest.mark.slow
+def test_a_job_whose_input_is_refused_is_not_retried(tmp_path):
+    (tmp_path / "s.yaml").write_text(
+        f"corpora: {{c: {{kind: kaldi, source: {tmp_path}}}}}\ngroups: [{GROUP % ('c', 'avec_ao')}]"
+    )
+    printed = run(tmp_path, "--retries", "3", "--config", "suite=s.yaml", fails=True)
+    assert "not tried again" in printed and "Trying to restart" not in printed

@@ -7,14 +7,15 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
 
+from nanbench.bench.config.protocol import PRECISIONS, PROTOCOL, earliest_protocol
 from nanbench.bench.config.recipes import checked, resolve
 from nanbench.bench.config.schema import Config
-from nanbench.bench.records import PRECISIONS, PROTOCOL
+from nanbench.bench.records import Record
 from nanbench.errors import InputError, require_known
 
 
-def digest(value: Any) -> str:
-    return hashlib.sha256(json.dumps([PROTOCOL, value], sort_keys=True).encode()).hexdigest()[:10]
+def digest(value: Any, protocol: int = 1) -> str:
+    return hashlib.sha256(json.dumps([protocol, value], sort_keys=True).encode()).hexdigest()[:10]
 
 
 @dataclass(frozen=True)
@@ -27,6 +28,7 @@ class Cell:
     seed: int
     overrides: Mapping[str, Any]
     config: Config
+    protocol: int = PROTOCOL
 
     @classmethod
     def of(
@@ -44,14 +46,16 @@ class Cell:
         return cls(recipe, variant, "fp32", size, 1.0, 0, dict(overrides or {}), config).at(precision, stress, seed)
 
     @classmethod
-    def recorded(cls, record: Mapping[str, Any], where: object) -> "Cell":
-        """With the record's own settings, whatever its recipe's file says today."""
-        if record["protocol"] != PROTOCOL:
-            raise InputError(f"{where}: of protocol {record['protocol']}, not {PROTOCOL}. Run it at its own commit.")
-        names = record["recipe"], record["variant"], "fp32", record["size"]
-        cell = cls(*names, 1.0, 0, record["overrides"], checked(record["recipe"], record.get("config", {}), where))
-        cell = cell.at(record["precision"], record["stress"], record["seed"])
-        if cell.key != record["key"]:
+    def recorded(cls, record: Record, where: object) -> "Cell":
+        """With the record's own settings, whatever its recipe's file says today, and today's arithmetic."""
+        if record.protocol > PROTOCOL:
+            raise InputError(f"{where}: of protocol {record.protocol}, not {PROTOCOL}. Run it at its own commit.")
+        names, config = (
+            (record.recipe, record.variant, "fp32", record.size),
+            checked(record.recipe, record.config, where),
+        )
+        cell = cls(*names, 1.0, 0, record.overrides, config).at(record.precision, record.stress, record.seed)
+        if replace(cell, protocol=record.protocol).key != record.key:
             raise InputError(
                 f"{where}: its key is not that of its settings: it was edited, or its teacher has changed."
             )
@@ -75,7 +79,8 @@ class Cell:
 
     @cached_property
     def key(self) -> str:
-        return digest([self.recipe, self.variant, self.precision, self.size, self.stress, self.seed, self.settings_key])
+        axes = [self.recipe, self.variant, self.precision, self.size, self.stress, self.seed, self.settings_key]
+        return digest(axes, min(self.protocol, earliest_protocol(self.precision, vars(self.config))))
 
     @property
     def full_budget(self) -> int:

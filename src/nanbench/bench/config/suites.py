@@ -8,10 +8,10 @@ from typing import Annotated, Any, Literal
 from pydantic import Field, NonNegativeInt, PositiveFloat
 
 from nanbench.bench.config.cell import Cell
+from nanbench.bench.config.protocol import PRECISIONS
 from nanbench.bench.config.recipes import find_recipe, recipe_folders
 from nanbench.bench.config.settings import Settings, read_yaml, validated
 from nanbench.bench.corpora.catalogue import CORPORA
-from nanbench.bench.records import PRECISIONS
 from nanbench.errors import InputError, require_known
 
 Name = Annotated[str, Field(pattern=r"^\w[\w.-]*$")]

@@ -146,6 +146,10 @@ class TrainingBatches:
         plan = pack(order.tolist(), self._samples, self._settings.seconds)
         return plan if self._settings.order == "longest_first" else [plan[at] for at in random.permutation(len(plan))]
 
+    def is_joined(self, progress: float) -> bool:
+        """All that a batch takes from the run's progress."""
+        return progress < self._settings.joined
+
     def batch(self, number: int, progress: float) -> Batch:
         indices, settings = self.indices(number), self._settings
         random = random_for(self._seed, "batch", number)
@@ -155,7 +159,7 @@ class TrainingBatches:
             slack = (self._examples.split.samples[indices] - length) // SAMPLES_PER_FRAME
             starts = random.randint(slack + 1) * SAMPLES_PER_FRAME
             rows = [[Piece(index, start, start + length)] for index, start in zip(indices, starts, strict=True)]
-        elif progress < settings.joined:
+        elif self.is_joined(progress):
             # Given lone GRID sentences, CTC learns to recite the grammar at the clip's two ends, and takes
             # thousands of updates to begin to listen. In a run of sentences the ends tell it little.
             pieces = [_speech(self._examples.split, index, random) for index in indices]

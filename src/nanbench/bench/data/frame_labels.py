@@ -1,7 +1,8 @@
 """A label for each frame: k-means codes for masked prediction, or force-aligned units for speech generation."""
 
-from collections.abc import Iterator
+from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import partial
 from itertools import pairwise
 
 import numpy as np
@@ -12,6 +13,8 @@ from torch import Tensor
 from nanbench.bench.config.schema import Labels
 from nanbench.bench.corpora.clip import SAMPLE_RATE
 from nanbench.bench.data.batching import Examples
+from nanbench.bench.data.loading import on_device
+from nanbench.bench.data.pieces import Pieces
 from nanbench.bench.models.features import HOP, log_mel
 from nanbench.bench.models.system import System
 from nanbench.errors import InputError
@@ -36,43 +39,56 @@ def mfcc(sound: Tensor) -> Tensor:
 
 
 @torch.no_grad()
-def cluster_codes(examples: dict[str, Examples], settings: Labels, teacher: System | None) -> FrameLabels:
+def cluster_codes(
+    examples: dict[str, Examples], settings: Labels, teacher: System | None, pieces: Pieces
+) -> FrameLabels:
     """The clusters are fitted on standardised frames of training clips alone."""
     from sklearn.cluster import MiniBatchKMeans
     from sklearn.pipeline import make_pipeline
     from sklearn.preprocessing import StandardScaler
 
-    def features(split: Examples, every: int = 1) -> Iterator[np.ndarray]:
-        for index in range(0, len(split.split), every):
-            batch = split.collate([[split.whole(index)]])
-            yield (teacher.layer_output(batch, settings.layer)[0] if teacher else mfcc(batch["sound"])).numpy()
+    def features(split: Examples, index: int) -> np.ndarray:
+        batch = split.collate([[split.whole(index)]])
+        if teacher is None:
+            return mfcc(batch["sound"]).numpy()
+        return (
+            teacher.layer_output(on_device(batch, next(teacher.parameters()).device), settings.layer)[0].cpu().numpy()
+        )
+
+    def codes_of(split: Examples, indices: Sequence[int]) -> list[np.ndarray]:
+        return [model.predict(features(split, index)) for index in indices]
 
     train = examples["train"]
-    frames = np.concatenate(
-        list(features(train, int(train.split.samples.sum()) // SAMPLE_RATE // _FITTING_SECONDS + 1))
-    )
+    every = int(train.split.samples.sum()) // SAMPLE_RATE // _FITTING_SECONDS + 1
+    frames = np.concatenate([features(train, index) for index in range(0, len(train.split), every)])
     if len(frames) < settings.clusters:
         raise InputError(f'The corpus has {len(frames)} frames, too few for {settings.clusters} "labels.clusters".')
     model = make_pipeline(StandardScaler(), MiniBatchKMeans(settings.clusters, batch_size=4096, random_state=0)).fit(
         frames
     )
-    codes = {name: [model.predict(clip) for clip in features(split)] for name, split in examples.items()}
+    codes = {name: pieces.labels(name, len(split.split), partial(codes_of, split)) for name, split in examples.items()}
     return FrameLabels(codes, settings.clusters, 2 * HOP)
 
 
 @torch.no_grad()
-def aligned_units(examples: dict[str, Examples], judge: System) -> FrameLabels:
+def aligned_units(examples: dict[str, Examples], judge: System, pieces: Pieces) -> FrameLabels:
     """At 100 Hz. Label 0 is silence. A clip that cannot be aligned gets no labels, and is left out of every use."""
     tokeniser = examples["train"].tokeniser
-    by_split: dict[str, list[np.ndarray]] = {}
-    for name, split in examples.items():
-        by_split[name] = [np.zeros(0, np.int16)] * len(split.split)
-        for indices, batch in split.in_order(range(len(split.split)), 60):
-            for index, log_probs, length in zip(indices, *judge.ctc_log_probs(batch), strict=True):
+
+    def aligned(split: Examples, wanted: Sequence[int]) -> list[np.ndarray]:
+        labels = {}
+        for indices, batch in split.in_order(wanted, 60):
+            heard = (part.cpu() for part in judge.ctc_log_probs(on_device(batch, next(judge.parameters()).device)))
+            for index, log_probs, length in zip(indices, *heard, strict=True):
                 text = split.split.texts[index]
                 words = [tokeniser.encode(word) for word in text.split()]
                 frames = int(split.split.samples[index]) // HOP + 1
-                by_split[name][index] = align(log_probs[:length], tokeniser.encode(text), words, frames)
+                labels[index] = align(log_probs[:length], tokeniser.encode(text), words, frames)
+        return [labels[index] for index in wanted]
+
+    by_split = {
+        name: pieces.labels(name, len(split.split), partial(aligned, split)) for name, split in examples.items()
+    }
     return FrameLabels(by_split, 1 + _PLACES * tokeniser.size, HOP)
 
 

@@ -9,9 +9,11 @@ import numpy as np
 from nanbench.bench.config.cell import Cell
 from nanbench.bench.corpora.store import Corpus
 from nanbench.bench.data.batching import Examples
+from nanbench.bench.data.pieces import unflattened
 from nanbench.bench.data.units import Characters, Subwords, Tokeniser
 from nanbench.bench.models.building import load_model
 from nanbench.bench.models.system import Task
+from nanbench.bench.records import Teacher
 from nanbench.errors import InputError
 from nanbench.watching.tensor_files import load
 
@@ -25,7 +27,7 @@ class Targets:
     task: Task
     labels: dict[str, list[np.ndarray]] = field(default_factory=dict)
     label_hop: int = 1
-    teacher: dict[str, Any] | None = None  # which run made the labels, for the record
+    teacher: Teacher | None = None  # which run made the labels, for the record
     measured: dict[str, dict[str, Any]] = field(default_factory=dict)  # by system, the state of its `measured_part`
 
     def examples(self, split: str, *, video: bool) -> Examples:
@@ -42,10 +44,15 @@ def load_targets(cell: Cell, corpus: Corpus, folder: Path) -> Targets:
         raise InputError(f"{folder}: made for another recipe or corpus. Make it again with `nanbench targets`.")
     if saved["subwords"] is not None:
         tokeniser = Subwords(saved["subwords"].numpy().tobytes(), cell.config.units.size)
-    labels = {
-        split: np.split(flat.numpy(), lengths.cumsum(0).tolist())[:-1]
-        for split, (flat, lengths) in saved["labels"].items()
-    }
+    labels = {split: unflattened(*stored) for split, stored in saved["labels"].items()}
     judge = load_model(folder / JUDGE_FILE) if saved["has_judge"] else None
     task = Task(tokeniser.size, saved["label_kinds"], judge)
-    return Targets(corpus, tokeniser, task, labels, saved["label_hop"], saved["teacher"], saved.get("measured", {}))
+    return Targets(
+        corpus,
+        tokeniser,
+        task,
+        labels,
+        saved["label_hop"],
+        saved["teacher"] and Teacher(**saved["teacher"]),
+        saved.get("measured", {}),
+    )

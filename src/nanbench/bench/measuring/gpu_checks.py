@@ -1,28 +1,28 @@
 """What only a GPU can confirm: that it does what the CPU's emulation says it would."""
 
 from collections.abc import Callable, Iterator
+from functools import partial
 from importlib.util import find_spec
 from itertools import product
-from typing import NamedTuple
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
 from nanbench.bench.config.cell import Cell
-from nanbench.bench.config.recipes import recipe_files
+from nanbench.bench.config.recipes import find_recipe, recipe_files
 from nanbench.bench.config.schema import Gpu
-from nanbench.bench.corpora.clip import MOUTH_SIZE, SAMPLES_PER_FRAME
+from nanbench.bench.data.loading import on_device
+from nanbench.bench.data.made_up import MADE_UP_TASK, noise_batch
 from nanbench.bench.models.building import build_model, place_model
-from nanbench.bench.models.system import Batch, Step, Task
-from nanbench.bench.runtime.devices import enough_memory, set_gpu_arithmetic
-from nanbench.bench.training.loop import on_device
+from nanbench.bench.models.system import Step
+from nanbench.bench.report.gpu_checks import Check
+from nanbench.bench.runtime.devices import enough_memory, precisions_of, set_gpu_arithmetic
 from nanbench.bench.training.update import Updater, forward_context
 from nanbench.errors import InputError
-from nanbench.precision.policy import arithmetic
+from nanbench.precision.policy import arithmetic, dtype_of
 
 _CPU = torch.device("cpu")
-_UNITS, _LABELS = 29, 100
 # Each gets a half matrix of ones, as from a linear layer under autocast. Some results fit fp16 and some do not.
 _PROBES: dict[str, Callable[[Tensor], Tensor]] = {
     "product": lambda x: x.float() @ x,
@@ -36,44 +36,69 @@ _PROBES: dict[str, Callable[[Tensor], Tensor]] = {
     "layer norm": lambda x: F.layer_norm(x, x.shape[-1:]),
     "mask added in place": lambda x: x.clone().add_(torch.full_like(x, -1e9, dtype=torch.float32)).softmax(-1),
     "saturated sigmoid": lambda x: (1 - (9 * x).sigmoid()).log(),
+    "recurrent layer": lambda x: _recurrent(x),
 }
+_SUMMING_LAYERS: dict[str, Callable[[Tensor], Tensor]] = {
+    "layer norm": lambda weight: F.layer_norm(weight.new_ones(10_000, 2), (2,), weight.detach(), weight),
+    "embedding": lambda weight: F.embedding(torch.zeros(10_000, dtype=torch.long, device=weight.device), weight[None]),
+}
+_LIBRARIES = {"espnet": "espnet2"}
 
 
-class Check(NamedTuple):
-    name: str
-    found: str
-    expected: str
-
-    @property
-    def holds(self) -> bool:
-        return self.found == self.expected
-
-    def __str__(self) -> str:
-        return (
-            f"ok      {self.name}: {self.found}"
-            if self.holds
-            else f"FAILED  {self.name}: {self.found}, not {self.expected}"
-        )
+def _recurrent(x: Tensor) -> Tensor:
+    layer = torch.nn.GRU(x.shape[1], 8, device=x.device)
+    for weight in layer.parameters():
+        torch.nn.init.zeros_(weight)
+    return layer(x.float())[0]
 
 
 def checks(device: torch.device) -> Iterator[Check]:
     set_gpu_arithmetic(Gpu(), device)
-    halves = ["fp16", *(["bf16"] if device.type == "cpu" or torch.cuda.is_bf16_supported(False) else [])]
-    for precision, (name, probe) in product(halves, _PROBES.items()):
-        yield Check(f"{name} in {precision}", *(_probed(probe, precision, where) for where in (device, _CPU)))
-    yield Check("fp32 products", _product_precision(device), "every bit is kept")
-    yield Check("running out of memory", _out_of_memory(device), "a clear error")
-    for recipe in recipe_files():
-        for variant, precision in product(("reported", "fixed"), ("fp32", *halves)):
-            cell = Cell.of(recipe, variant, precision, overrides={"scaler.initial": 4})
-            if cell.config.system != "espnet" or find_spec("espnet2"):
-                yield Check(f"{recipe} {variant} in {precision}", *(_outcome(cell, where) for where in (device, _CPU)))
+    precisions = precisions_of(device)
+    for precision in precisions[1:]:
+        for name, probe in _PROBES.items():
+            yield _compared(f"{name} in {precision}", partial(_probed, probe, precision), device)
+        for name, layer in _SUMMING_LAYERS.items():
+            yield _compared(
+                f"10,000 gradients into the {name} in {precision}", partial(_summed, layer, precision), device
+            )
+        yield _compared(f"a shared weight's gradients in {precision}", partial(_shared, precision), device)
+    yield Check(name="fp32 products", found=_product_precision(device), expected="every bit is kept")
+    yield Check(name="running out of memory", found=_out_of_memory(device), expected="a clear error")
+    for recipe, variant, precision in product(runnable_recipes(), ("reported", "fixed"), precisions):
+        cell = Cell.of(recipe, variant, precision, overrides={"scaler.initial": 4})
+        yield _compared(f"{recipe} {variant} in {precision}", partial(_outcome, cell), device)
+
+
+def runnable_recipes() -> list[str]:
+    """A bare node lacks the libraries of some."""
+    needs = {name: _LIBRARIES.get(find_recipe(name)[1].settings.get("system", "")) for name in recipe_files()}
+    return [name for name, library in needs.items() if library is None or find_spec(library)]
+
+
+def _compared(name: str, measure: Callable[[torch.device], str], device: torch.device) -> Check:
+    return Check(name=name, found=measure(device), expected=measure(_CPU))
+
+
+def _summed(layer: Callable[[Tensor], Tensor], precision: str, device: torch.device) -> str:
+    weight = torch.ones(2, dtype=dtype_of(precision), device=device, requires_grad=True)
+    with arithmetic(precision, whole_model=True, device=device):
+        output = layer(weight)
+    return f"{float(torch.autograd.grad(output, weight, torch.ones_like(output))[0][0]):g}"
+
+
+def _shared(precision: str, device: torch.device) -> str:
+    """The two gradients differ by more than either half dtype can add."""
+    weight = torch.ones(1, 1, device=device, requires_grad=True)
+    with arithmetic(precision, whole_model=False, device=device):
+        output = torch.cat([F.linear(torch.full((1, 1), size, device=device), weight) for size in (4096.0, 1.0)]).sum()
+    return f"{float(torch.autograd.grad(output, weight)[0]):g}"
 
 
 def _probed(probe: Callable[[Tensor], Tensor], precision: str, device: torch.device) -> str:
     with arithmetic(precision, whole_model=False, device=device):
         result = probe(torch.ones(16, 1, device=device) @ torch.ones(1, 16, device=device))
-    return f"{str(result.dtype).removeprefix('torch.')}, {float(result.flatten()[0]):.3g}"
+    return f"{str(result.dtype).removeprefix('torch.')}, {float(result.detach().flatten()[0]):.3g}"
 
 
 def _product_precision(device: torch.device) -> str:
@@ -91,25 +116,9 @@ def _out_of_memory(device: torch.device) -> str:
     return "no error"
 
 
-def noise_batch(*lengths: int, tokens: int, seed: int, dtype: torch.dtype = torch.float32) -> Batch:
-    """Random clips of so many samples, with all that any recipe reads."""
-    samples, generator = torch.tensor(lengths), torch.Generator().manual_seed(seed)
-    clips, longest = len(lengths), max(lengths)
-    frames = (clips, longest // SAMPLES_PER_FRAME + 1, MOUTH_SIZE, MOUTH_SIZE)
-    sound = torch.randn(clips, longest, generator=generator, dtype=dtype) / 10
-    return {
-        "sound": sound * (torch.arange(longest) < samples[:, None]),
-        "samples": samples,
-        "tokens": torch.randint(1, _UNITS, (clips, tokens), generator=generator),
-        "token_counts": torch.full_like(samples, tokens),
-        "mouths": torch.randint(256, frames, generator=generator, dtype=torch.uint8),
-        "labels": torch.randint(_LABELS, (clips, longest // 160 + 1), generator=generator),
-    }
-
-
 def _outcome(cell: Cell, device: torch.device) -> str:
     """Of an update in each stage, and of evaluation. Dropout differs between devices, so the values would too."""
-    model = place_model(cell, build_model(cell, Task(_UNITS, _LABELS)), device)
+    model = place_model(cell, build_model(cell, MADE_UP_TASK), device)
     # As long as a GRID clip, at which length AVEC's mask hides a whole row.
     updater, batch = Updater(cell, model, device), on_device(noise_batch(47_648, 40_000, tokens=8, seed=0), device)
     for pretraining in (True, False) if cell.config.pretraining else (False,):

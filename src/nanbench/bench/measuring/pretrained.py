@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from nanbench.bench import records
+from nanbench.bench.config.protocol import PRECISIONS, PROTOCOL
 from nanbench.bench.config.schema import Gpu
 from nanbench.bench.corpora.clip import SAMPLE_RATE, Split, first_by_hash
 from nanbench.bench.corpora.store import Corpus
@@ -73,7 +73,7 @@ def _by_layer(meter: ForecastingMeter, model: torch.nn.Module, before: list[dict
 
 def _catch_up(stored: dict[str, Any], recogniser: _Recogniser, test: Split, chosen: list[int]) -> None:
     """Adds to each precision's reading those of `chosen` that it lacks."""
-    for precision in records.PRECISIONS:
+    for precision in PRECISIONS:
         reading = stored["readings"].get(precision, {"tally": [], "nonfinite": 0})
         errors, meter = WordErrors.from_tally(reading["tally"]), ForecastingMeter(torch.float16)
         new = chosen[errors.utterances :]
@@ -98,7 +98,7 @@ def measure(name: str, corpus: Corpus, utterances: int | None, path: Path) -> No
     recogniser = _Recogniser(name, device)
     about = {
         "format": FORMAT,
-        "protocol": records.PROTOCOL,
+        "protocol": PROTOCOL,
         "model": name,
         "revision": _revision(name),
         "parameters": sum(weight.numel() for weight in recogniser.model.parameters()),
@@ -113,6 +113,7 @@ def measure(name: str, corpus: Corpus, utterances: int | None, path: Path) -> No
     if path.exists():
         Pretrained.checked(stored := read_json(path), path)  # which refuses a damaged one
         stored["revision"] = stored.get("revision") or about["revision"]
+        stored["protocol"] = PROTOCOL  # no correction touches a forward pass under autocast
     if any(stored.get(key) != value for key, value in about.items()) or stored["utterances"] > len(chosen):
         raise InputError(f"{path}: is of another model, data or machine, or of more utterances. Choose another --out.")
     code = {"versions": machine.versions(), "commit": machine.commit()}

@@ -1,6 +1,7 @@
 """The one attention. Its products are written out, because a fused kernel would hide the faults under study."""
 
-from contextlib import nullcontext
+from collections.abc import Callable
+from functools import partial
 
 import torch
 import torch.nn.functional as F
@@ -13,7 +14,7 @@ from nanbench.bench.config.layers import (
 from nanbench.bench.models.dropout import Dropout
 from nanbench.bench.models.gauge import Gauge
 from nanbench.bench.models.positions import Operands, Positions, by_key
-from nanbench.precision.policy import at_least_fp32, no_autocast
+from nanbench.precision.policy import at_least_fp32, in_fp32
 
 _LARGE_NEGATIVE = -1e9
 _WAVLM_FACTOR = 32
@@ -35,15 +36,13 @@ def mask_scores(scores: Tensor, attention_mask: Tensor, how: Masking) -> Tensor:
     return scores.masked_fill(attention_mask, torch.finfo(scores.dtype).min if how == "lowest" else -torch.inf)
 
 
-def score_products(operands: Operands, query_scale: float, *, in_fp32: bool) -> Tensor:
+def score_products(operands: Operands, query_scale: float, *, fp32: bool) -> Tensor:
     """(batch, heads, queries, keys)."""
 
-    def product(left: Tensor, right: Tensor) -> Tensor:
-        if in_fp32:
-            left, right = at_least_fp32(left), at_least_fp32(right)
-        with no_autocast() if in_fp32 else nullcontext():
-            return (left if query_scale == 1 else left * query_scale) @ right.mT
+    def plain(left: Tensor, right: Tensor) -> Tensor:
+        return (left if query_scale == 1 else left * query_scale) @ right.mT
 
+    product: Callable[..., Tensor] = partial(in_fp32, plain) if fp32 else plain
     scores = product(operands.query, operands.key)
     if operands.offset_query is None or operands.offsets is None:
         return scores
@@ -88,7 +87,7 @@ class Attention(nn.Module):
     def _weights(self, operands: Operands, attention_mask: Tensor | None) -> Tensor:
         how = self.arithmetic
         query_scale = {"last": 1, "first": self.scale, "wavlm": self.scale / _WAVLM_FACTOR}[how.scale]
-        scores = self.scores(score_products(operands, query_scale, in_fp32=how.fp32_from == "products"))
+        scores = self.scores(score_products(operands, query_scale, fp32=how.fp32_from == "products"))
         if how.scale == "last":
             scores = self.scores(scores * self.scale)
         if how.fp32_from == "mask":

@@ -38,8 +38,9 @@ class _Subsampling(nn.Sequential):
         # Not `F.linear`: with so few inputs, its layout makes the weight's gradient seven times as slow.
         inner = torch.cat([first.weight.flatten(1).T, first.bias[None]])
         outer = second.weight.permute(0, 2, 3, 1).flatten(1)
+        bias = second.bias[:]  # no leaf, so autocast does not cache it and sum the pieces' gradients in half
         outputs = [
-            F.linear(gauge(some.flatten(0, 1) @ inner).relu_().view(len(some), -1), outer, second.bias)
+            F.linear(gauge(some.flatten(0, 1) @ inner).relu_().view(len(some), -1), outer, bias)
             for some in patches.flatten(0, 2).flatten(1, 2).split(_PLACES_AT_ONCE)
         ]
         return gauge(torch.cat(outputs)).relu_().unflatten(0, patches.shape[:3]).permute(0, 3, 1, 2)

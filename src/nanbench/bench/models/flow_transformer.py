@@ -1,7 +1,7 @@
 """Voicebox's network: a Transformer with registers, U-Net skips and norms that the flow's time steers."""
 
 import math
-from contextlib import nullcontext
+from collections.abc import Callable
 
 import torch
 import torch.nn.functional as F
@@ -13,7 +13,7 @@ from nanbench.bench.config.layers import (
 from nanbench.bench.models.attention import Attention, padding_mask
 from nanbench.bench.models.gauge import Gauge
 from nanbench.bench.models.positions import Operands, Positions, rotate
-from nanbench.precision.policy import at_least_fp32, no_autocast
+from nanbench.precision.policy import in_fp32
 
 _ROTARY_BASE, _REGISTER_POSITION = 50_000, -10_000
 
@@ -58,7 +58,7 @@ class NormedRotary(Positions):
 class FlowLayer(nn.Module):
     def __init__(self, settings: FlowSettings, *, has_skip: bool) -> None:
         super().__init__()
-        width, self.in_fp32 = settings.width, settings.fp32_branches
+        width, self.fp32_branches = settings.width, settings.fp32_branches
         if has_skip:
             self.join_skip = nn.Linear(2 * width, width)
         self.attention_norm, self.feed_forward_norm = AdaptiveNorm(settings), AdaptiveNorm(settings)
@@ -70,15 +70,16 @@ class FlowLayer(nn.Module):
 
     def forward(self, x: Tensor, skip: Tensor | None, time: Tensor, attention_mask: Tensor) -> Tensor:
         if skip is not None:
-            with no_autocast() if self.in_fp32 else nullcontext():
-                x = self.join_skip(self._widened(torch.cat([x, skip * 2**-0.5], dim=-1)))
+            x = self._branch(self.join_skip, torch.cat([x, skip * 2**-0.5], dim=-1))
         x = x + self.attention(self.attention_norm(x, time), attention_mask)
-        value, gate = self._widened(self.expand(self.feed_forward_norm(x, time))).chunk(2, dim=-1)
-        with no_autocast() if self.in_fp32 else nullcontext():
-            return x + self.project(self.product(value * F.gelu(gate)))
+        return x + self._branch(self._gated, self.expand(self.feed_forward_norm(x, time)))
 
-    def _widened(self, x: Tensor) -> Tensor:
-        return at_least_fp32(x) if self.in_fp32 else x
+    def _gated(self, expanded: Tensor) -> Tensor:
+        value, gate = expanded.chunk(2, dim=-1)
+        return self.project(self.product(value * F.gelu(gate)))
+
+    def _branch(self, function: Callable[[Tensor], Tensor], x: Tensor) -> Tensor:
+        return in_fp32(function, x) if self.fp32_branches else function(x)
 
 
 class FlowTransformer(nn.Module):

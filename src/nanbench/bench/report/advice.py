@@ -2,7 +2,7 @@
 
 from typing import NamedTuple
 
-from nanbench.bench.report.verdicts import ENOUGH_SEEDS, PREVENTS, TOO_FEW, WORSE, Trial, Verdict, failures
+from nanbench.bench.report.verdicts import ENOUGH_SEEDS, TOO_FEW, Difference, Judgement, Trial, Verdict, failures
 
 ADVICE_RULE = (
     "The advice is the first choice that holds, in the order fp16, bf16, fp32, and in each `reported` before `fixed`. "
@@ -13,20 +13,24 @@ _CHOICES = [(variant, precision) for precision in ("fp16", "bf16", "fp32") for v
 
 
 class Advice(NamedTuple):
-    text: str
-    choice: tuple[str, str] | None = None  # a variant and a precision
+    choice: tuple[str, str] | None  # a variant and a precision
+    has_enough_runs: bool
+
+    def __str__(self) -> str:
+        if self.choice:
+            return " in ".join(self.choice)
+        return "nothing is shown to hold" if self.has_enough_runs else TOO_FEW
 
 
 def _holds(verdict: Verdict, judged: Trial, variant: str, precision: str) -> bool:
     runs = judged.runs(variant, precision)
-    shown = judged.judgement(runs) == PREVENTS if verdict.failing else len(runs) >= ENOUGH_SEEDS
+    shown = judged.judgement(runs) == Judgement.PREVENTS if verdict.failing else len(runs) >= ENOUGH_SEEDS
     lost = any(failures(trial.runs(variant, precision)) for trial in verdict.trials if trial.stress <= judged.stress)
-    return shown and not lost and verdict.wer_cost(variant, precision).finding != WORSE
+    return shown and not lost and verdict.wer_cost(variant, precision).finding != Difference.WORSE
 
 
 def advice(verdict: Verdict) -> Advice:
     if (judged := verdict.decisive) is None:
-        return Advice(TOO_FEW)
-    if choice := next((choice for choice in _CHOICES if _holds(verdict, judged, *choice)), None):
-        return Advice(" in ".join(choice), choice)
-    return Advice("nothing is shown to hold" if len(judged.reported) >= ENOUGH_SEEDS else TOO_FEW)
+        return Advice(None, False)
+    choice = next((choice for choice in _CHOICES if _holds(verdict, judged, *choice)), None)
+    return Advice(choice, len(judged.reported) >= ENOUGH_SEEDS)

@@ -2,7 +2,8 @@
 
 from dataclasses import dataclass
 
-from nanbench.bench.report.reading import Record
+from nanbench.bench.records import Record
+from nanbench.bench.report.statistics import comparable_errors
 from nanbench.bench.report.verdicts import wer_text
 
 _OTHER_HARDWARE = "\nThis hardware rounds otherwise than the record's. docs/publishing.md says how to rule that out."
@@ -21,15 +22,17 @@ def _birth(run: Record) -> str:
 
 
 def _wers_overlap(old: Record, new: Record) -> bool:
-    errors = old.errors(), new.errors()
-    if not (errors[0] and errors[1]):
-        return errors[0] is errors[1]
+    errors = [*comparable_errors([old], [new])[1], *comparable_errors([new], [old])[1]]
+    if len(errors) < 2:
+        return not (old.readings or new.readings)
     lows, highs = zip(errors[0].interval(), errors[1].interval(), strict=True)
     return max(lows) <= min(highs)
 
 
 def compare(old: Record, new: Record) -> Agreement:
-    columns = [[run.hardware, run.outcome, str(run.updates), _birth(run), wer_text([run])] for run in (old, new)]
+    columns = [
+        [run.hardware, run.outcome, str(run.updates), _birth(run), wer_text([run], [old, new])] for run in (old, new)
+    ]
     names = ("hardware", "outcome", "updates", "born in", "WER, %")
     lines = [
         ["", "the record", "this run"],

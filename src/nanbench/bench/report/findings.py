@@ -2,19 +2,17 @@
 
 from collections import Counter
 
-from nanbench.bench.records import FAILED_IN_EVALUATION, PRECISIONS
+from nanbench.bench.config.protocol import PRECISIONS
+from nanbench.bench.records import Record
 from nanbench.bench.report.advice import ADVICE_RULE, advice
 from nanbench.bench.report.formats import markdown_blocks, markdown_table, markdown_text
 from nanbench.bench.report.grouping import Section
 from nanbench.bench.report.plots import Plot, plots
-from nanbench.bench.report.reading import Record
 from nanbench.bench.report.verdicts import (
-    NOT_MEASURED,
-    PREVENTS,
     RULES,
-    STILL_FAILS,
     TOO_FEW,
-    UNDECIDED,
+    Difference,
+    Judgement,
     Verdict,
     cause_text,
     count_text,
@@ -30,18 +28,18 @@ _WER_COLUMNS = [f"WER in {name}, %" for name in PRECISIONS]
 
 def _what_prevents(verdict: Verdict) -> str:
     remedies = verdict.remedies
-    if remedies[PREVENTS]:
-        return ", ".join(remedies[PREVENTS])
-    return TOO_FEW if remedies[UNDECIDED] or not remedies[STILL_FAILS] else "none of those tried"
+    if remedies[Judgement.PREVENTS]:
+        return ", ".join(remedies[Judgement.PREVENTS])
+    return TOO_FEW if remedies[Judgement.UNDECIDED] or not remedies[Judgement.STILL_FAILS] else "none of those tried"
 
 
 def _failure_line(verdict: Verdict) -> list[str]:
-    start = [verdict.recipe, advice(verdict).text, verdict.reproduced]
+    start = [verdict.recipe, str(advice(verdict)), str(verdict.reproduced)]
     if (trial := verdict.failing) is None:
         hardest = max(verdict.tried, key=lambda trial: (trial.stress, len(trial.reported)))
         return [*start, count_text(hardest.reported, stalls=False), "", "", ""]
     count = count_text(trial.reported, stalls=False) + ("" if trial.stress == 1 else f" at ×{trial.stress:g}")
-    judged = [_what_prevents(verdict), ", ".join(verdict.remedies[STILL_FAILS])]
+    judged = [_what_prevents(verdict), ", ".join(verdict.remedies[Judgement.STILL_FAILS])]
     return [*start, count, cause_text(trial.reported), *judged]
 
 
@@ -64,19 +62,19 @@ def accuracy_table(found: list[Verdict]) -> str:
 
 def _cost_table(found: list[Verdict]) -> str:
     lines = [
-        [verdict.recipe, verdict.speed_cost, *map(_full_wer_text, runs)]
+        [verdict.recipe, *map(_full_wer_text, runs)]
         for verdict in found
         for runs in [[verdict.full_runs("fixed", precision) for precision in PRECISIONS]]
-        if any(runs) or verdict.speed_cost != NOT_MEASURED
+        if any(runs)
     ]
-    return markdown_table([["with the fix", "speed, over reported", *_WER_COLUMNS], *lines])
+    return markdown_table([["with the fix", *_WER_COLUMNS], *lines])
 
 
 def _tally(found: list[Verdict]) -> str:
     """Of the advice that is common to several recipes."""
     judged = [(name, kind) for verdict in found for kind, some in verdict.remedies.items() for name in some]
-    tried = Counter(name for name, kind in judged if kind != UNDECIDED)
-    works = Counter(name for name, kind in judged if kind == PREVENTS)
+    tried = Counter(name for name, kind in judged if kind != Judgement.UNDECIDED)
+    works = Counter(name for name, kind in judged if kind == Judgement.PREVENTS)
     common = sorted((name for name in tried if tried[name] >= _SEVERAL), key=lambda name: -works[name] / tried[name])
     counts = markdown_text("; ".join(f"{name}, {works[name]} of {tried[name]}" for name in common))
     return counts and f"**Recipes in which a remedy prevents the NaN, of those where it was judged:** {counts}.\n"
@@ -103,7 +101,7 @@ def _lasted(diverged: list[Record]) -> str:
     if not diverged:
         return ""
     middle = sorted(diverged, key=lambda run: run.updates)[(len(diverged) - 1) // 2]
-    return str(middle.updates) + (", in evaluation" if middle.reason == FAILED_IN_EVALUATION else "")
+    return str(middle.updates) + (", in evaluation" if middle.failed_in_evaluation else "")
 
 
 def _remedy_table(verdict: Verdict) -> str:
@@ -121,16 +119,14 @@ def _remedy_table(verdict: Verdict) -> str:
 def verdict_text(verdict: Verdict) -> str:
     advised = advice(verdict)
     compared = [choice for choice in dict.fromkeys([advised.choice, ("fixed", "fp16")]) if choice]
+    costs = {f"WER of {name} in {half}": verdict.wer_cost(name, half) for name, half in compared if half != "fp32"}
     items = {
-        "Use": advised.text if verdict.tried else "",
-        "NaN in fp16": verdict.reproduced,
+        "Use": str(advised) if verdict.tried else "",
+        "NaN in fp16": str(verdict.reproduced),
         "Margin at the nominal rate": str(verdict.margin or ""),
-        "The fix's speed": verdict.speed_cost,
-        **{f"WER of {name} in {half}": str(verdict.wer_cost(name, half)) for name, half in compared if half != "fp32"},
+        **{name: str(cost) for name, cost in costs.items() if cost.finding != Difference.NOT_MEASURED},
     }
-    bullets = "".join(
-        f"- **{name}:** {markdown_text(text)}.\n" for name, text in items.items() if text not in ("", NOT_MEASURED)
-    )
+    bullets = "".join(f"- **{name}:** {markdown_text(text)}.\n" for name, text in items.items() if text)
     return markdown_blocks(bullets, _ladder_table(verdict), _remedy_table(verdict))
 
 

@@ -7,8 +7,8 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
 
-from nanbench.bench.records import PRECISIONS, slug_of
-from nanbench.bench.report.reading import Record
+from nanbench.bench.config.protocol import PRECISIONS, PROTOCOL
+from nanbench.bench.records import Record, slug_of
 
 _FIRST_VARIANTS = {"reported": 0, "fixed": 1}
 
@@ -44,14 +44,15 @@ class Section:
     """Runs of one protocol and size, on the same data and hardware."""
 
     title: str
+    protocol: int
     rows: list[Row]
     records: list[Record]
 
     @property
     def labels(self) -> dict[str, Any]:
         first = self.records[0]
-        names = ("protocol", "hardware", "size", "corpus")
-        return {name: getattr(first, name) for name in names} | {"synthetic": first.data.synthetic}
+        names = {name: getattr(first, name) for name in ("hardware", "size", "corpus")}
+        return {"protocol": self.protocol, **names, "synthetic": first.data.synthetic}
 
     @property
     def shows_only_wer(self) -> bool:
@@ -70,6 +71,10 @@ class Section:
         overrides = dict.fromkeys(row.overrides for row in self.rows if row.overrides)
         return {"": ""} | {text: f"set {number}" for number, text in enumerate(overrides, 1)}
 
+    @property
+    def _dated_recipes(self) -> list[str]:
+        return sorted({record.recipe for record in self.records if not record.holds_under(PROTOCOL)})
+
     @cached_property
     def caption(self) -> str:
         first = self.records[0]
@@ -77,12 +82,14 @@ class Section:
         seeds = ", ".join(map(str, sorted({record.seed for record in self.records})))
         sentences = [
             f"Corpus: {first.corpus} ({train.utterances} training utterances, {train.seconds / 60:.0f} minutes).",
-            f"Size: {first.size}. Hardware: {first.hardware}. Seeds: {seeds}. Protocol {first.protocol}.",
+            f"Size: {first.size}. Hardware: {first.hardware}. Seeds: {seeds}. Protocol {self.protocol}.",
         ]
         if first.data.synthetic:
             sentences.append("The speech and the lips are synthetic.")
         if any(record.emulated for record in self.records):
             sentences.append("bf16 and fp16 are emulated on a CPU.")
+        if self.protocol < PROTOCOL and (dated := self._dated_recipes):
+            sentences.append(f"Protocol {PROTOCOL} corrects the half-precision sums in runs of {', '.join(dated)}.")
         if any(record.is_short for record in self.records):
             sentences.append("A short budget shows early failures only, and not the WER that a recipe can reach.")
         if any(record.stress != 1 for record in self.records):
@@ -91,19 +98,35 @@ class Section:
 
 
 def sections(records: list[Record]) -> list[Section]:
-    groups = grouped(records, lambda r: (r.protocol, r.hardware, r.size, r.corpus, r.data.fingerprint))
-    firsts = [group[0] for group in groups.values()]
-    return [Section(_title(groups[key][0], firsts), _rows(groups[key]), groups[key]) for key in sorted(groups)]
+    groups = {
+        (protocol, *key): some
+        for key, alike in grouped(records, lambda r: (r.hardware, r.size, r.corpus, r.data.fingerprint)).items()
+        for protocol, some in _by_protocol(alike).items()
+    }
+    firsts = [(key[0], group[0]) for key, group in groups.items()]
+    return [
+        Section(_title(key[0], group[0], firsts), key[0], _rows(group), group) for key, group in sorted(groups.items())
+    ]
 
 
-def _title(first: Record, firsts: list[Record]) -> str:
+def _by_protocol(records: list[Record]) -> dict[int, list[Record]]:
+    """A run that several protocols give alike stands beside the runs of each. It opens no table of its own."""
+    bound = {run.protocol for run in records if not all(map(run.holds_under, range(1, PROTOCOL + 1)))}
+    protocols = bound or {max(run.protocol for run in records)}
+    groups = {protocol: [run for run in records if run.holds_under(protocol)] for protocol in protocols}
+    left = [run for run in records if not any(map(run.holds_under, protocols))]
+    return groups | (_by_protocol(left) if left else {})
+
+
+def _title(protocol: int, first: Record, firsts: list[tuple[int, Record]]) -> str:
     """Names a GPU, and whatever else tells this section from another of its size and corpus."""
-    namesakes = [other for other in firsts if (other.size, other.corpus) == (first.size, first.corpus)]
+    alike = [(number, other) for number, other in firsts if (other.size, other.corpus) == (first.size, first.corpus)]
+    namesakes = [other for _, other in alike]
     words = [f"{first.size} on {first.corpus}"]
     if not first.on_cpu or any(other.hardware != first.hardware for other in namesakes):
         words.append(first.hardware)
-    if any(other.protocol != first.protocol for other in namesakes):
-        words.append(f"protocol {first.protocol}")
+    if any(number != protocol for number, _ in alike):
+        words.append(f"protocol {protocol}")
     if len({other.data.fingerprint for other in namesakes}) > 1:
         words.append(f"data {first.data.fingerprint[:4]}")
     return ", ".join(words)

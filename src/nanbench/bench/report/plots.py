@@ -11,9 +11,9 @@ from matplotlib.figure import Figure
 from matplotlib.lines import Line2D
 from matplotlib.ticker import MaxNLocator
 
-from nanbench.bench.records import PRECISIONS
+from nanbench.bench.config.protocol import PRECISIONS
+from nanbench.bench.records import Record
 from nanbench.bench.report.margins import tightest
-from nanbench.bench.report.reading import Record
 from nanbench.bench.report.verdicts import Verdict, failures, incidence_interval
 
 # Okabe and Ito's colours, which colour-blind readers can tell apart.

@@ -5,8 +5,8 @@ from typing import Any
 
 from pydantic import BaseModel, PositiveFloat
 
+from nanbench.bench.config.protocol import PRECISIONS
 from nanbench.bench.config.settings import validated
-from nanbench.bench.records import PRECISIONS
 from nanbench.bench.report.formats import markdown_table, markdown_text
 from nanbench.bench.report.margins import bits_left
 from nanbench.bench.scoring.wer import WordErrors

@@ -6,13 +6,12 @@ from dataclasses import dataclass, field
 from statistics import median
 from typing import Any
 
+from nanbench.bench.records import Record
 from nanbench.bench.report.grouping import grouped
 from nanbench.bench.report.margins import bits_left
-from nanbench.bench.report.reading import Record
+from nanbench.bench.report.speed import IDLE_CORES
 from nanbench.bench.report.statistics import wer_over_seeds, wilson_interval
 from nanbench.bench.scoring.wer import WordErrors
-
-_IDLE_CORES = 0.25
 
 
 @dataclass(frozen=True)
@@ -46,7 +45,7 @@ def _incidence(runs: list[Record]) -> Iterator[Entry]:
 
 
 def timed_alone(runs: list[Record]) -> list[Record]:
-    return [run for run in runs if run.audio_seconds_per_second and (run.other_busy_cores or 0) <= _IDLE_CORES]
+    return [run for run in runs if run.audio_seconds_per_second and (run.other_busy_cores or 0) <= IDLE_CORES]
 
 
 def _mostly_alone(runs: list[Record]) -> bool:
@@ -136,7 +135,8 @@ TABLES = (
     Table(
         "throughput",
         "Throughput",
-        "Seconds of speech trained on per second (the median of the runs, and their range), and peak memory. "
+        "Seconds of speech trained on per second, and peak memory. Take a ratio only from `nanbench speed`, which "
+        "times both sides in turns. Tables of whole runs give their median and range. "
         "† Emulated, so it says nothing about a GPU. ‡ Timed beside other work, so not fit to cite: use --cores 1. "
         "If a recipe has rows that were timed alone, its others are only in the CSV.",
         _throughput,

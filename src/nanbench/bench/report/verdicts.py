@@ -2,14 +2,15 @@
 
 import re
 from collections import Counter
+from collections.abc import Sequence
 from dataclasses import dataclass
+from enum import StrEnum
 from functools import cached_property
 
+from nanbench.bench.records import Record
 from nanbench.bench.report.grouping import Row, Section, grouped
 from nanbench.bench.report.margins import Margin, tightest
-from nanbench.bench.report.reading import Record
-from nanbench.bench.report.statistics import ratio_interval, wer_over_seeds, wilson_interval
-from nanbench.bench.report.tables import timed_alone
+from nanbench.bench.report.statistics import comparable_errors, wer_over_seeds, wilson_interval
 
 ENOUGH_SEEDS = 4  # the fewest at which the intervals of "all diverged" and "none did" part
 RULES = (
@@ -21,12 +22,24 @@ RULES = (
     f"{ENOUGH_SEEDS} seeds. Otherwise it still fails if any of its runs diverged, and is undecided if none did. "
     "Where `fixed` and another precision each still fail, the two are also judged together. "
     "Stress raises the rate, so it favours any remedy that lowers the rate again.",
-    "Speed is `fixed` over `reported`, from runs that were timed alone, with Welch's 95% interval: in fp16 on a GPU, "
-    "and in fp32 on a CPU. A WER is held beside that of `reported` in fp32 (failing that, of `fixed`), at the full "
-    "budget. Where an interval holds 1, or two overlap, no difference is shown.",
+    "A WER is held beside that of `reported` in fp32 (failing that, of `fixed`), at the full budget. Where two "
+    "intervals overlap, no difference is shown.",
 )
-PREVENTS, STILL_FAILS, UNDECIDED = "prevents it", "still fails", "undecided"
-NOT_MEASURED, TOO_FEW, WORSE = "not measured", "too few runs to tell", "worse"
+TOO_FEW = "too few runs to tell"
+
+
+class Judgement(StrEnum):
+    PREVENTS = "prevents it"
+    STILL_FAILS = "still fails"
+    UNDECIDED = "undecided"
+
+
+class Difference(StrEnum):
+    NOT_MEASURED = "not measured"
+    DIVERGED = "diverged at the full budget"
+    WORSE = "worse"
+    BETTER = "better"
+    NONE_SHOWN = "no difference shown"
 
 
 def failures(runs: list[Record]) -> list[Record]:
@@ -56,18 +69,39 @@ def cause_text(runs: list[Record]) -> str:
     return text if count == len(failures(runs)) else f"{text}, in {count} of {len(failures(runs))}"
 
 
-def wer_text(runs: list[Record]) -> str:
-    errors = [found for run in runs if (found := run.errors())]
-    return "{:.1f} ({:.1f}–{:.1f})".format(*wer_over_seeds(errors)) if errors else ""
+def wer_text(runs: list[Record], beside: Sequence[Record] = ()) -> str:
+    """It names the reading where that is not each run's own first."""
+    reading, errors = comparable_errors(runs, beside)
+    is_usual = all(next(iter(run.readings), reading) == reading for run in (*runs, *beside))
+    return (
+        "{:.1f} ({:.1f}–{:.1f})".format(*wer_over_seeds(errors)) + ("" if is_usual else f" {reading}") if errors else ""
+    )
 
 
 @dataclass(frozen=True)
 class WerCost:
-    finding: str
-    figures: str = ""
+    finding: Difference
+    half: list[Record]
+    full: list[Record]
 
     def __str__(self) -> str:
-        return ", ".join(filter(None, (self.finding, self.figures)))
+        if self.finding in (Difference.NOT_MEASURED, Difference.DIVERGED):
+            return self.finding
+        figures = f"{wer_text(self.half, self.full)} beside {wer_text(self.full, self.half)}"
+        return f"{self.finding}, {figures} for {self.full[0].variant} in fp32"
+
+
+@dataclass(frozen=True)
+class Reproduction:
+    lowest_failing: float | None  # stress
+    highest_tried: float | None
+
+    def __str__(self) -> str:
+        if self.highest_tried is None:
+            return "not run in fp16"
+        if (stress := self.lowest_failing) is None:
+            return "not reproduced" + (f" up to ×{self.highest_tried:g}" if self.highest_tried != 1 else "")
+        return "reproduced at the nominal rate" if stress == 1 else f"reproduced under stress (×{stress:g})"
 
 
 @dataclass(frozen=True)
@@ -87,10 +121,10 @@ class Trial:
     def reported(self) -> list[Record]:
         return self.runs("reported", "fp16")
 
-    def judgement(self, runs: list[Record]) -> str:
+    def judgement(self, runs: list[Record]) -> Judgement:
         if runs and incidence_interval(runs)[1] < incidence_interval(self.reported)[0]:
-            return PREVENTS
-        return STILL_FAILS if failures(runs) else UNDECIDED
+            return Judgement.PREVENTS
+        return Judgement.STILL_FAILS if failures(runs) else Judgement.UNDECIDED
 
     @property
     def setting(self) -> tuple[int, str]:
@@ -129,12 +163,9 @@ class Verdict:
         return [trial for trial in self.tried if self.decisive and trial.setting == self.decisive.setting]
 
     @property
-    def reproduced(self) -> str:
-        if not (tried := self.tried):
-            return "not run in fp16"
-        if not (failed := [trial.stress for trial in tried if failures(trial.reported)]):
-            return "not reproduced" + (f" up to ×{tried[-1].stress:g}" if tried[-1].stress != 1 else "")
-        return "reproduced at the nominal rate" if failed[0] == 1 else f"reproduced under stress (×{failed[0]:g})"
+    def reproduced(self) -> Reproduction:
+        failed = [trial.stress for trial in self.tried if failures(trial.reported)]
+        return Reproduction(min(failed, default=None), max((trial.stress for trial in self.tried), default=None))
 
     @property
     def margin(self) -> Margin | None:
@@ -143,15 +174,15 @@ class Verdict:
         return min(filter(None, (tightest(run.peaks) for run in runs if run.outcome != "diverged")), default=None)
 
     @cached_property
-    def remedies(self) -> dict[str, dict[str, list[Record]]]:
+    def remedies(self) -> dict[Judgement, dict[str, list[Record]]]:
         """By judgement, then by name. Another precision counts as a remedy."""
-        judged: dict[str, dict[str, list[Record]]] = {PREVENTS: {}, STILL_FAILS: {}, UNDECIDED: {}}
+        judged: dict[Judgement, dict[str, list[Record]]] = {kind: {} for kind in Judgement}
         if (trial := self.failing) is None:
             return judged
         tried = {row.first.variant: trial.runs(row.first.variant, "fp16") for row in trial.rows}
         tried |= {precision: trial.runs("reported", precision) for precision in ("bf16", "fp32")}
         for precision in ("bf16", "fp32"):
-            if all(trial.judgement(tried.get(name, [])) == STILL_FAILS for name in ("fixed", precision)):
+            if all(trial.judgement(tried.get(name, [])) == Judgement.STILL_FAILS for name in ("fixed", precision)):
                 tried[f"fixed in {precision}"] = trial.runs("fixed", precision)
         for name, runs in tried.items():
             if runs and name != "reported":
@@ -162,28 +193,18 @@ class Verdict:
         trials = [trial for trial in self.trials if trial.rows[0].first.is_full and not trial.setting[1]]
         return max((trial.runs(variant, precision) for trial in trials), key=len, default=[])
 
-    @cached_property
-    def speed_cost(self) -> str:
-        for trial in self.trials:
-            precision = "fp32" if trial.rows[0].first.on_cpu else "fp16"
-            sides = [timed_alone(trial.runs(name, precision)) for name in ("fixed", "reported")]
-            if trial.stress == 1 and min(map(len, sides)) > 1:
-                ratio, low, high = ratio_interval(
-                    *([run.audio_seconds_per_second or 0 for run in side] for side in sides)
-                )
-                finding = "no difference shown" if low <= 1 <= high else "slower" if ratio < 1 else "faster"
-                return f"{finding}, ×{ratio:.2f} ({low:.2f}–{high:.2f}) in {precision}"
-        return NOT_MEASURED
-
     def wer_cost(self, variant: str, precision: str) -> WerCost:
         half = self.full_runs(variant, precision)
         full = self.full_runs("reported", "fp32") or self.full_runs("fixed", "fp32")
-        errors = [[found for run in runs if (found := run.errors())] for runs in (half, full)]
+        errors = comparable_errors(half, full)[1], comparable_errors(full, half)[1]
         if not all(errors):
-            return WerCost("diverged at the full budget" if half and failures(half) == half else NOT_MEASURED)
+            return WerCost(
+                Difference.DIVERGED if half and failures(half) == half else Difference.NOT_MEASURED, half, full
+            )
         (_, half_low, half_high), (_, full_low, full_high) = map(wer_over_seeds, errors)
-        finding = WORSE if half_low > full_high else "better" if half_high < full_low else "no difference shown"
-        return WerCost(finding, f"{wer_text(half)} beside {wer_text(full)} for {full[0].variant} in fp32")
+        if half_low > full_high:
+            return WerCost(Difference.WORSE, half, full)
+        return WerCost(Difference.BETTER if half_high < full_low else Difference.NONE_SHOWN, half, full)
 
 
 def verdicts(section: Section) -> list[Verdict]:

@@ -7,10 +7,11 @@ from typing import Any
 
 from markdown_it import MarkdownIt
 
+from nanbench.bench.records import Record
 from nanbench.bench.report.grouping import Section
 from nanbench.bench.report.margins import tightest
 from nanbench.bench.report.plots import Plot, headroom_curve
-from nanbench.bench.report.reading import Record
+from nanbench.bench.report.statistics import errors_of
 
 
 def _rounded(values: list[float | None]) -> list[float | None]:
@@ -18,7 +19,7 @@ def _rounded(values: list[float | None]) -> list[float | None]:
 
 
 def _view(run: Record, overrides: str) -> dict[str, Any]:
-    errors, cause = run.errors(), run.diagnosis
+    errors, cause = errors_of(run), run.diagnosis
     facts = {
         "why": run.reason,
         "born in": cause and cause.phase and f"{cause.op or cause.phase} in {cause.module or 'the top level'}",

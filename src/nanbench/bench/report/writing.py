@@ -1,15 +1,18 @@
 """Laying the tables out, and writing the report's files."""
 
 import textwrap
+from collections.abc import Sequence
 from pathlib import Path
 from statistics import fmean
 from typing import Any
 
-from nanbench.bench.records import PRECISIONS
+from nanbench.bench.config.protocol import PRECISIONS
+from nanbench.bench.records import Record
 from nanbench.bench.report import formats
 from nanbench.bench.report.findings import findings
 from nanbench.bench.report.grouping import Row, Section, sections
-from nanbench.bench.report.reading import Record
+from nanbench.bench.report.speed import Speed, speed_tables
+from nanbench.bench.report.statistics import comparable_errors
 from nanbench.bench.report.tables import TABLES, Entry, Table
 from nanbench.bench.report.web import web_page
 from nanbench.files import write_text
@@ -20,6 +23,7 @@ Entries = dict[str, list[Entry]]  # by precision
 def write_report(
     records: list[Record],
     out: Path,
+    speeds: Sequence[Speed] = (),
     *,
     command: str = "nanbench report RECORDS --out DIR",
     opening: str = "# Results\n",
@@ -30,7 +34,10 @@ def write_report(
     summary.txt, which it returns."""
     parts = sections(records)
     chapter, plots = findings(parts, folder)
-    tables = [_write_table(table, parts, out / folder, command) for table in TABLES]
+    tables = [
+        _write_table(table, parts, out / folder, command, speeds if table.name == "throughput" else ())
+        for table in TABLES
+    ]
     for plot in plots:
         write_text(out / folder / plot.name, plot.svg)
     start = formats.markdown_blocks(opening, chapter, closing)
@@ -53,12 +60,17 @@ def _shown(table: Table, rows: list[Row]) -> list[Row]:
     return [row for row, fit in zip(rows, citable, strict=True) if fit or row.first.recipe not in recipes]
 
 
-def _write_table(table: Table, parts: list[Section], out: Path, command: str) -> str:
+def _write_table(table: Table, parts: list[Section], out: Path, command: str, speeds: Sequence[Speed]) -> str:
     markdown, latex, rows = (
         [f"## {table.title}\n", f"{formats.markdown_text(table.legend)} Made by `{command}`.\n"],
         [],
         [],
     )
+    for caption, lines_of_speeds in speed_tables(speeds):
+        markdown += [formats.markdown_text(caption) + "\n", formats.markdown_table(lines_of_speeds)]
+        latex.append(formats.latex_table(f"{table.title}. {caption}", lines_of_speeds))
+    if speeds:
+        write_text(out / "speed.csv", formats.csv_table([row for speed in speeds for row in speed.rows()]))
     for section in parts:
         entries = {row: {name: list(table.entries(runs)) for name, runs in row.runs.items()} for row in section.rows}
         shown = [row for row in _shown(table, section.rows) if any(entries[row].values())]
@@ -76,7 +88,7 @@ def _write_table(table: Table, parts: list[Section], out: Path, command: str) ->
             for precision, some in found.items()
             for entry in some
         ]
-    page = "\n".join(markdown if rows else [*markdown, "No run has any.\n"])
+    page = "\n".join(markdown if rows or speeds else [*markdown, "No run has any.\n"])
     write_text(out / f"{table.name}.md", page)
     write_text(
         out / f"{table.name}.tex",
@@ -116,7 +128,7 @@ def _outcome(runs: list[Record]) -> str:
         return f"DIVERGED {diverged}/{len(runs)}"
     if stalled := sum(run.outcome == "stalled" for run in runs):
         return f"stalled {stalled}/{len(runs)}"
-    wers = [errors.wer or 0 for run in runs if (errors := run.errors())]
+    wers = [errors.wer or 0 for errors in comparable_errors(runs)[1]]
     return f"ok, WER {fmean(wers):.1f}%" if wers else "ok"
 
 

@@ -1,9 +1,11 @@
 """Choosing a cell's device, setting a GPU's arithmetic, and running out of memory."""
 
 import os
+import re
 import sys
 import tempfile
 import time
+import warnings
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
@@ -21,12 +23,49 @@ _SECONDS_BETWEEN_TRIES = 0.5
 def find_device() -> torch.device:
     """The current GPU, or under torchrun this rank's. Without any, the CPU."""
     if not torch.cuda.is_available():
+        if _has_unusable_gpu():
+            warnings.warn(
+                f"nanbench runs on the CPU, as torch cannot use this machine's GPU. {_driver_advice()}", stacklevel=1
+            )
         return torch.device("cpu")
     index, visible = int(os.environ.get("LOCAL_RANK", torch.cuda.current_device())), torch.cuda.device_count()
     if index >= visible:
         raise InputError(f"This machine shows {visible} GPU(s), which is fewer than its processes. Start fewer.")
     torch.cuda.set_device(index)
+    _require_kernels(index)
     return torch.device("cuda", index)
+
+
+def precisions_of(device: torch.device) -> tuple[str, ...]:
+    has_bf16 = device.type == "cpu" or torch.cuda.is_bf16_supported(False)
+    return ("fp32", "bf16", "fp16") if has_bf16 else ("fp32", "fp16")
+
+
+def require_gpu() -> None:
+    if not torch.cuda.is_available():
+        raise InputError(f"This job asked for a GPU, but torch sees none here. {_driver_advice()}")
+
+
+def _has_unusable_gpu() -> bool:
+    return Path("/dev/nvidia0").exists() and os.environ.get("CUDA_VISIBLE_DEVICES") not in ("", "-1")
+
+
+def _driver_advice() -> str:
+    if torch.version.cuda is None:
+        return "This torch was built without CUDA."
+    return (
+        f"Check CUDA_VISIBLE_DEVICES, and that nvidia-smi shows CUDA {torch.version.cuda.partition('.')[0]} or later."
+    )
+
+
+def _require_kernels(index: int) -> None:
+    built = [int(found[0]) for name in torch.cuda.get_arch_list() if (found := re.search(r"(?<=^sm_)\d+", name))]
+    major, minor = torch.cuda.get_device_capability(index)
+    if built and 10 * major + minor < min(built):
+        raise InputError(
+            f"torch {torch.__version__} has no kernels for a {torch.cuda.get_device_name(index)}. "
+            "Install a build for an older CUDA, such as 12.6."
+        )
 
 
 @contextmanager

@@ -40,6 +40,10 @@ def hardware(device: torch.device, processes: int = 1) -> str:
     return f"{name}, {torch.backends.cpu.get_cpu_capability()}, {threads} thread{'s' * (threads > 1)}"
 
 
+def is_cpu(hardware: str) -> bool:
+    return hardware.endswith((" thread", " threads"))
+
+
 def peak_memory_mb(device: torch.device) -> float:
     if device.type == "cuda":
         return torch.cuda.max_memory_allocated(device) / 2**20
@@ -65,14 +69,20 @@ def commit() -> str | None:
         return None
 
 
+def _process_seconds() -> float:
+    """A child counts only once it has ended."""
+    return sum(os.times()[:4])
+
+
 class OtherWork:
     """How many cores other processes keep busy from now on. A speed means little unless this is near zero."""
 
     def __init__(self) -> None:
-        self._started, self._busy, self._own = time.monotonic(), self._busy_seconds(), time.process_time()
+        self._started, self._busy, self._own = time.monotonic(), self._busy_seconds(), _process_seconds()
 
     def own_seconds(self) -> float:
-        return time.process_time() - self._own
+        """Its loaders' too, which are this process's children."""
+        return _process_seconds() - self._own
 
     def cores(self, own: float) -> float | None:
         """`own` is the processor time of all this run's processes on this machine."""

@@ -1,8 +1,6 @@
 """The processes that train one cell together, as `torchrun` starts them.
 
-An update has the same batches whatever their number, and they are dealt out in turn. Gradients are summed once, in
-fp32, after the last of them. torch's `DistributedDataParallel` would sum a half model's gradients in half, where the
-sum can overflow, and it wants one `forward` for each backward pass, which a system with two phases does not have.
+An update has the same batches whatever their number, and they are dealt out in turn.
 """
 
 import os
@@ -59,7 +57,7 @@ class Ranks:
         if self.size == 1:
             yield
             return
-        with _in_contact():
+        with in_contact():
             distributed.init_process_group("cpu:gloo,cuda:nccl" if device.type == "cuda" else "gloo")
         try:
             yield
@@ -72,7 +70,7 @@ class Ranks:
     def gather[T](self, value: T) -> list[T]:
         values: list[Any] = [value] * self.size
         if self.size > 1:
-            with _in_contact():
+            with in_contact():
                 distributed.all_gather_object(values, value)
         return values
 
@@ -84,16 +82,9 @@ class Ranks:
         """Summed over the ranks on this machine."""
         return sum(spent for node, spent in self.gather((platform.node(), seconds)) if node == platform.node())
 
-    def sum_gradients(self, weights: list[Tensor]) -> list[Tensor]:
-        """A weight that no rank has used keeps no gradient, so the optimiser passes over it as in one process."""
-        users = self.total(*(weight.grad is not None for weight in weights))
-        used = [weight for weight, count in zip(weights, users, strict=True) if count]
-        gradients = _summed_as_one(
-            [torch.zeros_like(weight) if weight.grad is None else weight.grad for weight in used]
-        )
-        for weight, gradient in zip(used, gradients, strict=True):
-            weight.grad = torch.empty_like(weight).copy_(gradient)  # the fused optimiser wants the weight's layout
-        return [weight.grad for weight in used if weight.grad is not None]
+    def summed(self, tensor: Tensor) -> Tensor:
+        """In place, and on the tensor's own device."""
+        return _summed(tensor) if self.size > 1 else tensor
 
     def average(self, buffers: list[Tensor], *, counted: bool) -> None:
         """So a statistic that one rank has poisoned stops them all. In fp64 a constant stays what it was."""
@@ -101,9 +92,7 @@ class Ranks:
             return
         floating = [buffer for buffer in buffers if buffer.is_floating_point()]
         (ranks,) = self.total(counted)
-        sums = _summed_as_one(
-            [buffer.double() if counted else torch.zeros_like(buffer).double() for buffer in floating]
-        )
+        sums = summed_as_one([buffer.double() if counted else torch.zeros_like(buffer).double() for buffer in floating])
         for buffer, total in zip(floating, sums, strict=True):
             buffer.copy_(total / ranks)
 
@@ -112,12 +101,12 @@ ALONE = Ranks()
 
 
 @contextmanager
-def _in_contact() -> Iterator[None]:
+def in_contact() -> Iterator[None]:
     try:
         yield
-    except torch.OutOfMemoryError:
-        raise
     except RuntimeError as error:
+        if not (isinstance(error, distributed.DistError) or "gloo" in str(error).lower()):
+            raise
         reason = str(error).partition("\n")[0].rpartition("] ")[2].partition(". ")[0]
         raise ConnectionError(
             f"lost contact with another process of this run ({reason}). The same command goes on from the checkpoint."
@@ -125,12 +114,12 @@ def _in_contact() -> Iterator[None]:
 
 
 def _summed(tensor: Tensor) -> Tensor:
-    with _in_contact():
+    with in_contact():
         distributed.all_reduce(tensor)
     return tensor
 
 
-def _summed_as_one(tensors: list[Tensor]) -> list[Tensor]:
+def summed_as_one(tensors: list[Tensor]) -> list[Tensor]:
     if not tensors:
         return []
     parts = _summed(torch.cat([tensor.flatten() for tensor in tensors])).split([tensor.numel() for tensor in tensors])

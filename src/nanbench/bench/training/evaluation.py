@@ -3,7 +3,6 @@
 import math
 from collections import Counter, defaultdict
 from pathlib import Path
-from typing import Any
 from urllib.parse import quote
 
 import torch
@@ -11,10 +10,11 @@ import torch
 from nanbench.bench.config.cell import Cell
 from nanbench.bench.corpora.clip import SAMPLE_RATE, first_by_hash
 from nanbench.bench.data.batching import Examples
+from nanbench.bench.data.loading import on_device
 from nanbench.bench.models.system import System
+from nanbench.bench.records import HeldOut, Score
 from nanbench.bench.scoring.wer import WordErrors
 from nanbench.bench.seeds import seed_torch
-from nanbench.bench.training.loop import on_device
 from nanbench.bench.training.update import forward_context
 from nanbench.files import atomic, write_text
 
@@ -39,7 +39,8 @@ class Evaluator:
         self.cell, self.model, self.device = cell, model.eval(), device
 
     @torch.no_grad()
-    def held_out(self, train: Examples, validation: Examples) -> dict[str, Any]:
+    def held_out(self, train: Examples, validation: Examples) -> tuple[HeldOut, bool]:
+        """Also whether the loss is finite."""
         indices = _chosen(validation, self.cell.config.decoding.utterances)
         seed_torch(self.device, "held out")
         total, count = 0.0, 0.0
@@ -48,10 +49,11 @@ class Evaluator:
                 loss = self.model.held_out_loss(on_device(batch, self.device))
             total, count = total + float(loss.total), count + loss.count
         name, baseline = self.model.baseline or ("unit frequencies", _unit_frequency_nats(train, validation, indices))
-        return {"loss": total / count if count else None, "baseline": name, "baseline_loss": baseline}
+        mean = total / count if count and math.isfinite(total) else None
+        return HeldOut(loss=mean, baseline=name, baseline_loss=baseline), math.isfinite(total)
 
     @torch.no_grad()
-    def scores(self, split: str, examples: Examples, babble: float | None, out: Path) -> list[dict[str, Any]]:
+    def scores(self, split: str, examples: Examples, babble: float | None, out: Path) -> list[Score]:
         """Word errors for each way of reading the model. The transcripts are also written under `out`."""
         decoding, data = self.cell.config.decoding, examples.split
         seed_torch(self.device, split)
@@ -76,8 +78,16 @@ class Evaluator:
             for subset in [None, *subsets] if len(subsets) > 1 else [None]:
                 some = [index for index in texts if subset in (None, data.subsets[index])]
                 errors = WordErrors.between((data.texts[index] for index in some), (texts[index] for index in some))
-                where = {"split": split, "subset": subset, "condition": condition, "reading": reading}
-                scores.append(where | {"wer": errors.wer, "tally": errors.tally})
+                scores.append(
+                    Score(
+                        split=split,
+                        subset=subset,
+                        condition=condition,
+                        reading=reading,
+                        wer=errors.wer,
+                        tally=list(errors.tally),
+                    )
+                )
         return scores
 
 

@@ -21,6 +21,11 @@ class History:
     recent_losses: list[float] = field(default_factory=list)
     peaks: dict[str, float] = field(default_factory=dict)
     points: list[dict[str, float]] = field(default_factory=list)
+    machines: list[str] = field(default_factory=list)  # each kind of hardware that took a part of the run
+
+    def note_machine(self, hardware: str) -> None:
+        if hardware not in self.machines:
+            self.machines.append(hardware)
 
     def count(self, loss: float, *, applied: bool, fault: bool) -> None:
         """`fault` is a non-finite value that the loss scaler is not there to absorb."""

@@ -4,7 +4,6 @@ import copy
 import math
 import sys
 import time
-from collections.abc import Iterable
 from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any
@@ -15,12 +14,14 @@ from nanbench.bench.config.cell import Cell
 from nanbench.bench.config.schema import Stage
 from nanbench.bench.corpora.clip import SAMPLE_RATE
 from nanbench.bench.data.batching import Examples, TrainingBatches
-from nanbench.bench.models.system import Batch, Step, System
+from nanbench.bench.data.loading import Loader, on_device
+from nanbench.bench.models.system import Step, System
 from nanbench.bench.progress import progress
+from nanbench.bench.runtime import machine
 from nanbench.bench.runtime.ranks import ALONE, Ranks
 from nanbench.bench.seeds import seed_of
 from nanbench.bench.training.history import History
-from nanbench.bench.training.peaks import largest_values
+from nanbench.bench.training.optimiser import load_state
 from nanbench.bench.training.schedule import rate_share
 from nanbench.bench.training.update import Failure, Updater
 from nanbench.errors import InputError
@@ -35,19 +36,19 @@ _MAX_NONFINITE_STREAK = 50
 _SAVE_SPACING = 2  # a checkpoint that takes over half a second to write stretches the interval in proportion
 
 
-def on_device(batch: Batch, device: torch.device) -> Batch:
-    if device.type != "cuda":
-        return batch
-    return {name: tensor.pin_memory().to(device, non_blocking=True) for name, tensor in batch.items()}
-
-
 class Trainer:
     def __init__(
-        self, cell: Cell, model: System, examples: Examples, device: torch.device, ranks: Ranks = ALONE
+        self,
+        cell: Cell,
+        model: System,
+        examples: Examples,
+        device: torch.device,
+        ranks: Ranks = ALONE,
+        workers: int = 0,
     ) -> None:
         self.cell, self.model, self.examples, self.device, self.ranks = cell, model, examples, device, ranks
         self.updater = Updater(cell, model, device, ranks)
-        self.history = History()
+        self.history, self._workers = History(), workers
         self.failure: Failure | None = None
         config = cell.config
         self._pretraining_updates = min(
@@ -67,6 +68,7 @@ class Trainer:
                 print(f"{self.cell.name}: going on from update {self.history.updates}", file=sys.stderr)
         if len(set(self.ranks.gather((self.cell.key, self.history.attempts)))) > 1:
             raise InputError(f"{checkpoint.parent}: every process must see this folder, and get the same arguments.")
+        self.history.note_machine(machine.hardware(self.device, self.ranks.size))
         config, next_save = self.cell.config, time.monotonic() + checkpoint_seconds
         self.model.train()
         with progress(self.cell.name, config.updates, silent=not self.ranks.leads) as show:
@@ -83,6 +85,9 @@ class Trainer:
                     next_save = now + checkpoint_seconds * max(1, _SAVE_SPACING * (time.monotonic() - now))
         return self._nonfinite_state()
 
+    def stop_loading(self) -> None:
+        self._loader.close()
+
     @property
     def batch_key(self) -> str:
         """Where the settings of the batches in hand are."""
@@ -94,6 +99,8 @@ class Trainer:
         self._stage: Stage = config.pretraining if config.pretraining and self._pretraining else config
         order = seed_of(self.cell.seed, self._pretraining, history.rollbacks)
         self._batches = TrainingBatches(self.examples, self._stage.batches, order)
+        self._count = self._stage.batches.accumulate * self._stage.batches.enlarge
+        self._loader = Loader(self._batches, self.ranks.share(self._count), self._count, self.device, self._workers)
         self.updater.start_stage(self._stage.optimiser)
 
     def _is_due(self, times: int) -> bool:
@@ -108,28 +115,26 @@ class Trainer:
         peak = stage.optimiser.learning_rate * stage.optimiser.rate_factor * self.cell.stress
         rate = peak * rate_share(stage.schedule, history.updates - first + 1, length)
         step = Step(self._pretraining, (history.updates - first) / length)
-        count = stage.batches.accumulate * stage.batches.enlarge
-        batches = self._draw(self.ranks.share(count), count, step)
+        batches = self._loader.draw(history.attempts, step.progress)
         (audio_seconds,) = self.ranks.total(sum(int(batch["samples"].sum()) for batch in batches) / SAMPLE_RATE)
 
         on_curve = self._is_due(_CURVE_POINTS) or history.updates + 1 == self.cell.config.updates
         sampled = on_curve or self.failure is not None
         update, scale = history.updates + 1, scaler.scale
-        with largest_values(self.model.modules() if sampled else ()) as peaks:
-            moved = [on_device(batch, self.device) for batch in batches]
-            result = self.updater.update(moved, step, rate, seed_of(self.cell.seed, history.attempts))
+        moved = [on_device(batch, self.device) for batch in batches]
+        result = self.updater.update(moved, step, rate, seed_of(self.cell.seed, history.attempts), sampled=sampled)
         self.failure = result.failure
         if self.failure and self.ranks.size > 1:  # the diagnosis needs the other ranks' batches too
-            everyones = [on_device(batch, self.device) for batch in self._draw(range(count), count, step)]
+            numbers = range(history.attempts * self._count, (history.attempts + 1) * self._count)
+            everyones = [on_device(self._batches.batch(number, step.progress), self.device) for number in numbers]
             self.failure = replace(self.failure, batches=everyones)
-        if sampled:
-            peaks = self.ranks.largest(peaks)
+        peaks = self.ranks.largest(result.peaks) if sampled else {}
         fault = not math.isfinite(result.loss) or (not result.applied and (not scaler.applied or scaler.at_floor))
         history.count(result.loss, applied=result.applied, fault=fault)
         history.note_peaks(peaks)
         self._count_time(started, audio_seconds if result.applied and not sampled else None)
 
-        reason = self._divergence() if sampled or self.failure else None
+        reason = self._divergence(result.state_norm) if sampled or self.failure else None
         if reason or (on_curve and result.applied):
             point = {"update": update, "loss": result.loss, "loss_scale": scale, "gradient_norm": result.gradient_norm}
             history.points.append(point | peaks)
@@ -138,22 +143,17 @@ class Trainer:
             self._enter_stage()
         return reason
 
-    def _draw(self, numbers: Iterable[int], count: int, step: Step) -> list[Batch]:
-        return [self._batches.batch(self.history.attempts * count + number, step.progress) for number in numbers]
-
     def _count_time(self, started: float, audio_seconds: float | None) -> None:
-        if self.device.type == "cuda":
-            torch.cuda.synchronize()
-        seconds = time.perf_counter() - started
+        seconds = time.perf_counter() - started  # the update has waited for the device
         self.history.training_seconds += seconds
         self._attempts_here += 1
         if audio_seconds and self._attempts_here > _WARM_UP_ATTEMPTS:
             self.history.timed_seconds += seconds
             self.history.timed_audio_seconds += audio_seconds
 
-    def _divergence(self) -> str | None:
-        scaler = self.updater.scaler
-        if reason := self._nonfinite_state():
+    def _divergence(self, state_norm: float | None) -> str | None:
+        scaler, may_be_spoilt = self.updater.scaler, state_norm is None or not math.isfinite(state_norm)
+        if may_be_spoilt and (reason := self._nonfinite_state()):
             return reason
         if scaler.at_floor:
             return "the loss scale reached its floor" if scaler.applied else "the gradients stayed non-finite"
@@ -161,9 +161,6 @@ class Trainer:
 
     def _nonfinite_state(self) -> str | None:
         """No later update can mend this, so the run ends at once."""
-        state = [tensor for tensor in (*self.model.buffers(), *self.model.parameters()) if tensor.is_floating_point()]
-        if torch.nn.utils.get_total_norm(state).isfinite():  # one wait for the device, not one for each tensor
-            return None
         for kind, tensors in (("buffer", self.model.named_buffers()), ("weight", self.model.named_parameters())):
             for name, tensor in tensors:
                 if not tensor.isfinite().all():
@@ -183,7 +180,7 @@ class Trainer:
         return {
             "model": self.model.state_dict(),
             "master": self.updater.master.state_dict(),
-            "optimiser": self.updater.optimiser.state_dict(),
+            "optimiser": {"state": self.updater.optimiser.state_dict()["state"]},
             "scaler": asdict(self.updater.scaler),
             "history": asdict(self.history),
         }
@@ -193,5 +190,5 @@ class Trainer:
         self._enter_stage()
         self.model.load_state_dict(state["model"])
         self.updater.master.load_state_dict(state["master"])
-        self.updater.optimiser.load_state_dict(state["optimiser"])
+        load_state(self.updater.optimiser, state["optimiser"])
         self.updater.scaler = LossScaler(**state["scaler"])

@@ -1,6 +1,5 @@
 """The largest values in a forward pass, which say how near a run came to fp16's limit."""
 
-import math
 from collections.abc import Iterable, Iterator
 from contextlib import ExitStack, contextmanager
 from functools import partial
@@ -12,15 +11,14 @@ from nanbench.bench.models.gauge import Gauge
 
 
 @contextmanager
-def largest_values(modules: Iterable[nn.Module]) -> Iterator[dict[str, float]]:
+def largest_values(modules: Iterable[nn.Module]) -> Iterator[dict[str, Tensor]]:
     """Fills in the largest finite size at each gauge, and as `activation`, out of any linear layer or convolution."""
-    peaks: dict[str, float] = {}
+    peaks: dict[str, Tensor] = {}
 
     def read(name: str, _module: nn.Module, _inputs: Any, output: Tensor) -> None:
         if output.numel():
-            low, high = map(float, output.detach().aminmax())
-            peak = max(high, -low) if math.isfinite(high - low) else float(output.detach().abs().nan_to_num(0, 0).max())
-            peaks[name] = max(peaks.get(name, 0.0), peak)
+            peak = output.detach().abs().nan_to_num_(0, 0).max().double()  # left on its device, so that nothing waits
+            peaks[name] = peak.maximum(peaks.get(name, peak))
 
     with ExitStack() as hooks:
         for module in modules:

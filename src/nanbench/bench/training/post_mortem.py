@@ -2,18 +2,19 @@
 
 import re
 from collections.abc import Iterable
-from dataclasses import asdict, replace
+from dataclasses import replace
 from itertools import islice
 from pathlib import Path
-from typing import Any
 
 import torch
 from torch import Tensor
 
+from nanbench.bench.data.loading import on_device
 from nanbench.bench.models.system import Batch, System
 from nanbench.bench.seeds import seed_torch
-from nanbench.bench.training.loop import Trainer, on_device
+from nanbench.bench.training.loop import Trainer
 from nanbench.bench.training.update import Failure
+from nanbench.diagnosis.findings import Diagnosis
 from nanbench.diagnosis.reruns import LossFunction, Rerun
 from nanbench.diagnosis.state import left_as_found, random_state
 from nanbench.watching.incidents import Incident
@@ -36,7 +37,7 @@ def _held_out_loss(model: System, batch: Batch) -> Tensor:
     return model.held_out_loss(batch).total.detach()
 
 
-def post_mortem(trainer: Trainer, held_out: Iterable[Batch], out: Path) -> dict[str, Any]:
+def post_mortem(trainer: Trainer, held_out: Iterable[Batch], out: Path) -> Diagnosis:
     """If no update failed, the fault is in the state or in evaluation, and held-out batches show it."""
     cell, model, failure = trainer.cell, trainer.model, trainer.failure
     with left_as_found(model):
@@ -60,4 +61,4 @@ def post_mortem(trainer: Trainer, held_out: Iterable[Batch], out: Path) -> dict[
                 diagnosis, location=re.sub(r".*/(site-packages/|src/|(?=recipes/))", "", diagnosis.location)
             )
         incident.save(out, {"cell": cell.name, "step": trainer.history.attempts, "spoilt": diagnosis.spoilt}, diagnosis)
-    return asdict(diagnosis)
+    return diagnosis

@@ -1,20 +1,21 @@
 """One cell from start to record."""
 
-import math
 import shutil
+from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 import torch
 
-from nanbench.bench import records
 from nanbench.bench.config.cell import Cell, digest
 from nanbench.bench.corpora.clip import SPLITS
 from nanbench.bench.corpora.store import Corpus
 from nanbench.bench.data.batching import Examples
+from nanbench.bench.data.loading import default_workers
 from nanbench.bench.data.targets import Targets
 from nanbench.bench.models.building import build_model, place_model, save_model
 from nanbench.bench.models.system import System
+from nanbench.bench.records import FAILED_IN_EVALUATION, RECORD_FILE, Data, HeldOut, Record, Score, rounded
 from nanbench.bench.runtime import devices, machine
 from nanbench.bench.runtime.ranks import ALONE, Ranks
 from nanbench.bench.training.evaluation import Evaluator
@@ -27,13 +28,21 @@ from nanbench.errors import InputError
 MODEL_FILE = "model.pt"
 
 
+@dataclass(frozen=True)
+class _Ending:
+    outcome: Literal["finished", "diverged", "stalled"]
+    reason: str | None = None
+    held_out: HeldOut | None = None
+    scores: list[Score] = field(default_factory=list)
+
+
 def require_trainable(corpus: Corpus) -> None:
     for split in SPLITS[:2]:
         if not len(getattr(corpus, split)):
             raise InputError(f"{corpus.folder}: has no {split} utterances, so nothing can be trained on it.")
 
 
-def make_trainer(cell: Cell, targets: Targets, device: torch.device, ranks: Ranks = ALONE) -> Trainer:
+def make_trainer(cell: Cell, targets: Targets, device: torch.device, ranks: Ranks = ALONE, workers: int = 0) -> Trainer:
     corpus, model = targets.corpus, build_model(cell, targets.task)
     if model.needs_video and not corpus.summary["video"]:
         raise InputError(f"{corpus.folder}: has no video, which {cell.recipe} needs. Use grid, lrs or synthetic.")
@@ -42,109 +51,132 @@ def make_trainer(cell: Cell, targets: Targets, device: torch.device, ranks: Rank
         model.get_submodule(model.measured_part).load_state_dict(measured)
     else:
         model.measure_data(examples.for_statistics())
-    return Trainer(cell, place_model(cell, model, device), examples, device, ranks)
+    return Trainer(cell, place_model(cell, model, device), examples, device, ranks, workers)
+
+
+def _checkpoint(cell: Cell, corpus: Corpus, out: Path) -> tuple[Cell, Path]:
+    """A run that began under an earlier protocol goes on, and its record names that protocol."""
+    cells = [replace(cell, protocol=protocol) for protocol in range(cell.protocol, 0, -1)]
+    paths = [out / f"checkpoint-{digest([each.key, corpus.summary['fingerprint']])}.pt" for each in cells]
+    return next((pair for pair in zip(cells, paths, strict=True) if pair[1].exists()), (cell, paths[0]))
 
 
 def run_cell(
-    cell: Cell, targets: Targets, out: Path, checkpoint_seconds: float = 30, ranks: Ranks = ALONE
-) -> dict[str, Any] | None:
+    cell: Cell,
+    targets: Targets,
+    out: Path,
+    checkpoint_seconds: float = 30,
+    ranks: Ranks = ALONE,
+    workers: int | None = None,
+) -> Record | None:
     """Trains, scores and writes out/record.json, last of all. Every rank but the first only trains."""
     corpus, device, commit = targets.corpus, devices.find_device(), machine.commit()
     machine.keep_freed_memory()
     gpu = devices.set_gpu_arithmetic(cell.config.gpu, device)
+    cell, checkpoint = _checkpoint(cell, corpus, out)
     with devices.enough_memory(
         'The model itself does not fit: choose a smaller --size, or lower its "model" settings.'
     ):
-        trainer = make_trainer(cell, targets, device, ranks)
-    checkpoint = out / f"checkpoint-{digest([cell.key, corpus.summary['fingerprint']])}.pt"
+        trainer = make_trainer(cell, targets, device, ranks, default_workers(device) if workers is None else workers)
     other_work = machine.OtherWork()
     with ranks.together(device), devices.enough_memory(lambda: _smaller_batches(trainer.batch_key)):
         divergence = trainer.train(checkpoint, checkpoint_seconds)
+        trainer.stop_loading()
         other_cores = other_work.cores(own=ranks.local_seconds(other_work.own_seconds()))
     if not ranks.leads:
         return None
 
-    model = trainer.model
+    _remove_earlier_results(out)
+    model, history = trainer.model, trainer.history
     examples = {split: targets.examples(split, video=model.needs_video) for split in SPLITS}
     if divergence:
-        ending: dict[str, Any] = {"outcome": "diverged", "reason": divergence}
+        ending = _Ending("diverged", divergence)
     else:
         with devices.enough_memory('Scoring does not fit: lower "decoding.beam".'):
             ending = _evaluate(cell, model, examples, device, out)
         save_model(cell, targets.task, model, out / MODEL_FILE)
-    peak_memory = machine.peak_memory_mb(device)
-    if (out / "incident" / INCIDENT_FILE).exists():  # of an earlier run in this folder
-        shutil.rmtree(out / "incident")
-    if ending["outcome"] == "diverged":
+    peak_memory, diagnosis = machine.peak_memory_mb(device), None
+    if ending.outcome == "diverged":
         held_out = (batch for _, batch in examples["validation"].in_order(examples["validation"].usable(), 60))
-        ending["diagnosis"] = post_mortem(trainer, held_out, out / "incident")
+        diagnosis = post_mortem(trainer, held_out, out / "incident")
 
-    record = {
-        "format": records.FORMAT,
-        "protocol": records.PROTOCOL,
-        **{name: getattr(cell, name) for name in ("recipe", "variant", "precision", "size", "stress", "seed", "key")},
-        "settings_key": cell.settings_key,
-        "corpus": corpus.summary["corpus"],
-        "budget": cell.config.updates,
-        "full_budget": cell.full_budget,
-        "parameters": sum(weight.numel() for weight in model.parameters()),
-        **({"outcome": None, "reason": None, "wer": None, "held_out": None, "scores": [], "diagnosis": None} | ending),
-        **_progress(trainer.history),
-        "other_busy_cores": other_cores,
-        "peak_memory_mb": peak_memory,
-        "emulated": device.type == "cpu" and cell.precision != "fp32",
-        "hardware": machine.hardware(device, ranks.size),
-        "processes": ranks.size,
-        "gpu": gpu,
-        "teacher": targets.teacher,
-    }
-    exact = {
-        "stress": cell.stress,
-        "data": {name: corpus.summary[name] for name in ("fingerprint", "synthetic", "splits")},
-        "overrides": cell.overrides,
-        "config": cell.config.model_dump(mode="json"),
-        "versions": machine.versions(),
-        "commit": commit,
-    }
-    record = records.write_record(out / "record.json", record, exact)
+    axes = (
+        "protocol",
+        "recipe",
+        "variant",
+        "precision",
+        "size",
+        "stress",
+        "seed",
+        "key",
+        "settings_key",
+        "full_budget",
+    )
+    record = Record(
+        **{name: getattr(cell, name) for name in axes},
+        corpus=corpus.summary["corpus"],
+        budget=cell.config.updates,
+        parameters=sum(weight.numel() for weight in model.parameters()),
+        **vars(ending),
+        wer=next((score.wer for score in ending.scores if score.split == "test"), None),
+        diagnosis=diagnosis,
+        **rounded(_progress(history)),
+        other_busy_cores=other_cores,
+        peak_memory_mb=peak_memory,
+        emulated=cell.precision != "fp32" and any(map(machine.is_cpu, history.machines)),
+        hardware=" then ".join(history.machines),
+        processes=ranks.size,
+        gpu=gpu,
+        teacher=targets.teacher,
+        data=Data.model_validate(corpus.summary),
+        overrides=dict(cell.overrides),
+        config=cell.config.model_dump(mode="json"),
+        versions=machine.versions(),
+        commit=commit,
+    )
+    record.write(out / RECORD_FILE)
     checkpoint.unlink(missing_ok=True)
     return record
+
+
+def _remove_earlier_results(out: Path) -> None:
+    """So that nothing of another run is taken for this one's. Its checkpoint stays, as that run may still go on."""
+    if (out / "incident" / INCIDENT_FILE).exists():
+        shutil.rmtree(out / "incident")
+    written = [
+        f"{place}{split}{name}"
+        for split in SPLITS[1:]
+        for place, name in (("transcripts/", "-*.txt"), ("samples/", "/*.wav"))
+    ]
+    for path in [path for pattern in (RECORD_FILE, MODEL_FILE, *written) for path in out.glob(pattern)]:
+        path.unlink()
+    for folder in (*out.glob("samples/*/"), out / "samples", out / "transcripts"):
+        if folder.is_dir() and not any(folder.iterdir()):
+            folder.rmdir()
 
 
 def _smaller_batches(key: str) -> str:
     return f'Halve "{key}.seconds", and double "{key}.accumulate" to keep the batch.'
 
 
-def _evaluate(
-    cell: Cell, model: System, examples: dict[str, Examples], device: torch.device, out: Path
-) -> dict[str, Any]:
+def _evaluate(cell: Cell, model: System, examples: dict[str, Examples], device: torch.device, out: Path) -> _Ending:
     evaluator = Evaluator(cell, model, device)
-    held_out = evaluator.held_out(examples["train"], examples["validation"])
-    loss = held_out["loss"]
-    if loss is not None and not math.isfinite(loss):
-        return {"outcome": "diverged", "reason": records.FAILED_IN_EVALUATION, "held_out": held_out}
-    scores = [
-        score
-        for babble in (None, *cell.config.decoding.babble_db)
-        for score in evaluator.scores("test", examples["test"], babble, out)
-    ]
-    learned = loss is not None and loss < held_out["baseline_loss"]
-    return {
-        "outcome": "finished" if learned else "stalled",
-        "reason": None if learned else f"no better on held-out data than {held_out['baseline']}",
-        "wer": scores[0]["wer"] if scores else None,
-        "held_out": held_out,
-        "scores": scores + evaluator.scores("validation", examples["validation"], None, out),
-    }
+    held_out, is_finite = evaluator.held_out(examples["train"], examples["validation"])
+    if not is_finite:
+        return _Ending("diverged", FAILED_IN_EVALUATION, held_out)
+    conditions = [*(("test", babble) for babble in (None, *cell.config.decoding.babble_db)), ("validation", None)]
+    scores = [score for split, babble in conditions for score in evaluator.scores(split, examples[split], babble, out)]
+    if held_out.loss is not None and held_out.loss < held_out.baseline_loss:
+        return _Ending("finished", None, held_out, scores)
+    return _Ending("stalled", f"no better on held-out data than {held_out.baseline}", held_out, scores)
 
 
 def _progress(history: History) -> dict[str, Any]:
     counts = ("updates", "nonfinite_losses", "skipped_updates", "first_nonfinite_update", "rollbacks")
     series = dict.fromkeys(name for point in history.points for name in point)
+    speed = history.timed_audio_seconds / history.timed_seconds if history.timed_seconds else None
     return {
         **{name: getattr(history, name) for name in (*counts, "final_loss", "peaks", "training_seconds")},
-        "audio_seconds_per_second": history.timed_audio_seconds / history.timed_seconds
-        if history.timed_seconds
-        else None,
+        "audio_seconds_per_second": speed,
         "curves": {name: [point.get(name) for point in history.points] for name in series},
     }

@@ -1,18 +1,24 @@
-"""One update: the forward and backward passes over its batches, and the optimiser's steps."""
+"""One update: the forward and backward passes over its batches, and the optimiser's steps.
+
+Everything that depends on a gradient is decided on the device. The host waits once, at the end, to read what happened.
+"""
 
 import math
+from collections.abc import Iterator
 from contextlib import AbstractContextManager
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import torch
 from torch import Tensor
 
 from nanbench.bench.config.cell import Cell
 from nanbench.bench.config.schema import Optimiser
-from nanbench.bench.models.system import Batch, Step, System
+from nanbench.bench.models.system import Batch, Loss, Step, System
 from nanbench.bench.runtime.ranks import ALONE, Ranks
+from nanbench.bench.runtime.sharing import GradientSharing
 from nanbench.bench.seeds import seed_torch
-from nanbench.bench.training.adam import Adam
+from nanbench.bench.training.optimiser import ScaleOnDevice, make_optimiser, step_unless
+from nanbench.bench.training.peaks import largest_values
 from nanbench.precision.master import MasterWeights
 from nanbench.precision.policy import arithmetic
 from nanbench.precision.scaling import LossScaler
@@ -36,6 +42,8 @@ class Result:
     gradient_norm: float = math.nan
     applied: bool = True
     failure: Failure | None = None
+    peaks: dict[str, float] = field(default_factory=dict)
+    state_norm: float | None = None  # of all weights and buffers afterwards, if it was read
 
 
 def forward_context(cell: Cell, device: torch.device) -> AbstractContextManager[None]:
@@ -47,57 +55,86 @@ class Updater:
         self.cell, self.model, self.device, self.ranks = cell, model, device, ranks
         self.master = MasterWeights(model)
         self.scaler = LossScaler(**cell.config.scaler.model_dump(), applied=cell.precision == "fp16")
+        self._sharing = GradientSharing(model, self.master.weights, ranks)
         self._buffers = list(model.buffers())
         self.start_stage(cell.config.optimiser)
 
     def start_stage(self, settings: Optimiser) -> None:
         self.settings = settings
-        self.optimiser = Adam(self.master.weights, settings)
+        self.optimiser = make_optimiser(self.master.weights, settings)
 
-    def update(self, batches: list[Batch], step: Step, rate: float, seed: int) -> Result:
-        """`batches` are this rank's share. Every rank gets the same result."""
+    def update(self, batches: list[Batch], step: Step, rate: float, seed: int, *, sampled: bool = False) -> Result:
+        """`batches` are this rank's share. Every rank gets the same result. A `sampled` update reads the peaks too."""
         buffers = [buffer.clone() for buffer in self._buffers]
         objectives = [self.model.losses(batch, step) for batch in batches]
-        result = Result()
-        losses: list[float] = []
-        while not self.scaler.at_floor:
-            phase, scale = len(losses), self.scaler.scale
-            totals, count = [], 0.0
-            for place, objective in enumerate(objectives):
-                seed_torch(self.device, seed, self.ranks.rank + place * self.ranks.size, phase)
-                with forward_context(self.cell, self.device):
-                    loss = next(objective, None)
-                if loss is not None:
-                    (loss.total * scale).backward()
-                    totals.append(loss.total.detach().float())
-                    count += loss.count
-            total, count, passes = self.ranks.total(
-                float(torch.stack(totals).sum()) if totals else 0, count, len(totals)
-            )
-            if not passes:
-                break
-            losses.append(total / max(count, 1))
-            result.gradient_norm, applied = self._step(scale * max(count, 1), rate)
-            result.applied &= applied
-            if not (result.failure or (applied and math.isfinite(losses[-1]))):
-                result.failure = Failure(batches, step, seed, phase, scale, buffers)
+        scale, readings, counts = ScaleOnDevice(self.scaler, self.device), list[Tensor](), list[float]()
+        self._sharing.start_update(len(batches))
+        with largest_values(self.model.modules() if sampled else ()) as peaks:
+            while passes := self._passes(objectives, scale.scale, seed, phase=len(counts)):
+                total, count = passes
+                readings += [total, self._step(scale, count, rate)]
+                counts.append(count)
         self.ranks.average(self._buffers, counted=bool(batches))
+        reads_state = sampled or self.device.type != "cpu"  # where asking afterwards would be a second wait
+        readings += [*peaks.values(), *([self._state_norm()] if reads_state else [])]
+        values = iter(torch.stack([reading.double() for reading in readings]).tolist() if readings else [])
+
+        result, losses = Result(), list[float]()
+        for phase, count in enumerate(counts):
+            loss, norm = next(values) / count, next(values)
+            if self.scaler.at_floor:  # the run ended with the last phase, and this one took no step
+                continue
+            if not (result.failure or math.isfinite(loss + norm)):
+                result.failure = Failure(batches, step, seed, phase, self.scaler.scale, buffers)
+            losses.append(loss)
+            result.gradient_norm, result.applied = norm, result.applied and math.isfinite(norm)
+            self.scaler.update(math.isfinite(norm))
         result.loss = losses[-1] if all(map(math.isfinite, losses)) else math.nan
+        result.peaks, result.state_norm = {name: next(values) for name in peaks}, next(values, None)
         return result
 
-    def _step(self, divisor: float, rate: float) -> tuple[float, bool]:
-        gradients = self.master.take_gradients(divisor)
-        if self.ranks.size > 1:
-            gradients = self.ranks.sum_gradients(self.master.weights)
-        if self.settings.nonfinite_gradients == "zero":
-            for gradient in gradients:
-                gradient.nan_to_num_(0, 0, 0)
-        norm = float(torch.nn.utils.get_total_norm(gradients, foreach=True))
-        if finite := math.isfinite(norm):
-            if self.settings.clip and norm > self.settings.clip:
-                torch._foreach_mul_(gradients, self.settings.clip / norm)
-            self.optimiser.step(rate)
-            self.master.round_into_model()
+    def _passes(
+        self, objectives: list[Iterator[Loss]], scale: Tensor, seed: int, phase: int
+    ) -> tuple[Tensor, float] | None:
+        """One phase's forward and backward passes: their summed loss and its count. None if no phase is left."""
+        totals, count = [], 0.0
+        for place, objective in enumerate(objectives):
+            seed_torch(self.device, seed, self.ranks.rank + place * self.ranks.size, phase)
+            with self._sharing.one_pass(is_last=place == len(objectives) - 1):
+                with forward_context(self.cell, self.device):
+                    loss = self._sharing.next_loss(objective)
+                if loss is not None:
+                    (loss.total.float() * scale.float()).backward()
+                    totals.append(loss.total.detach().float())
+                    count += loss.count
+        count, passes = self.ranks.total(count, len(totals))
+        if not passes:
+            return None
+        total = torch.stack(totals).sum().double() if totals else torch.zeros_like(scale)
+        return self.ranks.summed(total), max(count, 1)
+
+    def _step(self, scale: ScaleOnDevice, count: float, rate: float) -> Tensor:
+        """Returns the gradient's norm. If that is not finite, no step was taken."""
+        self.master.take_gradients()
+        self._sharing.sum_gradients()
+        gradients = [weight.grad for weight in self.master.weights if weight.grad is not None]
+        norm = torch.zeros_like(scale.scale)
+        if gradients:
+            if self.scaler.applied or count != 1:
+                torch._foreach_div_(gradients, (scale.scale * count).float())
+            if self.settings.nonfinite_gradients == "zero":
+                for gradient in gradients:
+                    gradient.nan_to_num_(0, 0, 0)
+            norm = torch.nn.utils.get_total_norm(gradients, foreach=True).double()
+            if self.settings.clip:
+                torch._foreach_mul_(gradients, (torch.full_like(norm, self.settings.clip) / norm).clamp(max=1).float())
+        step_unless(self.optimiser, ~norm.isfinite() | scale.at_floor, rate)
+        self.master.round_into_model()
         self.master.clear_gradients()
-        self.scaler.update(finite)
-        return norm, finite
+        scale.update(norm.isfinite())
+        return norm
+
+    @torch.no_grad()
+    def _state_norm(self) -> Tensor:
+        state = [tensor for tensor in (*self._buffers, *self.model.parameters()) if tensor.is_floating_point()]
+        return torch.stack([norm.float() for norm in torch._foreach_norm(state)]).sum()

@@ -5,8 +5,7 @@ import math
 import re
 import sys
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -23,26 +22,9 @@ from nanbench.errors import InputError, require_known
 from nanbench.files import read_text
 
 _WHOLE_MACHINE = 1000  # as `machine_share` in profiles/default/config.yaml
+_CORES_FOR_A_GPU = 4  # one for the model, and three that make its batches
 _MAIN_TABLES = ("nan_incidence", "throughput", "wer")
 REPORT_FILES = ["summary.txt", *(f"{table}.{ending}" for table in _MAIN_TABLES for ending in ("md", "csv", "tex"))]
-
-
-@contextmanager
-def plain_errors() -> Iterator[None]:
-    """Snakemake would print a traceback for any other exception."""
-    try:
-        yield
-    except InputError as error:
-        raise SystemExit(f"nanbench: {error}") from None
-
-
-def command_line_targets() -> list[str]:
-    """Snakemake gives a workflow its targets only after reading it, which is too late to help with a wrong one."""
-    from snakemake.cli import get_argument_parser
-
-    if "snakemake" not in sys.argv[0]:  # called from Python, so these arguments are another program's
-        return []
-    return list(get_argument_parser().parse_known_args(sys.argv[1:])[0].targets or [])
 
 
 class Options(Settings):
@@ -67,6 +49,10 @@ class Job:
     @property
     def gpus(self) -> int:
         return self.resources.gpus
+
+    @property
+    def cores(self) -> int:
+        return self.processes * (_CORES_FOR_A_GPU if self.gpus else 1)
 
     @property
     def memory_mb(self) -> int:
@@ -121,16 +107,16 @@ class Plan:
         """The files of the suite's report, or of one recipe's."""
         return [f"{self._report_folder(recipe)}/{name}" for name in REPORT_FILES]
 
-    def require_targets(self, targets: Iterable[str]) -> None:
+    def require_goals(self, goals: Iterable[str]) -> None:
         """Of a misspelt recipe, Snakemake alone would say that no rule makes such a file."""
-        for name in targets:
+        for name in goals:
             if name in self.recipes and f"{self.suite}-{name}" not in self.report:
                 raise InputError(f"The suite {self.suite} has no cell of {name}. Choose one with --config suite=NAME.")
             if not re.search(r"[/.]", name):
                 require_known("recipe", name, [*self.recipes, "all", "publish"])
 
-    def closing_words(self, targets: Iterable[str]) -> str:
-        folders = [self._report_folder(name) for name in targets if name in self.recipes] or [self._report_folder(None)]
+    def closing_words(self, goals: Iterable[str]) -> str:
+        folders = [self._report_folder(name) for name in goals if name in self.recipes] or [self._report_folder(None)]
         summaries = [Path(folder, "summary.txt") for folder in folders]
         return "".join(f"\n{read_text(path)}\nThe tables are in {path.parent}\n" for path in summaries if path.exists())
 
@@ -201,7 +187,8 @@ class Plan:
             if teacher := cell.teacher:
                 folder = self._add_cell(corpus, teacher, resources)
                 inputs, arguments = [*inputs, f"{folder}/record.json"], [*arguments, "--teacher", folder]
-            self.targets[name] = Job(inputs, arguments, resources)
+            gpus = min(resources.gpus, 1) if cell.teacher else 0  # only a teacher's passes need one
+            self.targets[name] = Job(inputs, arguments, resources.model_copy(update={"gpus": gpus}))
         return f"{self.out}/targets/{name}"
 
 

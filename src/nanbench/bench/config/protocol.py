@@ -1,0 +1,31 @@
+"""Which protocol a cell's numbers belong to."""
+
+from collections.abc import Mapping
+from typing import Any
+
+# Raised whenever a change can alter some cell's numbers.
+PROTOCOL = 2
+PRECISIONS = ("fp32", "bf16", "fp16")
+
+# Under autocast these use each weight once in a pass, and have no recurrent layer. A test holds them to it.
+_SHARING_NO_WEIGHT = ("avec", "speech2c", "w2v2_conformer")
+
+
+def earliest_protocol(precision: str, config: Mapping[str, Any]) -> int:
+    """The first protocol that gives this cell today's numbers. Its key, and its records, hold from that one on.
+
+    Protocol 2 corrected three things, all in half precision: the sums in a half model's norms and embeddings, the
+    sum of a shared weight's gradients under autocast, and the dtype of recurrent layers.
+    """
+    if precision == "fp32":
+        return 1
+    is_untouched = config.get("system") in _SHARING_NO_WEIGHT or _is_plain_espnet(config)
+    return 1 if is_untouched and config.get("half") == "autocast" else 2
+
+
+def _is_plain_espnet(config: Mapping[str, Any]) -> bool:
+    model = config.get("model", {}).get("config") if config.get("system") == "espnet" else None
+    if not isinstance(model, dict) or (model.get("encoder"), model.get("decoder")) != ("conformer", "transformer"):
+        return False
+    is_reused = (model.get("encoder_conf") or {}).get("interctc_layer_idx")
+    return model.get("frontend", "default") == "default" and not is_reused

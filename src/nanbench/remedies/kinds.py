@@ -1,0 +1,73 @@
+"""Each kind of remedy, from the smallest to the largest."""
+
+from dataclasses import dataclass
+from typing import TYPE_CHECKING
+
+from nanbench.remedies.remedy import Remedy, Undo
+
+if TYPE_CHECKING:
+    from torch import nn
+
+
+def _with_twins(names: tuple[str, ...]) -> str:
+    twins = f" and its {len(names) - 1} twin(s) in other layers" if len(names) > 1 else ""
+    return (names[0] or "the model") + twins
+
+
+@dataclass(frozen=True)
+class RestoreState(Remedy):
+    kind, changes_model = "restore_state", False
+
+    def __str__(self) -> str:
+        return "restore the non-finite weights and buffers"
+
+
+@dataclass(frozen=True)
+class InFp32(Remedy):
+    kind = "in_fp32"
+    modules: tuple[str, ...]
+
+    def __str__(self) -> str:
+        return f"run {_with_twins(self.modules)} in fp32"
+
+    def _change(self, model: "nn.Module") -> list[Undo]:
+        from nanbench.remedies.patching import run_in
+
+        return run_in("fp32", model, self.modules)
+
+
+@dataclass(frozen=True)
+class UsePrecision(Remedy):
+    """Applied, it covers the model's `forward`. The lasting form is the trainer's own setting."""
+
+    kind = "use_precision"
+    precision: str
+
+    def __str__(self) -> str:
+        return "use fp32 throughout" if self.precision == "fp32" else f"use {self.precision}"
+
+    def _change(self, model: "nn.Module") -> list[Undo]:
+        from nanbench.remedies.patching import run_in
+
+        return run_in(self.precision, model, [""])
+
+
+@dataclass(frozen=True)
+class LowerLossScale(Remedy):
+    kind, changes_model = "lower_loss_scale", False
+    scale: float
+
+    def __str__(self) -> str:
+        return f"lower the loss scale to {self.scale:g}"
+
+
+@dataclass(frozen=True)
+class LeaveOutSamples(Remedy):
+    kind, changes_model = "leave_out_samples", False
+    samples: tuple[int, ...]
+
+    def __str__(self) -> str:
+        return f"leave out sample{'s' * (len(self.samples) > 1)} {', '.join(map(str, self.samples))}"
+
+
+KINDS: dict[str, type[Remedy]] = {kind.kind: kind for kind in Remedy.__subclasses__()}

@@ -1,0 +1,136 @@
+"""Changing how a live module runs, without touching its class, its weights or their names."""
+
+import sys
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from functools import partial
+from typing import Any
+
+import torch
+from torch import nn
+
+from nanbench.errors import InputError, suggestion
+from nanbench.precision.emulation import HALF_DTYPES
+from nanbench.precision.nested import recast, tensors_in
+from nanbench.precision.policy import dtype_of, in_fp32, weights_dtype
+from nanbench.precision.wrappers import imposing, unwrapped
+from nanbench.remedies.remedy import Undo
+
+
+def applied(change: Callable[[nn.Module], list[Undo]], model: nn.Module) -> Undo:
+    steps = change(unwrapped(model))
+    _forget_compiled_code(model)
+
+    def undo() -> None:
+        while steps:
+            steps.pop()()
+        _forget_compiled_code(model)
+
+    return undo
+
+
+def _forget_compiled_code(model: nn.Module) -> None:
+    """torch.compile does not notice every new `forward` or hook."""
+    if any("_orig_mod" in module._modules or module._compiled_call_impl for module in model.modules()):
+        sys.modules["torch._dynamo"].reset()
+
+
+def named(kind: str, names: Sequence[str], known: dict[str, Any]) -> list[Any]:
+    """All are looked up before any is changed, so a remedy for another model changes nothing."""
+    if missing := [name for name in names if name not in known]:
+        raise InputError(f'This model has no {kind} "{missing[0]}". {suggestion(missing[0], known)}')
+    return [known[name] for name in names]
+
+
+def modules_named(model: nn.Module, names: Sequence[str]) -> list[nn.Module]:
+    return named("module", names, dict(model.named_modules(remove_duplicate=False)))
+
+
+class Forward:
+    """Stands in a module's `forward`. It is an object, not a closure, so that a copy of the model gets its own."""
+
+    def __init__(self, module: nn.Module) -> None:
+        self.module, self.inner, self.active = module, vars(module).get("forward"), True
+        module.forward = self
+
+    @property
+    def __wrapped__(self) -> Callable[..., Any]:
+        """Trainers read the signature of `forward`."""
+        return self.inner or type(self.module).forward.__get__(self.module)
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        return self.run(*args, **kwargs) if self.active else self.__wrapped__(*args, **kwargs)
+
+    def run(self, *args: Any, **kwargs: Any) -> Any:
+        raise NotImplementedError
+
+    def undo(self) -> None:
+        """One that lies under a later wrapper cannot be taken out, and passes its calls on."""
+        self.active = False
+        while isinstance(top := vars(self.module).get("forward"), Forward) and not top.active:
+            del self.module.forward
+            if top.inner:
+                self.module.forward = top.inner
+
+
+class _InDtype(Forward):
+    def __init__(self, module: nn.Module, dtype: torch.dtype, output: torch.dtype) -> None:
+        super().__init__(module)
+        self.dtype, self.output = dtype, output
+        self.has_own_autocast = hasattr(self.__wrapped__, "__wrapped__") or self.inner is not None
+        self.half_weights = [
+            (owner, name)
+            for owner in module.modules()
+            for name, weight in owner._parameters.items()
+            if weight is not None and weight.dtype in HALF_DTYPES
+        ]
+
+    def run(self, *args: Any, **kwargs: Any) -> Any:
+        if not torch.compiler.is_compiling():
+            return self._imposed(*args, **kwargs)
+        if self.has_own_autocast or self.half_weights:  # the compiler would trace past what is imposed or swapped
+            return torch.compiler.disable(self._imposed)(*args, **kwargs)
+        return self._cast(*args, **kwargs)
+
+    def _imposed(self, *args: Any, **kwargs: Any) -> Any:
+        with imposing(self.dtype), self._weights_widened():
+            return self._cast(*args, **kwargs)
+
+    def _cast(self, *args: Any, **kwargs: Any) -> Any:
+        if self.dtype == torch.float32:
+            result = in_fp32(self.__wrapped__, *args, **kwargs)
+        else:
+            tensors = [*self.module.parameters(), *tensors_in((args, kwargs))]
+            with torch.autocast(tensors[0].device.type if tensors else "cpu", self.dtype):
+                args, kwargs = recast((args, kwargs), HALF_DTYPES, torch.float32)
+                result = self.__wrapped__(*args, **kwargs)
+        return recast(result, {torch.float32, self.dtype} - {self.output}, self.output)
+
+    @contextmanager
+    def _weights_widened(self) -> Iterator[None]:
+        """For one call, so the optimiser and the state dict keep the half weights, which get the gradients."""
+        with ExitStack() as restore:
+            for owner, name in self.half_weights:
+                table: dict[str, Any] = owner._parameters
+                restore.callback(table.__setitem__, name, table[name])
+                table[name] = table[name].float()
+            yield
+
+
+def run_in(precision: str, model: nn.Module, names: Sequence[str]) -> list[Undo]:
+    """A part of a half model hands its output back in half. Half buffers become fp32, so that statistics fit."""
+    dtype, around, undo = dtype_of(precision), weights_dtype(model), list[Undo]()
+    for module in modules_named(model, names):
+        for owner in module.modules():
+            for name, buffer in owner.named_buffers(recurse=False):
+                if buffer.dtype in HALF_DTYPES:
+                    undo.append(partial(_retype_buffer, owner, name, buffer.dtype))
+                    _retype_buffer(owner, name, torch.float32)
+        output = around if around in HALF_DTYPES and module is not model else torch.float32
+        undo.append(_InDtype(module, dtype, output).undo)
+    return undo
+
+
+def _retype_buffer(owner: nn.Module, name: str, dtype: torch.dtype) -> None:
+    buffer = owner.get_buffer(name)
+    buffer.data = buffer.data.to(dtype)

@@ -1,0 +1,71 @@
+"""`nanbench.Remedy`. Importing it needs no torch, so that a stored report prints at once."""
+
+import json
+import typing
+from collections.abc import Callable
+from dataclasses import asdict, dataclass, fields
+from typing import TYPE_CHECKING, Any, ClassVar
+
+from nanbench.errors import InputError, require_known
+from nanbench.files import parse_json, require_format
+
+if TYPE_CHECKING:
+    from torch import nn
+
+FORMAT = 1
+Undo = Callable[[], None]
+
+
+@dataclass(frozen=True)
+class Remedy:
+    """A change that made a failing step finite. `str` gives its sentence, and `line` the code to paste."""
+
+    kind: ClassVar[str]
+    changes_model: ClassVar[bool] = True
+
+    @property
+    def line(self) -> str | None:
+        return f"undo = nanbench.Remedy.from_json({self.to_json()!r}).apply(model)" if self.changes_model else None
+
+    def apply(self, model: "nn.Module") -> Undo:
+        """Changes the live model, and returns what undoes that. The keys of its state dict stay as they are."""
+        if not self.changes_model:
+            raise InputError(f'"{self}" changes the training and not the model, so it cannot be applied to one.')
+        from nanbench.remedies.patching import applied
+
+        return applied(self._change, model)
+
+    def _change(self, model: "nn.Module") -> list[Undo]:
+        raise NotImplementedError
+
+    def to_dict(self) -> dict[str, Any]:
+        values = {name: list(value) if isinstance(value, tuple) else value for name, value in asdict(self).items()}
+        return {"format": FORMAT, "kind": self.kind, **values}
+
+    def to_json(self) -> str:
+        return json.dumps(self.to_dict())
+
+    @staticmethod
+    def from_json(text: str) -> "Remedy":
+        return Remedy.from_dict(parse_json(text, "The remedy"))
+
+    @staticmethod
+    def from_dict(stored: Any, where: object = "The remedy") -> "Remedy":
+        from nanbench.remedies.kinds import KINDS
+
+        if not isinstance(stored, dict):
+            raise InputError(f"{where}: expected a JSON object, as `to_json` writes.")
+        require_format(where, stored, FORMAT)
+        require_known("kind of remedy", str(stored.get("kind")), KINDS, where)
+        kind = KINDS[stored["kind"]]
+        values = {name: value for name, value in stored.items() if name not in ("format", "kind")}
+        types = {field.name: field.type for field in fields(kind)}
+        if values.keys() != types.keys() or not all(_fits(values[name], wanted) for name, wanted in types.items()):
+            raise InputError(f'{where}: "{kind.kind}" takes {", ".join(types) or "nothing"}, not {json.dumps(values)}.')
+        return kind(**{name: tuple(value) if isinstance(value, list) else value for name, value in values.items()})
+
+
+def _fits(value: Any, wanted: Any) -> bool:
+    if inner := typing.get_args(wanted):
+        return isinstance(value, list) and bool(value) and all(_fits(item, inner[0]) for item in value)
+    return type(value) is wanted or (wanted, type(value)) == (float, int)
