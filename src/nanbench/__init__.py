@@ -12,6 +12,7 @@ if TYPE_CHECKING:
     from nanbench.bench.models.ctc import CtcSystem
     from nanbench.bench.models.system import Loss
     from nanbench.diagnosis.diagnose import diagnose
+    from nanbench.diagnosis.fidelity import fidelity
     from nanbench.diagnosis.headroom import headroom
     from nanbench.precision.policy import autocast
     from nanbench.remedies.remedy import Remedy
@@ -19,7 +20,7 @@ if TYPE_CHECKING:
     from nanbench.watching.watch import Watch
 
 __version__ = "0.1.0"
-__all__ = ["CtcSystem", "Loss", "Remedy", "Settings", "Watch", "autocast", "diagnose", "headroom", "replay"]
+__all__ = ["CtcSystem", "Loss", "Remedy", "Settings", "Watch", "autocast", "diagnose", "fidelity", "headroom", "replay"]
 
 # Loaded on first use, so that the commands which need no torch start at once.
 _HOMES = {
@@ -30,6 +31,7 @@ _HOMES = {
     "Watch": "watching.watch",
     "autocast": "precision.policy",
     "diagnose": "diagnosis.diagnose",
+    "fidelity": "diagnosis.fidelity",
     "headroom": "diagnosis.headroom",
     "replay": "watching.incidents",
 }

@@ -115,6 +115,7 @@ def output_dtypes(name, device, dtypes):
     return [part.dtype for part in (result if isinstance(result, tuple) else [result])]
 
 
+@pytest.mark.libraries  # older torch cannot fake all of these on a machine without CUDA
 @pytest.mark.filterwarnings("ignore")
 @pytest.mark.parametrize("name", sorted(ON_CUDA_LISTS - CUDA_ONLY))
 def test_every_op_on_cudas_autocast_lists_gives_cudas_dtype(name):
@@ -177,6 +178,7 @@ def test_a_product_overflows_exactly_at_fp16s_limit(total, expected):
         assert (left @ right).item() == expected == (left.half() @ right.half()).item()
 
 
+@pytest.mark.libraries
 def test_checkpointing_recomputes_with_cudas_rules_after_the_block_has_ended():
     layer, x = nn.TransformerEncoderLayer(8, 2, 16, dropout=0), torch.randn(3, 2, 8, requires_grad=True)
     gradients = []

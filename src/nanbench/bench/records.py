@@ -86,6 +86,7 @@ class Record(Part):
     reason: str | None
     wer: float | None = None
     held_out: HeldOut | None = None
+    held_out_curve: list[tuple[int, float | None]] = []  # by update; None where it was not finite
     scores: list[Score]
     diagnosis: Diagnosis | None = None
 

@@ -1,6 +1,5 @@
 """`nanbench.diagnose`: trace one step, then experiment on it."""
 
-import math
 from dataclasses import replace
 from typing import Any
 
@@ -10,9 +9,6 @@ from nanbench.diagnosis.experiments import guilty_samples, highest_safe_scale, w
 from nanbench.diagnosis.findings import Diagnosis
 from nanbench.diagnosis.reruns import LossFunction, Rerun
 from nanbench.diagnosis.sites import Site
-from nanbench.errors import InputError
-from nanbench.precision.emulation import HALF_DTYPES
-from nanbench.precision.policy import dtype_of, weights_dtype
 
 
 def diagnose(
@@ -29,12 +25,7 @@ def diagnose(
     Half precision is applied by autocast, or to the whole model if its weights are half; `whole_model` overrides
     that. Weights, buffers, gradients and the random state are left as they were found.
     """
-    dtype_of(precision)
-    if not 0 < loss_scale < math.inf:
-        raise InputError(f"loss_scale must be a positive number, not {loss_scale}.")
-    if whole_model is None:
-        whole_model = weights_dtype(model) in HALF_DTYPES
-    rerun = Rerun(model, loss_fn, batch, precision, loss_scale, whole_model)
+    rerun = Rerun.of(model, loss_fn, batch, precision, loss_scale, whole_model)
     ending = rerun.run(traced=True)
     if ending.spoilt is None:
         return Diagnosis(True, precision, f"The loss ({ending.loss:.4g}), the gradients and the buffers are finite.")
@@ -46,7 +37,7 @@ def diagnose(
         if origin
         else "It was made outside torch's operations, as by NumPy or a custom kernel."
     )
-    holds_in_fp32 = replace(rerun, precision="fp32", loss_scale=1).holds()
+    holds_in_fp32 = rerun.in_fp32.holds()
     fails_in_fp32 = None if holds_in_fp32 is None else not holds_in_fp32
     overflow = bool(origin and origin.mechanism.overflow)
     if holds_in_fp32 and not overflow:

@@ -4,16 +4,19 @@ import bisect
 import math
 import re
 from collections.abc import Iterator, Sequence
+from contextlib import suppress
 from dataclasses import replace
+from functools import partial
 from itertools import islice
 
 from torch import nn
 
 from nanbench.diagnosis.batches import batch_size, take
+from nanbench.diagnosis.invariances import centrable_keys, idle_biases
 from nanbench.diagnosis.reruns import Rerun
 from nanbench.diagnosis.tracing import Origin
 from nanbench.precision.wrappers import unwrapped
-from nanbench.remedies.kinds import InFp32, LeaveOutSamples, LowerLossScale, RestoreState, UsePrecision
+from nanbench.remedies.kinds import DropBias, InFp32, LeaveOutSamples, LowerLossScale, RestoreState, UsePrecision
 from nanbench.remedies.remedy import Remedy
 
 LOWEST_SCALE = 1e-4
@@ -69,6 +72,16 @@ def _fp32_choices(model: nn.Module, name: str) -> Iterator[InFp32]:
         name = name.rpartition(".")[0]
 
 
+def _exact_remedies(rerun: Rerun, module: str) -> list[Remedy]:
+    """They keep the function and cost nothing. The module's own biases are named first."""
+    found: list[Remedy] = []
+    with suppress(Exception):  # a model that refuses these experiments has no such remedy
+        if idle := idle_biases(rerun):
+            found.append(DropBias(tuple(sorted(idle.biases, key=lambda name: not name.startswith(f"{module}.")))))
+        found += islice(centrable_keys(rerun, module, partial(twins, unwrapped(rerun.model))), 1)
+    return [remedy for remedy in found if replace(rerun, remedy=remedy).holds()]
+
+
 def working_remedies(
     rerun: Rerun, origin: Origin | None, samples: list[int], scale: float | None, fails_in_fp32: bool | None
 ) -> Iterator[Remedy]:
@@ -77,6 +90,8 @@ def working_remedies(
         yield RestoreState()
     is_half = rerun.precision != "fp32"
     if is_half and origin and not fails_in_fp32:
+        if origin.mechanism.overflow:
+            yield from _exact_remedies(rerun, origin.site.module)
         choices = _fp32_choices(unwrapped(rerun.model), origin.site.module)
         yield from islice((choice for choice in choices if replace(rerun, remedy=choice).holds()), 1)
     if rerun.precision == "fp16" and replace(rerun, precision="bf16", loss_scale=1).holds():

@@ -1,8 +1,9 @@
 """One training step, which can be run again and again under other conditions."""
 
+import math
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
@@ -80,10 +81,27 @@ class Rerun:
     mend_state: bool = False
     backward: bool = True
 
-    def run(self, *, traced: bool = False) -> Ending:
-        """Every run starts from the same weights, buffers and random state, and leaves them so."""
+    @classmethod
+    def of(
+        cls,
+        model: nn.Module,
+        loss_fn: LossFunction,
+        batch: Any,
+        precision: str,
+        loss_scale: float,
+        whole_model: bool | None,
+    ) -> "Rerun":
+        """From a user's arguments. Unless told, a model with half weights runs as a whole in half."""
+        dtype_of(precision)
+        if not 0 < loss_scale < math.inf:
+            raise InputError(f"loss_scale must be a positive number, not {loss_scale}.")
+        is_whole = weights_dtype(model) in HALF_DTYPES if whole_model is None else whole_model
+        return cls(model, loss_fn, batch, precision, loss_scale, is_whole)
+
+    @contextmanager
+    def staged(self) -> Iterator[tuple[nn.Module, Any]]:
+        """The model and a copy of the batch, under these conditions. All is put back, the random state too."""
         model = unwrapped(self.model)
-        tracer = Tracer() if traced else None
         with left_as_found(model), torch.enable_grad(), no_autocast(), eagerly(), ExitStack() as stack:
             old = weights_dtype(model)
             new = dtype_of(self.precision) if self.whole_model else torch.float32 if old in HALF_DTYPES else old
@@ -93,17 +111,26 @@ class Rerun:
                     tensor.data = tensor.data.masked_fill(tensor.isnan() | tensor.isposinf(), 1)
             if self.remedy:
                 stack.callback(self.remedy.apply(model))
-            buffers = {name: buffer.clone() for name, buffer in model.named_buffers()}
             if self.precision != "fp32":
                 stack.enter_context(installed())  # for a checkpoint's second pass too
             stack.enter_context(really_in(dtype_of(self.precision)))
-            with self._tracing(tracer, model, batch) if tracer else nullcontext():
-                with self._arithmetic(model):
-                    loss = scalar_loss(self.loss_fn, model, batch)
-                # A non-finite loss settles the matter, and its backward pass would only spread it.
-                if self.backward and loss.requires_grad and is_finite(loss):
-                    backward_into(model, loss.float() * self.loss_scale)
+            yield model, batch
 
+    def passes(self, model: nn.Module, batch: Any) -> Tensor:
+        """Inside `staged`, the forward and the backward pass. Returns the loss."""
+        with self._arithmetic(model):
+            loss = scalar_loss(self.loss_fn, model, batch)
+        # A non-finite loss settles the matter, and its backward pass would only spread it.
+        if self.backward and loss.requires_grad and is_finite(loss):
+            backward_into(model, loss.float() * self.loss_scale)
+        return loss.detach()
+
+    def run(self, *, traced: bool = False) -> Ending:
+        tracer = Tracer() if traced else None
+        with self.staged() as (model, batch):
+            buffers = {name: buffer.clone() for name, buffer in model.named_buffers()}
+            with self._tracing(tracer, model, batch) if tracer else nullcontext():
+                loss = self.passes(model, batch)
             spoilt = {
                 "loss": [] if is_finite(loss) else [loss],
                 "gradients": [w.grad for w in model.parameters() if w.grad is not None and not is_finite(w.grad)],
@@ -111,7 +138,11 @@ class Rerun:
             }
             first = next((name for name, tensors in spoilt.items() if tensors), None)
             origin = tracer.first_origin(spoilt[first]) if tracer and first else None
-            return Ending(float(loss.detach()), first, origin)
+            return Ending(float(loss), first, origin)
+
+    @property
+    def in_fp32(self) -> "Rerun":
+        return replace(self, precision="fp32", loss_scale=1)
 
     def holds(self) -> bool | None:
         """None if the model refuses these conditions, which says nothing about the fault."""

@@ -1,5 +1,6 @@
 """The three precisions, and the two ways to apply a half one."""
 
+import warnings
 from collections import Counter
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
@@ -11,6 +12,9 @@ from torch import Tensor, nn
 from nanbench.errors import InputError, require_known
 from nanbench.precision.emulation import HALF_DTYPES, emulate
 from nanbench.precision.nested import recast
+
+if not hasattr(torch.library, "get_kernel"):  # older torch warns even of a CUDA region that is off, as in `no_autocast`
+    warnings.filterwarnings("ignore", "User provided device_type of 'cuda', but CUDA is not available")
 
 DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
 

@@ -23,6 +23,40 @@ class RestoreState(Remedy):
 
 
 @dataclass(frozen=True)
+class DropBias(Remedy):
+    """Each is a parameter's name, or a part of one, as in `qkv.bias[64:128]`."""
+
+    kind = "drop_bias"
+    biases: tuple[str, ...]
+
+    def __str__(self) -> str:
+        others = f" and {len(self.biases) - 1} more like it" if len(self.biases) > 1 else ""
+        return f"drop the bias {self.biases[0]}{others}, which the output does not depend on"
+
+    def _change(self, model: "nn.Module") -> list[Undo]:
+        from nanbench.remedies.shifts import drop_biases
+
+        return drop_biases(model, self.biases)
+
+
+@dataclass(frozen=True)
+class CentreKeys(Remedy):
+    """Exact only where each call sees all the keys, so undo it before decoding with a cache."""
+
+    kind = "centre_keys"
+    modules: tuple[str, ...]
+    axis: int
+
+    def __str__(self) -> str:
+        return f"centre the output of {_with_twins(self.modules)} over time, which leaves the model's output as it is"
+
+    def _change(self, model: "nn.Module") -> list[Undo]:
+        from nanbench.remedies.shifts import centre
+
+        return centre(model, self.modules, self.axis)
+
+
+@dataclass(frozen=True)
 class InFp32(Remedy):
     kind = "in_fp32"
     modules: tuple[str, ...]

@@ -16,6 +16,8 @@ from nanbench.precision.policy import dtype_of, in_fp32, weights_dtype
 from nanbench.precision.wrappers import imposing, unwrapped
 from nanbench.remedies.remedy import Undo
 
+_TRACEABLE = hasattr(torch.compiler, "set_stance")
+
 
 def applied(change: Callable[[nn.Module], list[Undo]], model: nn.Module) -> Undo:
     steps = change(unwrapped(model))
@@ -88,7 +90,8 @@ class _InDtype(Forward):
     def run(self, *args: Any, **kwargs: Any) -> Any:
         if not torch.compiler.is_compiling():
             return self._imposed(*args, **kwargs)
-        if self.has_own_autocast or self.half_weights:  # the compiler would trace past what is imposed or swapped
+        # The compiler would trace past what is imposed or swapped, and before torch 2.6 cannot trace the casts.
+        if self.has_own_autocast or self.half_weights or not _TRACEABLE:
             return torch.compiler.disable(self._imposed)(*args, **kwargs)
         return self._cast(*args, **kwargs)
 

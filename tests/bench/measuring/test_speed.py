@@ -40,9 +40,9 @@ def test_a_side_that_takes_twice_as_long_on_a_drifting_clock_has_half_the_speed(
     assert "0.50 (0.50–0.50)" in (tmp_path / "report/throughput.md").read_text()
 
 
-def test_a_side_whose_updates_are_skipped_gets_no_speed(cli, small_corpus, tmp_path):
+def test_a_side_whose_updates_are_skipped_gets_no_speed(cli, tmp_path):
     arguments = ["--out", tmp_path, "--variants", "fixed", "reported", "--precisions", "fp16", "--seconds", 0]
-    lines = cli("speed", "avec_ao", *arguments, "--data", small_corpus, "--set", "batches.seconds=9").splitlines()
+    lines = cli("speed", "avec_ao", *arguments, "--set", "batches.seconds=2.978")  # 149 frames.splitlines()
     assert "†" in lines[-2] and "not finite" in lines[-1]
 
 

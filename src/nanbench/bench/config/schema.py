@@ -86,6 +86,10 @@ class Decoding(Settings):
     guidance: NonNegativeFloat = 0.7
     babble_db: tuple[float, ...] = ()  # the test set is also scored in babble, at each of these ratios
     utterances: PositiveInt | None = None  # score only so many of each held-out split
+    validation_utterances: PositiveInt | None = added(None)  # in place of that, for the validation split
+
+    def limit(self, split: str) -> int | None:
+        return (self.validation_utterances if split == "validation" else None) or self.utterances
 
 
 class Gpu(Settings):
@@ -108,3 +112,5 @@ class Config(Stage):
     rollbacks: NonNegativeInt = 0
     world_size: PositiveInt = 1  # checked against the real count of processes only where it is given
     gpu: Gpu = added(Gpu())
+    held_out_every: PositiveInt | None = added(None)  # updates between two checks of the held-out loss
+    drift: dict[Annotated[str, Field(pattern=r"_drift$")], str] = added({})  # a curve's name, and a pattern of weights

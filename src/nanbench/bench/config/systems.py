@@ -130,10 +130,18 @@ class W2v2Settings(LayerSettings):
     final_temperature: PositiveFloat = 0.27
 
 
+class FinetuneSettings(Settings):
+    checkpoint: str  # a name on the Hugging Face hub, or a folder
+    attention: Literal["eager", "fused", "fp32_scores"] = "eager"
+    key_bias: bool = True  # false drops each bias that the output is shown not to depend on
+    dropout: bool = False  # the checkpoint's own rates, and its LayerDrop
+
+
 # By the name of the system's module.
 BUILT_IN: dict[str, type[Settings]] = {
     "avec": AvecSettings,
     "espnet": EspnetSettings,
+    "finetune": FinetuneSettings,
     "mirgan": MirGanSettings,
     "speech2c": Speech2cSettings,
     "voicebox": VoiceboxSettings,

@@ -36,9 +36,10 @@ class Targets:
 
 
 def load_targets(cell: Cell, corpus: Corpus, folder: Path) -> Targets:
-    tokeniser: Tokeniser = Characters(corpus.train.texts)
+    characters = Characters(corpus.train.texts)
+    tokeniser: Tokeniser = characters
     if cell.targets_key is None:
-        return Targets(corpus, tokeniser, Task(tokeniser.size))
+        return Targets(corpus, tokeniser, Task(tokeniser.size, alphabet=characters.alphabet))
     saved = load(folder / TARGETS_FILE)
     if (saved["key"], saved["data"]) != (cell.targets_key, corpus.summary["fingerprint"]):
         raise InputError(f"{folder}: made for another recipe or corpus. Make it again with `nanbench targets`.")

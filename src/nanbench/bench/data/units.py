@@ -24,15 +24,15 @@ class Characters:
     """English letters, and whatever else the training transcripts hold."""
 
     def __init__(self, texts: Iterable[str]) -> None:
-        self._alphabet = _ENGLISH + "".join(sorted(set().union(*texts) - set(_ENGLISH)))
-        self._tokens = {character: token for token, character in enumerate(self._alphabet, 1)}
-        self.size = len(self._alphabet) + 1
+        self.alphabet = _ENGLISH + "".join(sorted(set().union(*texts) - set(_ENGLISH)))
+        self._tokens = {character: token for token, character in enumerate(self.alphabet, 1)}
+        self.size = len(self.alphabet) + 1
 
     def encode(self, text: str) -> list[int]:
         return [self._tokens[character] for character in text if character in self._tokens]
 
     def decode(self, tokens: Sequence[int]) -> str:
-        return "".join(self._alphabet[token - 1] for token in tokens if token)
+        return "".join(self.alphabet[token - 1] for token in tokens if token)
 
 
 class Subwords:

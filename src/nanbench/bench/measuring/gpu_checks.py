@@ -42,7 +42,6 @@ _SUMMING_LAYERS: dict[str, Callable[[Tensor], Tensor]] = {
     "layer norm": lambda weight: F.layer_norm(weight.new_ones(10_000, 2), (2,), weight.detach(), weight),
     "embedding": lambda weight: F.embedding(torch.zeros(10_000, dtype=torch.long, device=weight.device), weight[None]),
 }
-_LIBRARIES = {"espnet": "espnet2"}
 
 
 def _recurrent(x: Tensor) -> Tensor:
@@ -71,9 +70,9 @@ def checks(device: torch.device) -> Iterator[Check]:
 
 
 def runnable_recipes() -> list[str]:
-    """A bare node lacks the libraries of some."""
-    needs = {name: _LIBRARIES.get(find_recipe(name)[1].settings.get("system", "")) for name in recipe_files()}
-    return [name for name, library in needs.items() if library is None or find_spec(library)]
+    """A bare node may lack ESPnet, and cannot download a checkpoint."""
+    left_out = ["finetune", *([] if find_spec("espnet2") else ["espnet"])]
+    return [name for name in recipe_files() if find_recipe(name)[1].settings.get("system") not in left_out]
 
 
 def _compared(name: str, measure: Callable[[torch.device], str], device: torch.device) -> Check:

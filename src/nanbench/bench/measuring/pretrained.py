@@ -1,124 +1,163 @@
-"""A published CTC checkpoint in each precision: its word errors, and the headroom of each layer."""
+"""A published checkpoint in half precision: its word errors, each layer's headroom, and its gradient's fidelity."""
 
+import math
 import re
-from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from collections.abc import Sequence
+from contextlib import ExitStack
+from dataclasses import dataclass
+from itertools import product
 from pathlib import Path
-from typing import Any
 
-import numpy as np
 import torch
 
-from nanbench.bench.config.protocol import PRECISIONS, PROTOCOL
+from nanbench.bench.config.protocol import PROTOCOL
 from nanbench.bench.config.schema import Gpu
 from nanbench.bench.corpora.clip import SAMPLE_RATE, Split, first_by_hash
 from nanbench.bench.corpora.store import Corpus
+from nanbench.bench.measuring.checkpoint import Checkpoint
 from nanbench.bench.progress import progress
-from nanbench.bench.report.pretrained import FORMAT, Pretrained
+from nanbench.bench.report.pretrained import Arm, Gradients, Layer, Pretrained, Reading
 from nanbench.bench.runtime import devices, machine
 from nanbench.bench.scoring.wer import WordErrors
+from nanbench.diagnosis.gradients import Gradient, cosine, gradient_of
+from nanbench.diagnosis.invariances import idle_biases
 from nanbench.diagnosis.ranges import ForecastingMeter
 from nanbench.errors import InputError
-from nanbench.files import read_json, write_json
 from nanbench.precision.policy import arithmetic
+from nanbench.remedies.kinds import DropBias
 
 _SAVED_EVERY = 5  # utterances
+_CLIP_SECONDS = (2.5, 4)  # short enough for the backward pass of a 600M model
+_IDENTITY = {"model", "revision", "parameters", "corpus", "fingerprint", "listed", "hardware", "emulated", "gpu"}
 
 
-class _Recogniser:
-    def __init__(self, name: str, device: torch.device) -> None:
-        from transformers import AutoModelForCTC, AutoProcessor
-
-        try:
-            self._processor = AutoProcessor.from_pretrained(name)
-            # Eager attention holds its scores in a tensor, where they can be measured and can overflow.
-            self.model = AutoModelForCTC.from_pretrained(name, attn_implementation="eager", dtype=torch.float32)
-        except (OSError, ValueError, TypeError) as error:
-            raise InputError(f"{name}: cannot be loaded as a CTC model ({str(error).splitlines()[0]})") from None
-        self.model.to(device).eval()
-        self.device = device
-
-    @torch.no_grad()
-    def transcribe(self, sound: np.ndarray) -> str | None:
-        """Greedily, and alone, so that there is no padding. None if a logit is not finite."""
-        inputs = self._processor(audio=sound / np.float32(32768), sampling_rate=SAMPLE_RATE, return_tensors="pt")
-        # In numpy, so that the meter does not take the check for the model's own work.
-        logits = self.model(**inputs.to(self.device)).logits[0].float().cpu().numpy()
-        return str(self._processor.tokenizer.decode(logits.argmax(-1).tolist())) if np.isfinite(logits).all() else None
-
-    @contextmanager
-    def forecasting(self, meter: ForecastingMeter) -> Iterator[None]:
-        with meter.measuring(self.model), meter.forecasting():
-            yield
+@dataclass(frozen=True)
+class Scope:
+    utterances: int | None
+    clips: int  # for the gradients
+    precisions: Sequence[str]
+    attentions: Sequence[str]
 
 
-def _revision(name: str) -> str | None:
-    """The hub's commit, which names the folder of a downloaded model."""
-    from huggingface_hub import try_to_load_from_cache
+def _short_clips(test: Split, count: int) -> list[int]:
+    """The first by name of those that last 2.5 to 4 s, or the nearest to that."""
+    low, high = _CLIP_SECONDS
+    outside = [max(0, low - seconds, seconds - high) for seconds in test.samples / SAMPLE_RATE]
+    return sorted(range(len(test)), key=lambda index: (outside[index], test.ids[index]))[:count]
 
-    path = None if Path(name).exists() else try_to_load_from_cache(name, "config.json")
-    return Path(path).parent.name if isinstance(path, str) else None
 
-
-def _by_layer(meter: ForecastingMeter, model: torch.nn.Module, before: list[dict[str, Any]]) -> list[dict[str, Any]]:
+def _by_layer(meter: ForecastingMeter, model: torch.nn.Module, before: list[Layer]) -> list[Layer]:
     """The tightest module of each numbered layer so far, in the model's order."""
-    ranges, layers = meter.ranges(), {layer["layer"]: layer for layer in before}
+    ranges, layers = meter.ranges(), {layer.layer: layer for layer in before}
     for name in (name for name, _ in model.named_modules() if name in ranges):
         layer = numbered[0] if (numbered := re.match(r".*?\.\d+\b", name)) else name
-        if ranges[name].largest > layers.get(layer, {"largest": 0})["largest"]:
+        if layer not in layers or ranges[name].largest > layers[layer].largest:
             module = name.removeprefix(layer).lstrip(".")
-            layers[layer] = {"layer": layer, "module": module, "op": ranges[name].op, "largest": ranges[name].largest}
+            layers[layer] = Layer(layer=layer, module=module, op=ranges[name].op, largest=ranges[name].largest)
     return list(layers.values())
 
 
-def _catch_up(stored: dict[str, Any], recogniser: _Recogniser, test: Split, chosen: list[int]) -> None:
-    """Adds to each precision's reading those of `chosen` that it lacks."""
-    for precision in PRECISIONS:
-        reading = stored["readings"].get(precision, {"tally": [], "nonfinite": 0})
-        errors, meter = WordErrors.from_tally(reading["tally"]), ForecastingMeter(torch.float16)
-        new = chosen[errors.utterances :]
-        with ExitStack() as stack:
-            stack.enter_context(arithmetic(precision, whole_model=False, device=recogniser.device))
-            if precision == "fp32":
-                stack.enter_context(recogniser.forecasting(meter))
-            heard = [recogniser.transcribe(test.sound(index)) for index in new]
-        errors += WordErrors.between((test.texts[index] for index in new), (text or "" for text in heard))
-        stored["readings"][precision] = {"tally": errors.tally, "nonfinite": reading["nonfinite"] + heard.count(None)}
-        stored["layers"] = _by_layer(meter, recogniser.model, stored["layers"])
-    stored |= {"utterances": len(chosen), "seconds": round(int(test.samples[chosen].sum()) / SAMPLE_RATE, 2)}
+class _Measurement:
+    def __init__(self, checkpoint: Checkpoint, test: Split, stored: Pretrained, path: Path) -> None:
+        self._checkpoint, self._test, self.stored, self._path = checkpoint, test, stored, path
+
+    def keep(self, **changes: object) -> None:
+        self.stored = self.stored.model_copy(update=changes)
+        self.stored.write(self._path)
+
+    @property
+    def remedy(self) -> DropBias | None:
+        if self.stored.idle_biases is None:
+            (index,) = _short_clips(self._test, 1)
+            found = idle_biases(self._checkpoint.step(self._test.sound(index), self._test.texts[index], "fp32"))
+            self.stored = self.stored.model_copy(update={"idle_biases": list(found.biases) if found else []})
+        return DropBias(tuple(self.stored.idle_biases)) if self.stored.idle_biases else None
+
+    def read(self, arms: list[Arm], chosen: list[int]) -> None:
+        """Adds to each arm's reading those of `chosen` that it lacks."""
+        readings, layers = dict(self.stored.readings), {False: self.stored.layers, True: self.stored.mended_layers}
+        checkpoint, test = self._checkpoint, self._test
+        for arm in arms:
+            before, meter = readings.get(arm.name, Reading(tally=[], nonfinite=0)), ForecastingMeter(torch.float16)
+            new = chosen[before.errors.utterances :]
+            inputs = [checkpoint.inputs(test.sound(index)) for index in new]
+            with checkpoint.changed(arm.attention, self.remedy if arm.mended else None), ExitStack() as stack:
+                stack.enter_context(arithmetic(arm.precision, whole_model=False, device=checkpoint.device))
+                if arm.precision == "fp32":
+                    stack.enter_context(meter.measuring(checkpoint.model))
+                    stack.enter_context(meter.forecasting())
+                heard = list(map(checkpoint.transcribe, inputs))
+            errors = before.errors + WordErrors.between(
+                (test.texts[index] for index in new), (text or "" for text in heard)
+            )
+            readings[arm.name] = Reading(tally=list(errors.tally), nonfinite=before.nonfinite + heard.count(None))
+            layers[arm.mended] = _by_layer(meter, checkpoint.model, layers[arm.mended])
+        seconds = round(int(test.samples[chosen].sum()) / SAMPLE_RATE, 2)
+        self.keep(
+            readings=readings, layers=layers[False], mended_layers=layers[True], utterances=len(chosen), seconds=seconds
+        )
+
+    def _gradient(self, arm: Arm, clips: list[int]) -> Gradient | None:
+        steps = [
+            self._checkpoint.step(self._test.sound(index), self._test.texts[index], arm.precision) for index in clips
+        ]
+        with self._checkpoint.changed(arm.attention, self.remedy if arm.mended else None):
+            return gradient_of(steps)
+
+    def compare_gradients(self, arms: list[Arm], count: int) -> None:
+        """Each against fp32's as published, which mending leaves as it is."""
+        clips = _short_clips(self._test, count)
+        names, found = [self._test.ids[index] for index in clips], self.stored.gradients
+        cosines = dict(found.cosines) if found and found.clips == names else {}
+        wanted = [arm for arm in arms if arm.precision != "fp32" and arm.name not in cosines]
+        if not (wanted and clips and (true := self._gradient(Arm("fp32"), clips))):
+            return
+        with progress(f"{self.stored.model}: gradients", len(wanted)) as show:
+            for done, arm in enumerate(wanted, 1):
+                cosines[arm.name] = None if math.isnan(value := cosine(self._gradient(arm, clips), true)) else value
+                self.keep(gradients=Gradients(clips=names, cosines=cosines))
+                show(done, "")
 
 
-def measure(name: str, corpus: Corpus, utterances: int | None, path: Path) -> None:
+def measure(name: str, corpus: Corpus, scope: Scope, path: Path, save_mended: Path | None = None) -> Pretrained:
     """Goes on from what `path` holds, and writes it every few utterances, each time whole."""
     test, device = corpus.test, devices.find_device()
-    chosen = first_by_hash(test.ids, range(len(test)), utterances)
-    if not chosen:
+    if not (chosen := first_by_hash(test.ids, range(len(test)), scope.utterances)):
         raise InputError(f"{corpus.folder}: has no test utterances.")
-    machine.keep_freed_memory()
-    recogniser = _Recogniser(name, device)
-    about = {
-        "format": FORMAT,
-        "protocol": PROTOCOL,
-        "model": name,
-        "revision": _revision(name),
-        "parameters": sum(weight.numel() for weight in recogniser.model.parameters()),
-        "corpus": corpus.summary["corpus"],
-        "fingerprint": corpus.summary["fingerprint"],
-        "listed": len(test) + corpus.summary["splits"]["test"]["lost"],
-        "hardware": machine.hardware(device),
-        "emulated": device.type == "cpu",
-        "gpu": devices.set_gpu_arithmetic(Gpu(), device),
-    }
-    stored: dict[str, Any] = about | {"utterances": 0, "seconds": 0, "readings": {}, "layers": []}
-    if path.exists():
-        Pretrained.checked(stored := read_json(path), path)  # which refuses a damaged one
-        stored["revision"] = stored.get("revision") or about["revision"]
-        stored["protocol"] = PROTOCOL  # no correction touches a forward pass under autocast
-    if any(stored.get(key) != value for key, value in about.items()) or stored["utterances"] > len(chosen):
+    checkpoint = Checkpoint(name, device)
+    fresh = Pretrained(
+        protocol=PROTOCOL,  # no correction touches the forward passes that an earlier file holds
+        model=name,
+        kind=checkpoint.kind,
+        revision=checkpoint.revision,
+        parameters=sum(weight.numel() for weight in checkpoint.model.parameters()),
+        corpus=corpus.summary["corpus"],
+        fingerprint=corpus.summary["fingerprint"],
+        listed=len(test) + corpus.summary["splits"]["test"]["lost"],
+        hardware=machine.hardware(device),
+        emulated=device.type == "cpu",
+        gpu=devices.set_gpu_arithmetic(Gpu(), device),
+        versions=machine.versions(),
+        commit=machine.commit(),
+    )
+    stored = Pretrained.read(path) if path.exists() else fresh
+    stored = stored.model_copy(update={"revision": stored.revision or fresh.revision})
+    if stored.model_dump(include=_IDENTITY) != fresh.model_dump(include=_IDENTITY) or stored.utterances > len(chosen):
         raise InputError(f"{path}: is of another model, data or machine, or of more utterances. Choose another --out.")
-    code = {"versions": machine.versions(), "commit": machine.commit()}
-    with progress(name, len(chosen)) as show:
-        for count in [*range(stored["utterances"] or _SAVED_EVERY, len(chosen), _SAVED_EVERY), len(chosen)]:
-            _catch_up(stored, recogniser, test, chosen[:count])
-            write_json(path, stored | code)
-            show(count, "")
+    current = {name: getattr(fresh, name) for name in ("format", "protocol", "versions", "commit")}
+    measurement = _Measurement(checkpoint, test, stored.model_copy(update=current), path)
+
+    with devices.enough_memory(f"{name} does not fit this machine with its gradients. --clips 0 leaves them out."):
+        if save_mended:
+            checkpoint.save_mended(measurement.remedy, save_mended)
+        attentions = [attention for attention in checkpoint.attentions if attention in scope.attentions]
+        axes = product(scope.precisions, attentions, (False, True) if scope.clips and measurement.remedy else (False,))
+        # The fp32 pass is the reference, and shows the scores only with eager attention.
+        arms = list(dict.fromkeys(Arm(half, "eager" if half == "fp32" else how, mended) for half, how, mended in axes))
+        arms = list(dict.fromkeys([*arms, *(arm for arm in Arm.every() if arm.name in stored.readings)]))
+        with progress(name, len(chosen)) as show:
+            for count in [*range(stored.utterances or _SAVED_EVERY, len(chosen), _SAVED_EVERY), len(chosen)]:
+                measurement.read(arms, chosen[:count])
+                show(count, "")
+        measurement.compare_gradients(arms, scope.clips)
+    return measurement.stored

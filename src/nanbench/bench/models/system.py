@@ -45,6 +45,7 @@ class Task:
     vocabulary: int  # units, with the blank at 0
     labels: int = 0  # kinds of frame label
     judge: "System | None" = None  # a trained recogniser, for a system that makes speech
+    alphabet: str = ""  # the character of each unit after the blank, if the units are characters
 
 
 class System(nn.Module):

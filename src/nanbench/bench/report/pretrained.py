@@ -1,87 +1,168 @@
-"""The tables of published checkpoints."""
+"""pretrained.json, and the page of one published checkpoint."""
 
+from itertools import product
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal, NamedTuple
 
-from pydantic import BaseModel, PositiveFloat
+from pydantic import PositiveFloat
 
 from nanbench.bench.config.protocol import PRECISIONS
 from nanbench.bench.config.settings import validated
-from nanbench.bench.report.formats import markdown_table, markdown_text
+from nanbench.bench.records import Part
+from nanbench.bench.report.formats import markdown_blocks, markdown_table, markdown_text
 from nanbench.bench.report.margins import bits_left
 from nanbench.bench.scoring.wer import WordErrors
-from nanbench.files import read_json, require_format
+from nanbench.files import read_json, require_format, write_json
 
-FORMAT = 1
+# Format 1 is this with CTC models alone, as published and with eager attention, and without gradients.
+FORMAT = 2
 
 
-class _Reading(BaseModel):
+class Arm(NamedTuple):
+    precision: str
+    attention: str = "eager"
+    mended: bool = False
+
+    @classmethod
+    def every(cls) -> list["Arm"]:
+        return [cls(*axes[::-1]) for axes in product((False, True), ("eager", "fused"), PRECISIONS)]
+
+    @property
+    def name(self) -> str:
+        return self.precision + " fused" * (self.attention == "fused") + " mended" * self.mended
+
+
+class Reading(Part):
     tally: list[tuple[int, int, int]]
     nonfinite: int
 
-    def __str__(self) -> str:
-        errors = WordErrors.from_tally(self.tally)
-        spoilt = f", {self.nonfinite} not finite" if self.nonfinite else ""
-        low, high = errors.interval()
-        return f"{errors.wer or 0:.1f} ({low:.1f}–{high:.1f}){spoilt}"
+    @property
+    def errors(self) -> WordErrors:
+        return WordErrors.from_tally(self.tally)
 
 
-class _Layer(BaseModel):
+class Layer(Part):
     layer: str
     module: str
     op: str | None
     largest: PositiveFloat
 
     @property
-    def line(self) -> list[str]:
-        place = [self.layer or "(top level)", self.module, self.op or ""]
-        return [*place, f"{self.largest:,.0f}", f"{bits_left(self.largest):.1f}"]
+    def bits(self) -> float:
+        return bits_left(self.largest)
 
 
-class Pretrained(BaseModel):
+class Gradients(Part):
+    clips: list[str]
+    cosines: dict[str, float | None]  # by arm; None where the step is not finite
+
+
+class Pretrained(Part):
+    format: int = FORMAT
     protocol: int
     model: str
+    kind: Literal["ctc", "whisper", "encoder"] = "ctc"
+    revision: str | None = None
     parameters: int
     corpus: str
-    utterances: int
+    fingerprint: str | None = None
     listed: int
-    seconds: float
     hardware: str
     emulated: bool
-    readings: dict[str, _Reading]
-    layers: list[_Layer]
+    gpu: dict[str, Any] | None = None
+    utterances: int = 0
+    seconds: float = 0
+    readings: dict[str, Reading] = {}  # by arm
+    layers: list[Layer] = []
+    idle_biases: list[str] | None = None  # which mending drops; None if they were not looked for
+    mended_layers: list[Layer] = []
+    gradients: Gradients | None = None
+    versions: dict[str, str] = {}
+    commit: str | None = None
 
     @classmethod
     def read(cls, path: Path) -> "Pretrained":
-        return cls.checked(read_json(path), path)
-
-    @classmethod
-    def checked(cls, stored: Any, path: Path) -> "Pretrained":
-        require_format(path, stored, FORMAT)
+        require_format(path, stored := read_json(path), FORMAT)
         return validated(cls, stored, path)
 
-    def summary(self) -> str:
-        caption = (
+    def write(self, path: Path) -> None:
+        write_json(path, self.model_dump(mode="json"))
+
+    def layers_of(self, *, mended: bool) -> list[Layer]:
+        # A stored file may hold our own check of the logits, as an `abs` outside every layer.
+        return [
+            layer for layer in (self.mended_layers if mended else self.layers) if (layer.layer, layer.op) != ("", "abs")
+        ]
+
+    def tightest(self, *, mended: bool) -> Layer | None:
+        return max(self.layers_of(mended=mended), key=lambda layer: layer.largest, default=None)
+
+    def wer_text(self, arm: Arm, *, interval: bool = True) -> str:
+        if (reading := self.readings.get(arm.name)) is None:
+            return ""
+        errors = reading.errors
+        if reading.nonfinite == errors.utterances:
+            return "NaN"
+        span = " ({:.1f}–{:.1f})".format(*errors.interval()) if interval else ""
+        text = "finite" if self.kind == "encoder" else f"{errors.wer or 0:.1f}{span}"
+        return text + (f", NaN on {reading.nonfinite}" if reading.nonfinite else "")
+
+    def cosine_text(self, arm: Arm) -> str:
+        if not self.gradients or arm.name not in self.gradients.cosines:
+            return ""
+        return "NaN" if (cosine := self.gradients.cosines[arm.name]) is None else f"{cosine:.3f}"
+
+    @property
+    def caption(self) -> str:
+        gradients = f" Gradients are of {len(self.gradients.clips)} short clips." if self.gradients else ""
+        return (
             f"{self.model} ({self.parameters / 1e6:.0f}M parameters) on {self.utterances} of {self.listed} test "
-            f"utterances of {self.corpus} ({self.seconds / 60:.0f} minutes), read greedily under "
-            f"{'emulated ' if self.emulated else ''}autocast, with eager attention. "
+            f"utterances of {self.corpus} ({self.seconds / 60:.1f} minutes), read greedily under "
+            f"{'emulated ' if self.emulated else ''}autocast.{gradients} "
             f"Hardware: {self.hardware}. Protocol {self.protocol}."
         )
-        layer, module, op, largest, bits = max(self.layers, key=lambda layer: layer.largest).line
+
+    def summary(self) -> str:
         lines = [
-            [*(f"WER in {name}, %" for name in PRECISIONS), "nearest to fp16's limit"],
             [
-                *(str(self.readings.get(name, "")) for name in PRECISIONS),
-                f"{largest} ({bits} bits): {op} in {layer} {module}",
-            ],
+                "mended" if arm.mended else "as published",
+                arm.attention,
+                arm.precision,
+                self.wer_text(arm),
+                self.cosine_text(arm),
+            ]
+            for arm in Arm.every()
+            if arm.name in self.readings
         ]
-        return f"{markdown_text(caption)}\n\n{markdown_table(lines)}"
+        header = ["weights", "attention", "precision", "WER, %", "gradient's cosine with fp32's"]
+        nearest = [
+            f"Nearest to fp16's limit{', mended' * mended}: {layer.largest:,.0f} ({layer.bits:.1f} bits): "
+            f"{layer.op} in {layer.layer} {layer.module}."
+            for mended in (False, True)
+            if (layer := self.tightest(mended=mended))
+        ]
+        if self.idle_biases is not None:
+            nearest.append(f"Mending drops {len(self.idle_biases)} biases that the output does not depend on.")
+        notes = nearest and f"{markdown_text(' '.join(nearest))}\n"
+        return markdown_blocks(f"{markdown_text(self.caption)}\n", markdown_table([header, *lines]), notes or "")
 
     def page(self) -> str:
-        # A stored file may hold our own check of the logits, as an `abs` outside every layer.
-        layers = [layer.line for layer in self.layers if (layer.layer, layer.op) != ("", "abs")]
-        lines = [["layer", "tightest module", "op", "largest", "bits left"], *layers]
+        mended = {layer.layer: f"{layer.bits:.1f}" for layer in self.mended_layers}
+        lines = [
+            [
+                layer.layer or "(top level)",
+                layer.module,
+                layer.op or "",
+                f"{layer.largest:,.0f}",
+                f"{layer.bits:.1f}",
+                mended.get(layer.layer, ""),
+            ]
+            for layer in self.layers_of(mended=False)
+        ]
+        header = ["layer", "tightest module", "op", "largest", "bits left", "mended"]
         legend = (
-            "The largest value that autocast would hold in fp16, from the fp32 pass, and the doublings left to 65,504."
+            "The largest value that autocast would hold in fp16 with eager attention, from the fp32 pass, "
+            "and the doublings left to 65,504.\n"
         )
-        return f"{self.summary()}\n{legend}\n\n{markdown_table(lines)}"
+        table = markdown_table([line[: 6 if mended else 5] for line in (header, *lines)])
+        return markdown_blocks(self.summary(), table and legend, table)

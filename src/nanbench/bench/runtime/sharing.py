@@ -1,5 +1,6 @@
 """Summing the ranks' gradients, in fp32, once for each optimiser step."""
 
+import warnings
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from typing import Any
@@ -13,22 +14,22 @@ from nanbench.bench.models.system import Loss
 from nanbench.bench.runtime.ranks import Ranks, in_contact, summed_as_one
 
 
-class _Phase(nn.Module):
-    """Each phase of an objective as one `forward`, which is what DDP expects before each backward pass."""
+class _Announcer(nn.Module):
+    """DDP wants one `forward` before each backward pass, to see which weights it will reach. A phase's loss shows it."""
 
     def __init__(self, model: nn.Module) -> None:
         super().__init__()
         self.model = model
 
-    def forward(self, objective: Iterator[Loss]) -> Loss | None:
-        return next(objective, None)
+    def forward(self, loss: Loss) -> Loss:
+        return loss
 
 
 class GradientSharing:
     """DDP sums while the backward pass still runs. It needs a batch on every rank; failing that, they sum after it."""
 
     def __init__(self, model: nn.Module, masters: list[Tensor], ranks: Ranks) -> None:
-        self._ranks, self._masters, self._phase = ranks, masters, _Phase(model)
+        self._ranks, self._masters, self._announcer = ranks, masters, _Announcer(model)
         self._master_of: dict[Tensor, Tensor] = dict(zip(model.parameters(), masters, strict=True))
         self._ddp: DistributedDataParallel | None = None
         self._sums: dict[Tensor, Tensor] = {}
@@ -38,8 +39,11 @@ class GradientSharing:
         if self._ranks.size == 1 or idle:
             self._ddp = None
         elif self._ddp is None:
-            with in_contact():  # LayerDrop, stages and phases all leave weights unused
-                self._ddp = DistributedDataParallel(self._phase, broadcast_buffers=False, find_unused_parameters=True)
+            # LayerDrop, stages and phases all leave weights unused. The ranks average their buffers themselves.
+            with in_contact(), warnings.catch_warnings(action="ignore", category=FutureWarning):
+                self._ddp = DistributedDataParallel(
+                    self._announcer, broadcast_buffers=False, find_unused_parameters=True
+                )
             self._ddp.register_comm_hook(None, self._sum_bucket)
 
     @contextmanager
@@ -51,8 +55,8 @@ class GradientSharing:
                 stack.enter_context(self._ddp.no_sync())
             yield
 
-    def next_loss(self, objective: Iterator[Loss]) -> Loss | None:
-        return self._ddp(objective) if self._ddp else next(objective, None)
+    def announced(self, loss: Loss) -> Loss:
+        return self._ddp(loss) if self._ddp else loss
 
     def _sum_bucket(self, _: Any, bucket: distributed.GradBucket) -> torch.futures.Future[Tensor]:
         """DDP's own would sum a half model's gradients in half, where the sum can overflow."""

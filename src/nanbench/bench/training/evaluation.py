@@ -41,7 +41,7 @@ class Evaluator:
     @torch.no_grad()
     def held_out(self, train: Examples, validation: Examples) -> tuple[HeldOut, bool]:
         """Also whether the loss is finite."""
-        indices = _chosen(validation, self.cell.config.decoding.utterances)
+        indices = _chosen(validation, self.cell.config.decoding.limit("validation"))
         seed_torch(self.device, "held out")
         total, count = 0.0, 0.0
         for _, batch in validation.in_order(indices, _BATCH_SECONDS):
@@ -58,7 +58,7 @@ class Evaluator:
         decoding, data = self.cell.config.decoding, examples.split
         seed_torch(self.device, split)
         heard: dict[str, dict[int, str]] = defaultdict(dict)
-        for indices, batch in examples.in_order(_chosen(examples, decoding.utterances), _BATCH_SECONDS, babble):
+        for indices, batch in examples.in_order(_chosen(examples, decoding.limit(split)), _BATCH_SECONDS, babble):
             with forward_context(self.cell, self.device):
                 readings = self.model.transcribe(on_device(batch, self.device), decoding)
             for reading, transcripts in readings.items():

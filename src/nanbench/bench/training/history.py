@@ -21,6 +21,7 @@ class History:
     recent_losses: list[float] = field(default_factory=list)
     peaks: dict[str, float] = field(default_factory=dict)
     points: list[dict[str, float]] = field(default_factory=list)
+    checks: list[tuple[int, float | None]] = field(default_factory=list)  # of the held-out loss, by update
     machines: list[str] = field(default_factory=list)  # each kind of hardware that took a part of the run
 
     def note_machine(self, hardware: str) -> None:

@@ -4,6 +4,7 @@ import copy
 import math
 import sys
 import time
+from collections.abc import Callable
 from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any
@@ -22,6 +23,7 @@ from nanbench.bench.runtime.ranks import ALONE, Ranks
 from nanbench.bench.seeds import seed_of
 from nanbench.bench.training.history import History
 from nanbench.bench.training.optimiser import load_state
+from nanbench.bench.training.peaks import Drift
 from nanbench.bench.training.schedule import rate_share
 from nanbench.bench.training.update import Failure, Updater
 from nanbench.errors import InputError
@@ -55,10 +57,12 @@ class Trainer:
             round(config.pretraining.share * config.updates) if config.pretraining else 0, config.updates - 1
         )
         self._safe_state: dict[str, Any] | None = None
-        self._attempts_here = 0
+        self._attempts_here, self._drift = 0, Drift(model, self.updater.master.weights, config.drift)
         self._enter_stage()
 
-    def train(self, checkpoint: Path, checkpoint_seconds: float) -> str | None:
+    def train(
+        self, checkpoint: Path, checkpoint_seconds: float, held_out_loss: Callable[[], float | None] | None = None
+    ) -> str | None:
         """Runs to the budget, from the checkpoint if there is one. Returns why the run diverged, or None."""
         if checkpoint.exists():
             saved = load(checkpoint)
@@ -73,6 +77,9 @@ class Trainer:
         self.model.train()
         with progress(self.cell.name, config.updates, silent=not self.ranks.leads) as show:
             while self.history.updates < config.updates:
+                if held_out_loss and self._is_check_due():
+                    self.history.checks.append((self.history.updates, held_out_loss()))
+                    self.model.train()
                 if config.rollbacks and self._is_due(_ROLLBACK_POINTS) and self.failure is None:
                     self._safe_state = copy.deepcopy(self._state())
                 if reason := self._attempt():
@@ -106,6 +113,11 @@ class Trainer:
     def _is_due(self, times: int) -> bool:
         return self.history.updates % max(_MIN_INTERVAL, math.ceil(self.cell.config.updates / times)) == 0
 
+    def _is_check_due(self) -> bool:
+        every, history = self.cell.config.held_out_every, self.history
+        is_new = all(update != history.updates for update, _ in history.checks[-1:])
+        return every is not None and history.updates % every == 0 and is_new and not self._pretraining
+
     def _attempt(self) -> str | None:
         """One update. If it is skipped its batches are dropped, and the schedule stands still."""
         history, stage, scaler = self.history, self._stage, self.updater.scaler
@@ -137,7 +149,7 @@ class Trainer:
         reason = self._divergence(result.state_norm) if sampled or self.failure else None
         if reason or (on_curve and result.applied):
             point = {"update": update, "loss": result.loss, "loss_scale": scale, "gradient_norm": result.gradient_norm}
-            history.points.append(point | peaks)
+            history.points.append(point | peaks | self._drift.read())
         if self._pretraining and history.updates == self._pretraining_updates:
             history.recent_losses = []
             self._enter_stage()
@@ -171,7 +183,7 @@ class Trainer:
         """Back to the last good state and on with another data order. The failures stay on the record."""
         assert self._safe_state is not None
         safe = copy.deepcopy(self._safe_state)
-        kept = {name: safe["history"][name] for name in ("updates", "recent_losses", "points")}
+        kept = {name: safe["history"].get(name, []) for name in ("updates", "recent_losses", "points", "checks")}
         safe["history"] = asdict(self.history) | kept | {"rollbacks": self.history.rollbacks + 1, "nonfinite_streak": 0}
         self._restore(safe)
         self.failure = None

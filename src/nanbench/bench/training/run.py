@@ -78,17 +78,21 @@ def run_cell(
         'The model itself does not fit: choose a smaller --size, or lower its "model" settings.'
     ):
         trainer = make_trainer(cell, targets, device, ranks, default_workers(device) if workers is None else workers)
-    other_work = machine.OtherWork()
+    model, other_work = trainer.model, machine.OtherWork()
+    examples = {split: targets.examples(split, video=model.needs_video) for split in SPLITS}
+
+    def held_out_loss() -> float | None:
+        return Evaluator(cell, model, device).held_out(examples["train"], examples["validation"])[0].loss
+
     with ranks.together(device), devices.enough_memory(lambda: _smaller_batches(trainer.batch_key)):
-        divergence = trainer.train(checkpoint, checkpoint_seconds)
+        divergence = trainer.train(checkpoint, checkpoint_seconds, held_out_loss)
         trainer.stop_loading()
         other_cores = other_work.cores(own=ranks.local_seconds(other_work.own_seconds()))
     if not ranks.leads:
         return None
 
     _remove_earlier_results(out)
-    model, history = trainer.model, trainer.history
-    examples = {split: targets.examples(split, video=model.needs_video) for split in SPLITS}
+    history = trainer.history
     if divergence:
         ending = _Ending("diverged", divergence)
     else:
@@ -119,6 +123,10 @@ def run_cell(
         parameters=sum(weight.numel() for weight in model.parameters()),
         **vars(ending),
         wer=next((score.wer for score in ending.scores if score.split == "test"), None),
+        held_out_curve=[
+            *history.checks,
+            *([(history.updates, ending.held_out.loss)] if ending.held_out and history.checks else []),
+        ],
         diagnosis=diagnosis,
         **rounded(_progress(history)),
         other_busy_cores=other_cores,

@@ -102,9 +102,9 @@ class Updater:
             seed_torch(self.device, seed, self.ranks.rank + place * self.ranks.size, phase)
             with self._sharing.one_pass(is_last=place == len(objectives) - 1):
                 with forward_context(self.cell, self.device):
-                    loss = self._sharing.next_loss(objective)
+                    loss = next(objective, None)
                 if loss is not None:
-                    (loss.total.float() * scale.float()).backward()
+                    (self._sharing.announced(loss).total.float() * scale.float()).backward()
                     totals.append(loss.total.detach().float())
                     count += loss.count
         count, passes = self.ranks.total(count, len(totals))
