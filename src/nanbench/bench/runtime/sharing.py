@@ -15,7 +15,7 @@ from nanbench.bench.runtime.ranks import Ranks, in_contact, summed_as_one
 
 
 class _Announcer(nn.Module):
-    """DDP wants one `forward` before each backward pass, to see which weights it will reach. A phase's loss shows it."""
+    """DDP wants one `forward` before each backward pass, to see which weights that will reach. The loss shows it."""
 
     def __init__(self, model: nn.Module) -> None:
         super().__init__()
