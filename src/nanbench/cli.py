@@ -23,10 +23,12 @@ from nanbench.commands import (
     speed,
     targets,
     train,
+    watch,
 )
 from nanbench.errors import IN_WORKFLOW, REFUSED, InputError, require_known
 
 _COMMANDS = {
+    "watch": watch,
     "run": run,
     "list": listing,
     "download": download,
@@ -43,7 +45,7 @@ _COMMANDS = {
     "check-gpu": check_gpu,
     "measure-gpu": measure_gpu,
 }
-_TOOL_COMMANDS = ("explain",)
+_TOOL_COMMANDS = ("watch", "explain")
 
 
 def _parser() -> argparse.ArgumentParser:

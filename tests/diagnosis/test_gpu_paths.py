@@ -36,13 +36,12 @@ def test_a_copy_of_a_mask_keeps_its_aligned_rows():
     assert twin.stride() == (40, 0, 8, 1) and torch.equal(twin, mask) and twin.data_ptr() != mask.data_ptr()
 
 
-def test_lengths_that_lay_on_the_host_stay_there_in_a_replay(monkeypatch):
+def test_lengths_that_lay_on_the_host_stay_there_in_a_replay():
     model = nn.Linear(2, 2, device="meta")
     batch = {"x": torch.ones(2, device="meta"), "lengths": torch.tensor([2])}
     incident = incidents.Incident.of(model, batch, {}, state.random_state(), "fp16", 1)
-    monkeypatch.setattr(incidents, "diagnose", lambda model, loss_fn, batch, *_, **__: batch)
-    replayed = replace(incident, batch=batch | {"x": torch.ones(2)}).diagnose(model, None)  # as it loads
-    assert {name: tensor.device.type for name, tensor in replayed.items()} == {"x": "meta", "lengths": "cpu"}
+    with replace(incident, batch=batch | {"x": torch.ones(2)}).rerun(model, None) as rerun:  # as it loads
+        assert {name: tensor.device.type for name, tensor in rerun.batch.items()} == {"x": "meta", "lengths": "cpu"}
 
 
 def test_every_gpus_random_state_is_kept(monkeypatch):

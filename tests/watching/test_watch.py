@@ -80,7 +80,7 @@ def test_stop_raises_after_saving(tmp_path, cli):
     with pytest.raises(FloatingPointError, match="reached the loss"):
         step(nanbench.Watch(case.model, folder=tmp_path, stop=True), case.model, case.batch)
     assert "nanbench.replay(" in cli("explain", tmp_path / "step1")
-    assert "Did you mean" in cli("explain", tmp_path, fails=True)
+    assert "the first cause is in" in cli("explain", tmp_path)
 
 
 @dataclass
@@ -148,14 +148,15 @@ def test_headroom_is_the_bits_between_the_largest_product_and_the_limit():
     assert room.modules["0"].bits == pytest.approx(math.log2(65504 / 8))
     assert room.bits == room.modules["1"].bits == pytest.approx(math.log2(65504 / 64))
     assert "2" not in room.modules, "autocast keeps exp and pow in fp32"
-    assert room.safe and room.modules["0"].underflow == 1 and "Safe in fp16" in str(room)
+    assert not room.safe and room.modules["0"].underflow == 1 and "Nearly all gradients underflow" in str(room)
+    assert "Safe in fp16" in str(nanbench.headroom(model, lambda model, x: model(x).sum(), torch.tensor([[1.0]])))
 
 
 @pytest.mark.parametrize("device", ["cpu", "cuda"])
 def test_headroom_leaves_out_what_the_model_keeps_in_fp32(device):
     def power(x):
         with torch.autocast(device, enabled=False):
-            return (x * 1e4 @ x.mT * 1e4 @ x).abs().log()
+            return (x.float() * 1e4 @ x.float().mT * 1e4 @ x.float()).abs().log()
 
     assert nanbench.headroom(Net(Apply(power)), mean_square, (torch.randn(4, 12, 8),)).safe
 
@@ -200,3 +201,57 @@ def test_one_ranks_failure_hangs_no_other(tmp_path, monkeypatch, stop, last_step
     (incident,) = (tmp_path / "incidents").iterdir()
     assert incident.name == "rank1-step2"
     assert nanbench.replay(incident, nn.Linear(2, 2), lambda model, batch: model(batch).sum()).phase == "input"
+
+
+def test_with_a_loss_function_a_fault_is_told_from_a_normal_skip_at_once(tmp_path):
+    for make, is_fault in ((faults.padding_mask, False), (faults.square_root_of_zero, True)):
+        case, scaler = build(make), torch.amp.GradScaler("cpu", 2.0**30)
+        watch = nanbench.Watch(case.model, mean_square, scaler=scaler, folder=tmp_path)
+        assert bool(step(watch, case.model, case.batch, scaler=scaler)) == is_fault
+        assert not all(weight.grad.isfinite().all() for weight in case.model.parameters())
+
+
+def test_a_micro_batch_that_is_summed_onto_a_failure_takes_no_slot(tmp_path):
+    case = build(faults.square_root_of_zero)
+    watch = nanbench.Watch(case.model, mean_square, folder=tmp_path)
+    for batch in ((torch.randn(4, 12, 8),), case.batch, (torch.randn(4, 12, 8),)):
+        watch.before(batch)
+        with nanbench.autocast("fp16"):
+            (loss := mean_square(case.model, batch)).backward()
+        watch.after(loss)
+    assert [path.name for path in tmp_path.iterdir()] == ["step2"]
+
+
+def test_a_step_is_run_again_in_the_arithmetic_that_it_had_and_is_never_called_healthy(tmp_path):
+    model, batch = Net(Apply(lambda x: (x.abs() + 12).exp().log())), (torch.randn(4, 12, 8),)
+    watch = nanbench.Watch(model, mean_square, folder=tmp_path)
+    watch.before(batch)
+    with torch.autocast("cpu", torch.float16):  # which leaves exp in half, as CUDA's does not
+        loss = mean_square(model, batch)
+    report = nanbench.replay(incident := watch.after(loss), model, mean_square)
+    assert (report.op, report.fails_in_fp32) == ("exp", False) and nanbench.diagnose(model, mean_square, batch).ok
+    other = nanbench.replay(incident, model, lambda model, batch: model.embed(batch[0]).float().mean())
+    assert not other.ok and "did not repeat" in str(other)
+
+
+def test_diagnose_traces_an_exception_to_its_birth_and_raises_any_other():
+    model, batch = (
+        Net(Apply(lambda x: torch.distributions.Normal(x.float().log(), 1).rsample())),
+        (torch.randn(4, 12, 8),),
+    )
+    report = nanbench.diagnose(model, mean_square, batch)
+    assert (report.spoilt, report.op, report.fails_in_fp32) == ("exception", "log", True)
+    with pytest.raises(RuntimeError, match="shapes cannot be multiplied"):
+        nanbench.diagnose(Net(Apply(lambda x: x.log()[0] @ x[0])), mean_square, batch)
+
+
+def test_a_model_whose_gradients_vanish_or_whose_scale_would_sink_is_not_safe_or_healthy():
+    model, batch = Net(nn.Identity()), (torch.randn(4, 12, 8),)
+    report = nanbench.diagnose(model, lambda model, batch: mean_square(model, batch) * 1e-7, batch)
+    assert (report.spoilt, report.remedies[0]) == ("stall", "raise the loss scale to 65536")
+
+    def hidden_overflow(x):
+        with torch.autocast("cpu", enabled=False):
+            return torch.where((grown := (20 * x).exp()).isinf(), x, grown.log1p())
+
+    assert not nanbench.headroom(Net(Apply(hidden_overflow)), mean_square, batch).safe

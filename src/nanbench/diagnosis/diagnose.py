@@ -5,10 +5,13 @@ from typing import Any
 
 from torch import nn
 
+from nanbench.diagnosis.exceptions import first_line, symptom_of
 from nanbench.diagnosis.experiments import guilty_samples, highest_safe_scale, working_remedies
 from nanbench.diagnosis.findings import Diagnosis
-from nanbench.diagnosis.reruns import LossFunction, Rerun
+from nanbench.diagnosis.mechanisms import UNUSED_BRANCH
+from nanbench.diagnosis.reruns import Ending, LossFunction, Rerun
 from nanbench.diagnosis.sites import Site
+from nanbench.diagnosis.underflow import underflow
 
 
 def diagnose(
@@ -26,11 +29,21 @@ def diagnose(
     that. Weights, buffers, gradients and the random state are left as they were found.
     """
     rerun = Rerun.of(model, loss_fn, batch, precision, loss_scale, whole_model)
-    ending = rerun.run(traced=True)
-    if ending.spoilt is None:
-        return Diagnosis(True, precision, f"The loss ({ending.loss:.4g}), the gradients and the buffers are finite.")
+    return examine(rerun)
 
-    origin = ending.origin
+
+def examine(rerun: Rerun) -> Diagnosis:
+    if (ending := rerun.run(traced=True)).spoilt:
+        return investigate(rerun, ending)
+    finite = f"The loss ({ending.loss:.4g}), the gradients and the buffers are finite."
+    return (underflow(rerun) if ending.stands_still else None) or Diagnosis(True, rerun.precision, finite)
+
+
+def investigate(rerun: Rerun, ending: Ending) -> Diagnosis:
+    """`ending` is that of a traced run which failed."""
+    origin, precision, loss_scale = ending.origin, rerun.precision, rerun.loss_scale
+    if ending.error:
+        rerun = replace(rerun, symptom=symptom_of(ending.error))
     site = origin.site if origin else Site("backward" if ending.spoilt == "gradients" else "forward", "")
     explanation = (
         origin.mechanism.sentence
@@ -42,6 +55,12 @@ def diagnose(
     overflow = bool(origin and origin.mechanism.overflow)
     if holds_in_fp32 and not overflow:
         explanation += f" In fp32 it gets other operands: rounding to {precision} made them so."
+    advice = origin.mechanism.cure if origin else None
+    if ending.error:
+        explanation += f" That raises {first_line(ending.error)}"
+    elif ending.spoilt == "gradients" and site.phase == "forward":
+        explanation += " The forward pass drops that value, but the backward pass meets it again."
+        advice = f"{advice} {UNUSED_BRANCH}" if overflow else UNUSED_BRANCH
     scale = highest_safe_scale(rerun) if site.phase == "backward" and overflow else None
     if scale and loss_scale > 1:
         explanation += (
@@ -51,7 +70,11 @@ def diagnose(
         rerun = replace(rerun, loss_scale=min(loss_scale, 1))
     # Stand-ins change the gradients, so a fault that shows in the forward pass is judged there.
     samples = (
-        [] if scale or site.phase == "state" else guilty_samples(replace(rerun, backward=ending.spoilt == "gradients"))
+        []
+        if scale or site.phase == "state"
+        else guilty_samples(
+            replace(rerun, backward=rerun.backward and (ending.spoilt == "gradients" or site.phase == "backward"))
+        )
     )
     cures = list(working_remedies(rerun, origin, samples, scale, fails_in_fp32))
     return Diagnosis(
@@ -67,5 +90,5 @@ def diagnose(
         fails_in_fp32=fails_in_fp32,
         remedies=list(map(str, cures)),
         cures=cures,
-        advice=origin.mechanism.cure if origin else None,
+        advice=advice,
     )

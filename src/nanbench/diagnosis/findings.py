@@ -2,6 +2,7 @@
 
 import json
 import textwrap
+from collections.abc import Sequence
 from dataclasses import asdict, dataclass, field, fields
 from pathlib import Path
 from typing import Any
@@ -45,39 +46,70 @@ class Diagnosis:
         return json.dumps(self.to_dict(), indent=1)
 
     def __str__(self) -> str:
-        if self.ok:
-            return f"Healthy in {self.precision}. {self.explanation}"
+        return f"Healthy in {self.precision}. {self.explanation}" if self.ok else self.report(self._heading())
+
+    def _heading(self) -> str:
+        if self.spoilt == "stall":
+            return f"The gradients underflow in {self.precision}, so the update moves little or nothing."
+        if self.phase is None:
+            return f"A non-finite value reached the {self.spoilt} in {self.precision}, but that did not repeat."
         born = {"input": "It was in the input already", "state": "It was in the model's state already"}
-        heading = born.get(self.phase or "", f"It was born in the {self.phase} pass")
-        place = self.module or ("" if self.phase == "input" else "the model's top level or the loss function")
+        what = (
+            "A value raises an exception"
+            if self.spoilt == "exception"
+            else f"A non-finite value reaches the {self.spoilt}"
+        )
+        return f"{what} in {self.precision}. {born.get(self.phase, f'It was born in the {self.phase} pass')}."
+
+    def report(self, heading: str, samples: Sequence[object] | None = None) -> str:
+        """`samples` are their names, where those are known."""
+        place = self.module or ("" if self.phase in ("input", None) else "the model's top level or the loss function")
+        place = "" if self.module is None else place
         fp32 = {True: "fails too, so precision is not the cause", False: "holds, so precision is the cause"}
-        if self.phase == "state":
+        if self.phase == "state" and self.remedies:
             fp32[True] = "fails too, as the damage is done; the step that did it may not"
         rows = [
-            ("where", f"{self.op} in {place}" if self.op else place),
+            ("where", " in ".join(filter(None, (self.op, place)))),
             ("line", self.location),
             ("why", self.explanation),
-            ("samples", ", ".join(map(str, self.samples))),
-            ("in fp32", "could not be run" if self.fails_in_fp32 is None else fp32[self.fails_in_fp32]),
+            ("samples", ", ".join(map(str, self.samples if samples is None else samples))),
+            (
+                "in fp32",
+                self.phase and ("could not be run" if self.fails_in_fp32 is None else fp32[self.fails_in_fp32]),
+            ),
             *((f"remedy {number}", remedy) for number, remedy in enumerate(self.remedies, 1)),
-            ("remedies", None if self.remedies else "None that was tried works. The code or the data must change."),
+            (
+                "remedies",
+                None
+                if self.remedies or not self.phase
+                else "None that was tried works. The code or the data must change.",
+            ),
             ("advice", self.advice),
         ]
-        lines = [
-            textwrap.fill(
-                text,
-                100,
-                initial_indent=f"  {label:10}",
-                subsequent_indent=" " * 12,
-                break_long_words=False,
-                break_on_hyphens=False,
-            )
-            for label, text in rows
-            if text
-        ]
+        lines = [heading, *(labelled(label, text) for label, text in rows if text)]
         if self.cures and self.cures[0].line:  # unwrapped, so that it can be pasted
             lines += ["  To apply remedy 1:", f"    {self.cures[0].line}"]
-        return "\n".join([f"A non-finite value reaches the {self.spoilt} in {self.precision}. {heading}.", *lines])
+        return "\n".join(lines)
+
+
+def labelled(label: str, text: str) -> str:
+    return textwrap.fill(
+        text,
+        100,
+        initial_indent=f"  {label:10}",
+        subsequent_indent=" " * 12,
+        break_long_words=False,
+        break_on_hyphens=False,
+    )
+
+
+def not_repeated(precision: str, spoilt: str, reasons: Sequence[str] = ()) -> Diagnosis:
+    """A step that failed is never called healthy."""
+    usual = (
+        "a kernel that sums in no fixed order, state kept outside the model's buffers, or another micro-batch or rank"
+    )
+    why = " ".join(reasons) or f"That can come from {usual}."
+    return Diagnosis(False, precision, f"Run again, the step did not fail. {why}", spoilt=spoilt)
 
 
 def read_incident(path: Path) -> tuple[Path, dict[str, Any]]:

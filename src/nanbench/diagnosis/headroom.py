@@ -4,6 +4,7 @@ import json
 import math
 import warnings
 from dataclasses import asdict, dataclass
+from statistics import median
 from typing import Any
 
 import torch
@@ -11,14 +12,16 @@ from torch import nn
 
 from nanbench.diagnosis.batches import copied
 from nanbench.diagnosis.ranges import ForecastingMeter, ModuleRange
-from nanbench.diagnosis.reruns import LossFunction, backward_into, convert, scalar_loss
+from nanbench.diagnosis.reruns import LossFunction, Rerun, backward_into, convert, scalar_loss
 from nanbench.diagnosis.state import is_finite, left_as_found
 from nanbench.errors import InputError
 from nanbench.precision.policy import dtype_of, no_autocast, weights_dtype
+from nanbench.precision.scaling import SUNK_SCALE
 from nanbench.precision.wrappers import eagerly, really_in, unwrapped
 
 SAFE_BITS = 1
 _SHOWN = 10
+_NEARLY_ALL = 0.9
 
 
 @dataclass(frozen=True)
@@ -26,6 +29,13 @@ class Headroom:
     precision: str
     loss_scale: float
     modules: dict[str, ModuleRange]  # the tightest first
+    holds: bool = True  # whether the step, really run in that precision, is finite at some loss scale
+
+    @property
+    def underflows(self) -> bool:
+        """Whether most modules have nearly all their gradients below the normal numbers."""
+        shares = [module.underflow for module in self.modules.values() if module.underflow is not None]
+        return bool(shares) and median(shares) > _NEARLY_ALL
 
     @property
     def bits(self) -> float:
@@ -33,8 +43,8 @@ class Headroom:
 
     @property
     def safe(self) -> bool:
-        """On this batch, every value could still double."""
-        return self.bits >= SAFE_BITS
+        """On this batch, every value could still double, the step is finite, and the gradients survive."""
+        return self.bits >= SAFE_BITS and self.holds and not self.underflows
 
     def to_json(self) -> str:
         return json.dumps({"safe": self.safe, "bits": self.bits if self.modules else None, **asdict(self)}, indent=1)
@@ -44,6 +54,12 @@ class Headroom:
         lines = [
             f"{verdict} in {self.precision} on this batch: the tightest module has {self.bits:.1f} bits of headroom."
         ]
+        if not self.holds:
+            lines.append(
+                f"Run in {self.precision}, the step is not finite at any loss scale. nanbench.diagnose says why."
+            )
+        if self.underflows:
+            lines.append(f"Nearly all gradients underflow at a loss scale of {self.loss_scale:g}.")
         lines.append(
             f"{'bits':>6} {'largest':>10} {'underflow':>10}  module (gradients at a loss scale of {self.loss_scale:g})"
         )
@@ -62,7 +78,7 @@ def headroom(
     model, meter = unwrapped(model), ForecastingMeter(dtype_of(precision))
     with left_as_found(model), torch.enable_grad(), no_autocast(), warnings.catch_warnings():
         warnings.filterwarnings("ignore", "In CPU autocast")  # activation checkpointing meets our autocast to fp32
-        batch = copied(convert(model, batch, weights_dtype(model), torch.float32))
+        batch = copied(convert(model, given := batch, weights_dtype(model), torch.float32))
         with eagerly(), really_in(torch.float32, keep_enabled=True), meter.measuring(model):
             with meter.forecasting():
                 loss = scalar_loss(loss_fn, model, batch)
@@ -70,4 +86,6 @@ def headroom(
                 backward_into(model, loss * loss_scale)
     if not is_finite(loss):
         raise InputError('The loss is not finite even in fp32. Call nanbench.diagnose(…, precision="fp32") first.')
-    return Headroom(precision, loss_scale, meter.ranges())
+    # The forecast cannot see all: a region without autocast keeps half operands, and a derivative may be infinite.
+    holds = Rerun(model, loss_fn, given, precision, SUNK_SCALE, whole_model=False).holds()
+    return Headroom(precision, loss_scale, meter.ranges(), holds is not False)

@@ -10,14 +10,15 @@ import torch
 from torch import Tensor, nn
 
 from nanbench.diagnosis.batches import copied
+from nanbench.diagnosis.exceptions import symptom_of
 from nanbench.diagnosis.sites import Site
-from nanbench.diagnosis.state import is_finite, is_spoilt, left_as_found, named_state
+from nanbench.diagnosis.state import is_finite, is_newly_spoilt, is_spoilt, left_as_found, named_state
 from nanbench.diagnosis.tracing import Origin, Tracer
 from nanbench.errors import InputError
 from nanbench.precision.emulation import HALF_DTYPES, installed, sums_left_in_half
 from nanbench.precision.nested import named_tensors, recast
 from nanbench.precision.policy import arithmetic, dtype_of, no_autocast, weights_dtype
-from nanbench.precision.wrappers import eagerly, really_in, unwrapped
+from nanbench.precision.wrappers import eagerly, really_in, unwrapped, without_collectives
 from nanbench.remedies.remedy import Remedy
 
 LossFunction = Callable[[Any, Any], Tensor]
@@ -26,8 +27,10 @@ LossFunction = Callable[[Any, Any], Tensor]
 @dataclass(frozen=True)
 class Ending:
     loss: float
-    spoilt: str | None  # the first of "loss", "gradients" and "buffers" that is not finite
+    spoilt: str | None  # the first of "loss", "gradients" and "buffers" that is not finite, or "exception"
     origin: Origin | None = None
+    error: Exception | None = None
+    stands_still: bool = False  # there are gradients, and every one is zero
 
 
 def convert(module: nn.Module, batch: Any, old: torch.dtype, new: torch.dtype) -> Any:
@@ -80,6 +83,9 @@ class Rerun:
     remedy: Remedy | None = None
     mend_state: bool = False
     backward: bool = True
+    symptom: str | None = None  # of the exception that is this step's failure; any other is a refusal
+    # The precision in which `loss_fn` runs by itself, with the script's own autocast. That one is left just as it is.
+    as_written: str | None = None
 
     @classmethod
     def of(
@@ -103,17 +109,22 @@ class Rerun:
         """The model and a copy of the batch, under these conditions. All is put back, the random state too."""
         model = unwrapped(self.model)
         with left_as_found(model), torch.enable_grad(), no_autocast(), eagerly(), ExitStack() as stack:
+            torch.clear_autocast_cache()  # inside an open region it would hand one rerun's casts to the next
             old = weights_dtype(model)
             new = dtype_of(self.precision) if self.whole_model else torch.float32 if old in HALF_DTYPES else old
+            if self.as_written:
+                old, new = dtype_of(self.as_written), dtype_of(self.precision)
             batch = copied(convert(model, self.batch, old, new))
             if self.mend_state:
                 for tensor in named_state(model).values():
                     tensor.data = tensor.data.masked_fill(tensor.isnan() | tensor.isposinf(), 1)
             if self.remedy:
                 stack.callback(self.remedy.apply(model))
-            if self.precision != "fp32":
+            if self.precision != "fp32" and not self.as_written:
                 stack.enter_context(installed())  # for a checkpoint's second pass too
-            stack.enter_context(really_in(dtype_of(self.precision)))
+            if self.precision != self.as_written:
+                stack.enter_context(really_in(dtype_of(self.precision)))
+            stack.enter_context(without_collectives())
             yield model, batch
 
     def passes(self, model: nn.Module, batch: Any) -> Tensor:
@@ -126,19 +137,30 @@ class Rerun:
         return loss.detach()
 
     def run(self, *, traced: bool = False) -> Ending:
-        tracer = Tracer() if traced else None
+        tracer, error = Tracer() if traced else None, None
         with self.staged() as (model, batch):
             buffers = {name: buffer.clone() for name, buffer in model.named_buffers()}
             with self._tracing(tracer, model, batch) if tracer else nullcontext():
-                loss = self.passes(model, batch)
+                try:
+                    loss = self.passes(model, batch)
+                except Exception as caught:
+                    error = caught
+            if error:
+                if origin := tracer and tracer.origin_of(error):
+                    return Ending(math.nan, "exception", origin, error)
+                raise error
+            gradients = [weight.grad for weight in model.parameters() if weight.grad is not None]
+            # A watch has seen the buffers before the step, so one that held an infinity then is meant to.
+            is_bad = is_newly_spoilt if self.as_written else is_spoilt
             spoilt = {
                 "loss": [] if is_finite(loss) else [loss],
-                "gradients": [w.grad for w in model.parameters() if w.grad is not None and not is_finite(w.grad)],
-                "buffers": [buffer for name, buffer in model.named_buffers() if is_spoilt(buffer, buffers.get(name))],
+                "gradients": [gradient for gradient in gradients if not is_finite(gradient)],
+                "buffers": [buffer for name, buffer in model.named_buffers() if is_bad(buffer, buffers.get(name))],
             }
             first = next((name for name, tensors in spoilt.items() if tensors), None)
             origin = tracer.first_origin(spoilt[first]) if tracer and first else None
-            return Ending(float(loss), first, origin)
+            stands_still = bool(gradients) and not any(gradient.is_sparse or gradient.any() for gradient in gradients)
+            return Ending(float(loss), first, origin, stands_still=stands_still)
 
     @property
     def in_fp32(self) -> "Rerun":
@@ -148,10 +170,12 @@ class Rerun:
         """None if the model refuses these conditions, which says nothing about the fault."""
         try:
             return self.run().spoilt is None
-        except Exception:
-            return None
+        except Exception as error:
+            return False if symptom_of(error) == self.symptom or "without overflow" in str(error) else None
 
     def _arithmetic(self, model: nn.Module) -> AbstractContextManager[None]:
+        if self.as_written:
+            return nullcontext()
         device = next((tensor.device for tensor in named_state(model).values()), torch.device("cpu"))
         return arithmetic(self.precision, whole_model=self.whole_model, device=device)
 

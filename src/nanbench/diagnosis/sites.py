@@ -2,20 +2,21 @@
 
 import contextlib
 import sys
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
-from functools import partial
 from pathlib import Path
 from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.nn.modules.module import register_module_forward_hook, register_module_forward_pre_hook
 
 _PACKAGE = Path(__file__).parents[1]
 _TOOL = ("precision", "remedies", "diagnosis", "watching")
 _NOT_THE_USERS = (
     *(f"{folder}/" for folder in (Path(torch.__file__).parent, *(_PACKAGE / part for part in _TOOL))),
     contextlib.__file__,
+    "<frozen ",
 )
 
 
@@ -25,6 +26,7 @@ class Site:
     module: str  # "" is the model itself, or the loss function around it
     op: str | None = None
     location: str | None = None
+    by_hand: bool = False  # in the backward pass, an operation that the user wrote, and no derivative of torch's
 
 
 def op_name(op: Any) -> str:
@@ -32,9 +34,19 @@ def op_name(op: Any) -> str:
     return "to" if name == "to_copy" else str(name)
 
 
-def _users_line() -> str | None:
-    frame: Any = sys._getframe()
+def call_as_if_from(location: str | None, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    """For a call that is being replayed, so that its operations keep the line on which the user made it."""
+    return function(*args, **kwargs)
+
+
+def users_line(*, inside_backward: bool = False) -> str | None:
+    """With `inside_backward`, only a line that autograd itself has called, as in a custom function or a hook."""
+    frame: Any = sys._getframe(1)
     while frame and frame.f_code.co_filename.startswith(_NOT_THE_USERS):
+        if frame.f_code is call_as_if_from.__code__:
+            return frame.f_locals["location"]
+        if inside_backward and frame.f_code.co_name == "_engine_run_backward":
+            return None
         frame = frame.f_back
     return f"{frame.f_code.co_filename}:{frame.f_lineno}" if frame else None
 
@@ -47,19 +59,23 @@ class Sites:
 
     @contextlib.contextmanager
     def following(self, model: nn.Module) -> Iterator[None]:
+        names = {id(module): name for name, module in model.named_modules()}
+
+        def enter(module: nn.Module, *_: Any) -> None:
+            self._running.extend([names[id(module)]] if id(module) in names else [])
+
+        def leave(module: nn.Module, *_: Any) -> None:
+            if id(module) in names:
+                self._running.pop()
+
+        # The hooks are global, as a Transformer layer that has one of its own leaves its fused path.
         # A GPU's backward pass would run on another thread, where autograd numbers a checkpoint's nodes afresh.
-        with torch.autograd.set_multithreading_enabled(False), contextlib.ExitStack() as hooks:
-            for name, module in model.named_modules():
-                if not isinstance(module, torch.jit.ScriptModule):
-                    hooks.enter_context(module.register_forward_pre_hook(partial(self._enter, name), prepend=True))
-                    hooks.enter_context(module.register_forward_hook(self._leave, always_call=True))
+        with (
+            register_module_forward_pre_hook(enter),
+            register_module_forward_hook(leave, always_call=True),
+            torch.autograd.set_multithreading_enabled(False),
+        ):
             yield
-
-    def _enter(self, name: str, *_: Any) -> None:
-        self._running.append(name)
-
-    def _leave(self, *_: Any) -> None:
-        self._running.pop()
 
     def current(self, op: Any, operands: list[Tensor]) -> Site:
         """For a backward operation, the site of the forward one whose derivative it is. Call it for every op."""
@@ -67,9 +83,11 @@ class Sites:
         maker = None if node is None else self._maker(node)
         # Activation checkpointing runs forward passes inside the backward one.
         if maker and not (self._running or torch.is_grad_enabled()):
+            if own_line := users_line(inside_backward=True):
+                return Site("backward", maker.module, op_name(op), own_line, by_hand=True)
             return replace(maker, phase="backward")
         module = self._running[-1] if self._running else maker.module if maker else ""
-        site = Site("forward", module, op_name(op), _users_line())
+        site = Site("forward", module, op_name(op), users_line())
         if any(operand.requires_grad for operand in operands):
             self._claim_nodes(site)
         return site

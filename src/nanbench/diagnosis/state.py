@@ -75,3 +75,24 @@ def is_spoilt(buffer: Tensor, before: Tensor | None) -> bool:
         return buffer.is_complex() or not bool((buffer.isfinite() | buffer.isneginf()).all())
     masked = buffer.isneginf() & before.isneginf().any()
     return not bool((buffer.isfinite() | masked).all())
+
+
+def is_newly_spoilt(buffer: Tensor, before: Tensor | None) -> bool:
+    return is_spoilt(buffer, before) and not (before is not None and is_spoilt(before, before))
+
+
+def sum_is_finite(tensors: list[Tensor]) -> bool:
+    """One wait on each device while all is well. False may also be a mere overflow of the sum."""
+    by_device: dict[torch.device, list[Tensor]] = {}
+    for tensor in tensors:
+        by_device.setdefault(tensor.device, []).append(tensor._values() if tensor.is_sparse else tensor)
+    with torch.no_grad():
+        for device, some in by_device.items():
+            totals = [tensor.sum() for tensor in some] if device.type == "cpu" else torch._foreach_norm(some)
+            if not torch.stack(totals).sum().isfinite():
+                return False
+    return True
+
+
+def nonfinite_among(tensors: list[Tensor]) -> list[Tensor]:
+    return [] if sum_is_finite(tensors) else [tensor for tensor in tensors if not is_finite(tensor)]

@@ -18,6 +18,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from nanbench.diagnosis import mechanisms
 from nanbench.diagnosis.calls import Call, clone_in_place, is_real_or_complex, real_view
+from nanbench.diagnosis.exceptions import may_be_numerical, tensors_by_frame
 from nanbench.diagnosis.sites import Site, Sites
 
 _MOST_ORIGINS_TOLD_APART = 6
@@ -42,6 +43,7 @@ class Tracer(TorchDispatchMode):
     def __init__(self) -> None:
         super().__init__()
         self.sites = Sites()
+        self._refusal: tuple[str, Origin | None] = "", None  # the last operation that raised
         self._origins: list[Origin] = []
         self._shadows: WeakKeyDictionary[Any, dict[int, Tensor]] = WeakKeyDictionary()
 
@@ -62,13 +64,28 @@ class Tracer(TorchDispatchMode):
         }
         return self._origins[self._ranked(found - {_UNKNOWN})[0]] if found - {_UNKNOWN} else None
 
+    def origin_of(self, error: BaseException) -> Origin | None:
+        """Of an exception that a non-finite value or a dtype's limit caused. A mask's -inf explains none."""
+        if not may_be_numerical(error):
+            return None
+        found = [
+            self._refusal[1] if self._refusal[0] == str(error) else None,
+            *map(self.first_origin, tensors_by_frame(error)),
+        ]
+        return next((origin for origin in found if origin and not origin.deliberate), None)
+
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         call = Call(func, args, kwargs or {})
         site = self.sites.current(func, call.operands)
         if not call.computes:
             return call.run()
         overwritten = {id(tensor): tensor.clone() for tensor in call.written}
-        result = call.run()
+        try:
+            result = call.run()
+        except RuntimeError as error:
+            mechanism = mechanisms.of_exception(call, error)
+            self._refusal = str(error), Origin(site, mechanism) if mechanism else self.first_origin(call.operands)
+            raise
         outputs = call.outputs(result)
         if not all(bool(output.isfinite().all()) for output in outputs):
             self._attribute(call, overwritten, outputs, site)

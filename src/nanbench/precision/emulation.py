@@ -28,6 +28,7 @@ _CAN_CALL_STOCK = hasattr(torch.library, "get_kernel")  # from torch 2.9
 class _State(threading.local):
     emulating = False
     widen = True
+    blocks = 0
     # Activation checkpointing repeats a forward pass during the backward one, after our block has ended.
     last_forward_emulated = False
     last_block_cast = False
@@ -35,6 +36,14 @@ class _State(threading.local):
 
 
 _state = _State()
+
+
+def blocks_entered() -> int:
+    return _state.blocks
+
+
+def is_emulating() -> bool:
+    return _state.emulating
 
 
 def widened(op: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
@@ -143,6 +152,7 @@ def emulate(dtype: torch.dtype, *, cast: bool) -> Iterator[None]:
         restore.callback(torch.set_autocast_enabled, "cuda", torch.is_autocast_enabled("cuda"))
         restore.callback(torch.set_autocast_dtype, "cuda", torch.get_autocast_dtype("cuda"))
         _state.emulating, _state.last_forward_emulated, _state.last_block_cast = True, True, cast
+        _state.blocks += 1
         _state.casts = {} if _state.casts is None else _state.casts
         # CUDA's own switch says whether to cast, so a model's `torch.autocast("cuda", enabled=False)` works here too.
         torch.set_autocast_enabled("cuda", cast)

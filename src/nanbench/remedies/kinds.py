@@ -96,6 +96,15 @@ class LowerLossScale(Remedy):
 
 
 @dataclass(frozen=True)
+class RaiseLossScale(Remedy):
+    kind, changes_model = "raise_loss_scale", False
+    scale: float
+
+    def __str__(self) -> str:
+        return f"raise the loss scale to {self.scale:g}"
+
+
+@dataclass(frozen=True)
 class LeaveOutSamples(Remedy):
     kind, changes_model = "leave_out_samples", False
     samples: tuple[int, ...]

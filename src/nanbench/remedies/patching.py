@@ -32,7 +32,8 @@ def applied(change: Callable[[nn.Module], list[Undo]], model: nn.Module) -> Undo
 
 
 def _forget_compiled_code(model: nn.Module) -> None:
-    """torch.compile does not notice every new `forward` or hook."""
+    """torch.compile does not notice every new `forward` or hook, nor autocast a weight that has changed."""
+    torch.clear_autocast_cache()
     if any("_orig_mod" in module._modules or module._compiled_call_impl for module in model.modules()):
         sys.modules["torch._dynamo"].reset()
 

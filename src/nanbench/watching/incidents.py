@@ -3,21 +3,23 @@
 import os
 import warnings
 from collections import namedtuple
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from nanbench.diagnosis.diagnose import diagnose
-from nanbench.diagnosis.findings import INCIDENT_FILE, INCIDENT_FORMAT, Diagnosis, read_incident
-from nanbench.diagnosis.reruns import LossFunction
+from nanbench.diagnosis.diagnose import examine
+from nanbench.diagnosis.findings import INCIDENT_FILE, INCIDENT_FORMAT, Diagnosis, not_repeated, read_incident
+from nanbench.diagnosis.reruns import LossFunction, Rerun
 from nanbench.diagnosis.state import left_as_found, named_state, set_random_state
 from nanbench.errors import InputError
 from nanbench.files import write_json
 from nanbench.precision.nested import fields_of, map_tensors, tensors_in
+from nanbench.precision.policy import dtype_of
 from nanbench.precision.wrappers import unwrapped
 from nanbench.watching.tensor_files import load, save
 
@@ -36,6 +38,7 @@ class Incident:
     loss_scale: float
     # For each tensor of the batch, whether it stayed on the CPU beside a model on a GPU, as lengths often must.
     on_host: Sequence[bool] = ()
+    stock_autocast: bool = False  # the step ran on a CPU in torch's own arithmetic, and not in CUDA's
 
     @classmethod
     def of(
@@ -46,19 +49,26 @@ class Incident:
         randomness: dict[str, Any],
         precision: str,
         scale: float,
+        stock_autocast: bool = False,
     ) -> "Incident":
         state = {name: tensor.detach() for name, tensor in (named_state(model) | buffers).items()}
         evaluating = [name for name, module in model.named_modules() if not module.training]
         on_gpu = not all(tensor.is_cpu for tensor in state.values())
         on_host = [on_gpu and tensor.is_cpu for tensor in tensors_in(batch)]
-        return cls(batch, state, evaluating, randomness, precision, scale, on_host)
+        return cls(batch, state, evaluating, randomness, precision, scale, on_host, stock_autocast)
 
     def save(self, folder: Path, facts: dict[str, Any], diagnosis: Diagnosis | None) -> None:
         save(vars(self) | {"batch": _packed(self.batch)}, folder / _STEP_FILE)
         about = {"format": INCIDENT_FORMAT, **facts, "precision": self.precision, "loss_scale": self.loss_scale}
         write_json(folder / INCIDENT_FILE, about | {"diagnosis": diagnosis and diagnosis.to_dict()})
 
-    def diagnose(self, model: nn.Module, loss_fn: LossFunction) -> Diagnosis:
+    def diagnose(self, model: nn.Module, loss_fn: LossFunction, spoilt: str = "loss") -> Diagnosis:
+        with self.rerun(model, loss_fn) as rerun:
+            diagnosis = examine(rerun)
+        return not_repeated(self.precision, spoilt) if diagnosis.ok else diagnosis
+
+    @contextmanager
+    def rerun(self, model: nn.Module, loss_fn: LossFunction) -> Iterator[Rerun]:
         model = unwrapped(model)
         own = named_state(model)
         if strangers := sorted(own.keys() ^ self.state.keys()):
@@ -77,15 +87,21 @@ class Incident:
             set_random_state(self.random_state)
             stays = iter(self.on_host)
             batch = map_tensors(lambda tensor: tensor if next(stays, False) else tensor.to(device), self.batch)
-            return diagnose(model, loss_fn, batch, self.precision, loss_scale=self.loss_scale)
+            rerun = Rerun.of(model, loss_fn, batch, self.precision, self.loss_scale, None)
+            if self.stock_autocast and device.type == "cpu":
+                region = torch.autocast("cpu", dtype_of(self.precision), enabled=not rerun.whole_model)
+                rerun = replace(rerun, loss_fn=region(loss_fn), as_written=self.precision)
+            yield rerun
 
 
 def replay(incident: str | os.PathLike[str], model: nn.Module, loss_fn: LossFunction) -> Diagnosis:
     """Runs a saved step again on a model of the same architecture, which is left as it was found."""
-    folder, _ = read_incident(Path(incident))
+    folder, about = read_incident(Path(incident))
     saved = load(folder / _STEP_FILE)
     del saved["format"]
-    return Incident(**saved | {"batch": _unpacked(saved["batch"])}).diagnose(model, loss_fn)
+    return Incident(**saved | {"batch": _unpacked(saved["batch"])}).diagnose(
+        model, loss_fn, about.get("spoilt") or "loss"
+    )
 
 
 class _Fields(dict[Any, Any]):

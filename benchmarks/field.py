@@ -1,0 +1,59 @@
+"""Running training scripts under the watch, each in a fork of a process that has already imported torch."""
+
+import json
+import multiprocessing
+import os
+import runpy
+import sys
+from pathlib import Path
+from typing import NamedTuple
+
+CONTEXT = multiprocessing.get_context("forkserver")
+CONTEXT.set_forkserver_preload(["torch", "torch._dynamo", "nanbench.watching.hooks"])
+
+
+class Run(NamedTuple):
+    status: int
+    out: str
+    err: str
+    findings: list[dict]
+
+
+def born_line(script: Path) -> str | None:
+    lines = enumerate(script.read_text().splitlines(), 1)
+    return next((f"{script}:{number}" for number, line in lines if "# born" in line), None)
+
+
+def _child(script: Path, folder: Path, prepare, options: dict) -> None:
+    for number, name in ((1, "out.txt"), (2, "err.txt")):
+        os.dup2(os.open(folder / name, os.O_WRONLY | os.O_CREAT | os.O_TRUNC), number)
+    import atexit
+
+    if prepare:
+        prepare(folder, **options)
+    sys.argv = [str(script)]
+    try:
+        runpy.run_path(str(script), run_name="__main__")
+    except Exception:
+        sys.excepthook(*sys.exc_info())
+        sys.exit(1)
+    finally:
+        atexit._run_exitfuncs()  # which a forked process would skip
+
+
+def watch(folder: Path, *, mend: bool = False, stop: bool = False) -> None:
+    from nanbench.watching.findings import Findings
+    from nanbench.watching.hooks import install
+
+    Findings().write(folder / "findings.json")
+    install(folder / "findings.json", mend, stop)
+
+
+def run(script: Path, folder: Path, prepare=watch, **options) -> Run:
+    """`prepare(folder, **options)` runs first, in the script's process."""
+    folder.mkdir(parents=True, exist_ok=True)
+    process = CONTEXT.Process(target=_child, args=(script, folder, prepare, options))
+    process.start()
+    process.join()
+    findings = json.loads(path.read_text())["findings"] if (path := folder / "findings.json").exists() else []
+    return Run(process.exitcode, (folder / "out.txt").read_text(), (folder / "err.txt").read_text(), findings)

@@ -1,0 +1,44 @@
+"""Exceptions that are only the symptom of a non-finite value, or of a dtype's limit."""
+
+import re
+import textwrap
+import traceback
+
+from torch import Tensor
+
+from nanbench.precision.nested import tensors_in
+
+_WORDS = re.compile(
+    r"\bnans?\b|\binf(s|inity|inite)?\b|finite|overflow|invalid values|constraint|between 0 and 1|probabilit|singular"
+    r"|positive.definite|converge|ill-conditioned|diverge|explod|out of (range|bounds)",
+    re.IGNORECASE,
+)
+
+
+def may_be_numerical(error: BaseException) -> bool:
+    return isinstance(error, ArithmeticError | AssertionError) or bool(_WORDS.search(str(error)))
+
+
+def tensors_by_frame(error: BaseException) -> list[list[Tensor]]:
+    """What each frame held when it was raised, the innermost first."""
+    frames = [frame for frame, _ in traceback.walk_tb(error.__traceback__)][::-1]
+    held = ([value for value in frame.f_locals.values() if _is_small(value)] for frame in frames)
+    return [tensors_in(values) for values in held]
+
+
+def _is_small(value: object) -> bool:
+    """A frame may hold a whole data set, or a namespace that holds itself."""
+    if type(value) in (list, tuple, dict):
+        items = list(value.values() if isinstance(value, dict) else value)  # type: ignore[call-overload]
+        return len(items) < 100 and all(isinstance(item, Tensor | int | float | str | None) for item in items)
+    return isinstance(value, Tensor)
+
+
+def first_line(error: BaseException) -> str:
+    words = textwrap.shorten(next(iter(str(error).strip().splitlines()), "")[:1000], 120, placeholder=" …")
+    return ": ".join(filter(None, (type(error).__name__, words)))
+
+
+def symptom_of(error: BaseException) -> str:
+    """What stays the same when the step is run again in another dtype, or on other samples."""
+    return re.sub(r"[\d.e+-]*\d", "", first_line(error))[:48]

@@ -1,0 +1,95 @@
+"""A failure with no NaN: gradients that round to zero in fp16, so that an update moves nothing."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import replace
+from typing import Any
+
+import torch
+from torch import nn
+from torch.utils._python_dispatch import TorchDispatchMode
+
+from nanbench.diagnosis.calls import Call
+from nanbench.diagnosis.exact import in_fp64
+from nanbench.diagnosis.findings import Diagnosis
+from nanbench.diagnosis.gradients import Gradient, cosine, gradient_of
+from nanbench.diagnosis.reruns import Rerun
+from nanbench.diagnosis.sites import Site, Sites
+from nanbench.remedies.kinds import RaiseLossScale, UsePrecision
+from nanbench.remedies.remedy import Remedy
+
+_SMALLEST = 2**-24  # fp16's; half of it rounds to zero
+_MOST = 0.5
+_SCALER_STEP = 2**16
+
+
+class _Flush(TorchDispatchMode):
+    """The first operation of the backward pass that rounds most of its result to zero."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self._sites = Sites()
+        self.found: tuple[Site, float] | None = None
+
+    @contextmanager
+    def __call__(self, model: nn.Module, scale: float) -> Iterator[None]:
+        with self._sites.following(model), self:
+            yield
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        call = Call(func, args, kwargs or {})
+        site, result = self._sites.current(func, call.operands), call.run()
+        outputs = call.outputs(result) if call.computes and not (self.found or call.written) else []
+        if site.phase == "backward" and outputs and outputs[0].dtype == torch.float16:
+            for exact in in_fp64(call, outputs)[:1]:
+                if outputs[0].count_nonzero() < (1 - _MOST) * exact.count_nonzero():
+                    self.found = site, float(exact[exact != 0].abs().median())
+        return result
+
+
+def _lost_share(own: Gradient | None, true: Gradient) -> float:
+    """Of fp32's non-zero gradients, those that are zero here. Small ones may go, if the update keeps its way."""
+    if own is None or not (count := sum(int(part.count_nonzero()) for part in true.values())):
+        return 0
+    lost = {name: int(((own[name] == 0) & (part != 0)).sum()) for name, part in true.items() if name in own}
+    if cosine(own, true) > 1 - _MOST:
+        return sum(some for name, some in lost.items() if not own[name].any()) / count
+    return sum(lost.values()) / count
+
+
+def underflow(rerun: Rerun) -> Diagnosis | None:
+    """None unless fp16 loses most of the gradient that fp32 has."""
+    if rerun.precision != "fp16" or not (true := gradient_of([rerun.in_fp32])):
+        return None
+    flush = _Flush()
+    if (share := _lost_share(gradient_of([rerun], flush), true)) <= _MOST:
+        return None
+    site, typical = flush.found or (Site("backward", ""), None)
+    explanation = f"{share:.0%} of the gradients that fp32 has are zero, at a loss scale of {rerun.loss_scale:g}."
+    if typical:
+        explanation += (
+            f" Where they enter fp16 a typical one is {typical:.2g}, and its smallest number is {_SMALLEST:.2g}."
+        )
+    higher = rerun.loss_scale * _SCALER_STEP
+    tried: dict[Remedy, Rerun] = {
+        RaiseLossScale(higher): replace(rerun, loss_scale=higher),
+        UsePrecision("bf16"): replace(rerun, precision="bf16"),
+    }
+    cures = [
+        remedy for remedy, other in tried.items() if other.holds() and _lost_share(gradient_of([other]), true) <= _MOST
+    ]
+    cures.append(UsePrecision("fp32"))
+    return Diagnosis(
+        ok=False,
+        precision="fp16",
+        explanation=explanation,
+        phase="backward",
+        module=site.module,
+        op=site.op,
+        location=site.location,
+        spoilt="stall",
+        fails_in_fp32=False,
+        remedies=list(map(str, cures)),
+        cures=cures,
+        advice="Use a GradScaler, which finds the scale by itself." if rerun.loss_scale == 1 else None,
+    )

@@ -1,0 +1,199 @@
+"""The watch on plain training scripts, which know nothing of it."""
+
+import json
+import re
+import textwrap
+from pathlib import Path
+
+import field
+import pytest
+
+SCRIPTS = Path(field.__file__).with_name("scripts")
+INDEX = json.loads((SCRIPTS / "index.json").read_text())
+WORDS = {
+    "distribution_check": "div(0, 0) = NaN",
+    "adam_half": "eps of 1e-08 is 0 in fp16",
+    "clip_inf_to_nan": "turns each Inf into NaN",
+    "custom_backward": "exp overflows",
+    "eval_only": "set_fastpath_enabled(False)",
+    "gradient_underflow": "GradScaler",
+    "ctc_masked_class": "finite value, such as -1e4",
+    "empty_parameter": "Initialise it",
+    "accumulated_bad_sample": "log is negative",
+    "margin_acos": "Clamp the argument of acos",
+    "mask_constant": "-1e+09, past fp16's limit",
+    "activation_scale_collapse": "Guard the operation's input",
+}
+
+
+def final_loss(run):
+    return float(re.search(r"final loss (\S+) weights finite True", run.out)[1])
+
+
+@pytest.mark.parametrize("name", [name for name in INDEX if "healthy" not in name])
+def test_each_fault_gets_its_line_stage_and_fp32_verdict_as_the_one_finding(name, tmp_path):
+    run = field.run(SCRIPTS / f"{name}.py", tmp_path)
+    (finding,) = run.findings
+    expected = field.born_line(SCRIPTS / f"{name}.py"), INDEX[name]["stage"], not INDEX[name]["precision_is_cause"]
+    assert (finding["location"], finding["stage"], finding["fails_in_fp32"]) == expected
+    assert WORDS.get(name, "") in f"{finding['explanation']} {finding['advice']}"
+    assert (run.status, run.out) == field.run(SCRIPTS / f"{name}.py", tmp_path / "unwatched", None)[:2]
+
+
+@pytest.mark.parametrize("name", [name for name in INDEX if "healthy" in name])
+def test_a_healthy_script_gets_no_finding_and_prints_what_it_does_unwatched(name, tmp_path):
+    assert field.run(SCRIPTS / f"{name}.py", tmp_path) == field.run(
+        SCRIPTS / f"{name}.py", tmp_path / "unwatched", None
+    )
+
+
+@pytest.mark.parametrize(
+    ("name", "fault", "cure"),
+    [
+        ("wrapped_autocast", "torch.float16)", "torch.bfloat16)"),
+        ("mel_projection", "self.bank @ power", "(self.bank.double() @ power.double())"),
+        ("margin_acos", "torch.acos(cosine)", "torch.acos(cosine.clamp(-1 + 1e-6, 1 - 1e-6))"),
+        ("mask_constant", "-1e9", "torch.finfo(scores.dtype).min"),
+    ],
+)
+def test_a_mended_run_ends_about_where_its_cured_form_does(name, fault, cure, tmp_path):
+    (cured := tmp_path / "cured.py").write_text((SCRIPTS / f"{name}.py").read_text().replace(fault, cure))
+    mended = field.run(SCRIPTS / f"{name}.py", tmp_path, mend=True)
+    assert final_loss(mended) == pytest.approx(final_loss(field.run(cured, tmp_path / "cured", None)), rel=0.3)
+    assert "To make that last" in mended.findings[0]["mended"]
+
+
+LOOP = """
+import torch
+from torch import nn
+torch.manual_seed(0)
+model = nn.Sequential(nn.Linear(4, 8), nn.BatchNorm1d(8), nn.Dropout(0.1), nn.Linear(8, 1))
+optimiser = torch.optim.Adam(model.parameters(), 1e-2)
+{setup}
+for step in range(30):
+    x = torch.randn(6, 4)
+    optimiser.zero_grad()
+{body}
+print("final loss 0 weights finite", all(bool(each.isfinite().all()) for each in model.state_dict().values()))
+"""
+
+
+def loop(tmp_path, body, setup="", **options):
+    (script := tmp_path / "train.py").write_text(LOOP.format(setup=setup, body=textwrap.indent(body.strip(), "    ")))
+    return field.born_line(script), field.run(script, tmp_path, **options)
+
+
+OTHER_FAULTS = {
+    "a branch that is not taken": (
+        "backward",
+        "y = model(x)\ntorch.where(y > 1, y.sqrt(), y).mean().backward()  # born\noptimiser.step()",
+    ),
+    "a loss that the script skips": (
+        "forward",
+        "loss = (model(x).square() * (step != 9)).log().square().mean()  # born\n"
+        "if not torch.isfinite(loss): continue\n"
+        "loss.backward()\noptimiser.step()",
+    ),
+    "an assertion": (
+        "forward",
+        "y = model(x).acos()  # born\nassert not y.isnan().any()\ny.sum().backward()\noptimiser.step()",
+    ),
+    "a norm that overflows": (
+        "clip",
+        "(model(x).square().mean() * 1e19 / 1e-3).backward()\n"
+        "nn.utils.clip_grad_norm_(model.parameters(), 1)  # born\noptimiser.step()",
+    ),
+    "gradients normalised by hand": (
+        "clip",
+        "(model(x).square().mean() * (step != 4)).backward()\nfor weight in model[3].parameters():\n"
+        "    weight.grad /= weight.grad.norm()  # born\noptimiser.step()",
+    ),
+    "a skipped step": (
+        "backward",
+        "(model(x) * (step != 3)).abs().sqrt().mean().backward()  # born\n"
+        "if nn.utils.clip_grad_norm_(model.parameters(), 1).isfinite(): optimiser.step()",
+    ),
+    "weights written by hand": (
+        "state",
+        "model(x).square().mean().backward()\noptimiser.step()\n"
+        "if step == 5: model[3].weight.data = model[3].weight.data.log()  # born",
+    ),
+    "a gradient penalty": (
+        "backward",
+        "(slope,) = torch.autograd.grad((model(x.requires_grad_()) * (step != 2)).sum(), x, create_graph=True)\n"
+        "(slope.square().sum(1).sqrt() - 1).square().mean().backward()  # born\noptimiser.step()",
+    ),
+}
+
+
+@pytest.mark.parametrize("kind", OTHER_FAULTS)
+def test_kinds_on_no_list_are_found(kind, tmp_path):
+    born, run = loop(tmp_path, OTHER_FAULTS[kind][1])
+    assert [(finding["stage"], finding["location"]) for finding in run.findings] == [(OTHER_FAULTS[kind][0], born)], (
+        run.err
+    )
+
+
+def test_harmless_things_get_no_finding(tmp_path):
+    body = """
+y = model(x)
+precision = (y > 99).sum() / (y > 99).sum()
+print(precision.item(), y.detach().masked_fill(y < 0, -torch.inf).min().item(), torch.rand(1))
+torch.where(y.detach().log().isnan(), 0, y).sum().backward()
+optimiser.step()
+try: model(x[:, :2])
+except RuntimeError: pass
+"""
+    setup = "model.register_buffer('best', torch.tensor(torch.inf))"
+    unwatched = loop(tmp_path, body, setup, prepare=None)[1]
+    assert loop(tmp_path, body, setup)[1] == unwatched and unwatched.status == 0
+
+
+def test_a_failure_that_does_not_repeat_is_said_to_be_one(tmp_path):
+    setup = "import itertools; calls = itertools.count()\n"
+    setup += "model.register_forward_hook(lambda _, __, y: y / (next(calls) != 3))"
+    _, run = loop(tmp_path, "model(x).square().mean().backward()\noptimiser.step()", setup)
+    assert (
+        [finding["step"] for finding in run.findings] == [4] and "did not fail" in run.err and "Healthy" not in run.err
+    )
+
+
+BAD_SAMPLES = "x[2] /= step < 5 or step % {} != 0\nmodel(x).square().mean().backward()\noptimiser.step()"
+
+
+def test_mend_drops_bad_batches_puts_statistics_back_and_gives_up_after_ten(tmp_path):
+    _, some = loop(tmp_path, BAD_SAMPLES.format(5), mend=True)
+    assert "finite True" in some.out and some.err.count("Put back 2 buffer(s). Dropped") == 5
+    _, many = loop(tmp_path, BAD_SAMPLES.format(1), mend=True)
+    assert "finite False" in many.out and many.err.count("Dropped") == 10 and "gives up after 10" in many.err
+
+
+def test_mend_alters_nothing_where_the_code_must_change(tmp_path):
+    mended = field.run(SCRIPTS / "ctc_masked_class.py", tmp_path, mend=True)
+    assert "Nothing was altered" in mended.findings[0]["mended"] and "final loss nan" in mended.out
+
+
+def test_stop_ends_the_run_at_the_failure(tmp_path):
+    _, run = loop(tmp_path, BAD_SAMPLES.format(5), stop=True)
+    assert (run.status, run.out, run.findings[0]["step"]) == (1, "", 6)
+
+
+def test_the_watchs_own_trouble_does_not_end_the_run(tmp_path):
+    setup = "import nanbench.watching.tape as tape; tape.Regions.now = None"
+    _, run = loop(tmp_path, "model(x).square().mean().backward()\noptimiser.step()", setup)
+    assert run.status == 0 and "finite True" in run.out and "the watch has stopped" in run.err
+
+
+def test_what_the_watch_keeps_does_not_grow(tmp_path):
+    body = """
+for _ in range(10):
+    (loss := model(torch.randn(6, 4)).square().mean()).backward()
+    optimiser.step()
+    total = total + loss
+with torch.no_grad():
+    for _ in range(50):
+        total = total + model(torch.randn(6, 4)).mean()
+if step in (5, 29): print(sum(type(each) is torch.Tensor for each in gc.get_objects()))
+"""
+    early, late = loop(tmp_path, body, "import gc; total = 0")[1].out.splitlines()[:2]
+    assert int(late) <= int(early) < 1000
