@@ -3,12 +3,15 @@
 import os
 import sys
 
-from nanbench.bench.workflow.engine import command_line_goals, plain_errors, prepare_jobs
+from nanbench.bench.workflow import staleness
+from nanbench.bench.workflow.engine import as_typed, command_line_goals, plain_errors, prepare_jobs, warn
 from nanbench.bench.workflow.plan import REPORT_FILES, Plan, each
 
 with plain_errors():
-    plan = Plan(config)
+    plan = Plan(as_typed(config))
     plan.require_goals(command_line_goals())
+    if workflow.is_main_process:
+        warn(staleness.warnings(plan))
 prepare_jobs()
 
 OUT = plan.out

@@ -181,7 +181,11 @@ def main() -> None:
         print("Padding in batches of {:g} s: {:.1f}% bucketed, {:.1f}% shuffled.".format(size, *shares))
     if options.start_up:
         with tempfile.TemporaryDirectory() as scratch:
-            times = {name: start_up(name, options.start_up, Path(scratch, name)) for name in recipe_files()}
+            times = {
+                name: start_up(name, options.start_up, Path(scratch, name))
+                for name in recipe_files()
+                if name != "w2v2_finetune"
+            }
         print(
             "\n"
             + markdown_table([["recipe", "start-up, s"], *([name, f"{taken:.1f}"] for name, taken in times.items())])

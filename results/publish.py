@@ -5,16 +5,22 @@ import re
 import shutil
 import sys
 from collections import Counter, defaultdict
+from functools import partial
+from itertools import chain
 from pathlib import Path
 
-from nanbench.bench.config.protocol import PROTOCOL
+import atlas
+import real_size
+
+from nanbench.bench.config.protocol import PRECISIONS, PROTOCOL
 from nanbench.bench.config.suites import find_suite
 from nanbench.bench.records import RECORD_FILE, Record
 from nanbench.bench.report.findings import accuracy_table, headline, verdict_text
-from nanbench.bench.report.formats import markdown_blocks, markdown_text
+from nanbench.bench.report.formats import markdown_blocks, markdown_table, markdown_text
 from nanbench.bench.report.gpu_checks import CHECKS_FILE, GpuChecks
 from nanbench.bench.report.grouping import Section, sections
-from nanbench.bench.report.pretrained import Pretrained
+from nanbench.bench.report.plots import as_svg
+from nanbench.bench.report.pretrained import Arm, Pretrained
 from nanbench.bench.report.reading import read_records, read_speeds
 from nanbench.bench.report.speed import SPEED_FILE, Speed
 from nanbench.bench.report.verdicts import verdicts
@@ -22,6 +28,10 @@ from nanbench.bench.report.writing import write_report
 from nanbench.errors import InputError
 
 RESULTS = Path(__file__).parent
+MEASURED = (
+    "atlas",
+    "pretrained",
+)  # the folders of pretrained.json files: every arm on a sample, and a few on the whole
 COMMAND = "snakemake --cores all --config suite=reference corpora=DIR"
 
 
@@ -85,24 +95,70 @@ def figures(parts: list[Section]) -> dict[Path, str]:
     return {page: markdown_blocks(*blocks) for page, blocks in pages.items()}
 
 
+def write_real_size(records: list[Record], out: Path) -> str:
+    """Writes real-size.md and what it links to. Returns the table of fine-tuning."""
+    tables, measured = (
+        out / "tables",
+        {path: Pretrained.read(path) for path in sorted(RESULTS.glob("*/*.json")) if path.parent.name in MEASURED},
+    )
+    pages = {path: f"{'atlas-' * (path.parent.name == 'atlas')}{path.stem}.md" for path in measured}
+    for path, each in measured.items():
+        (tables / pages[path]).write_text(f"# {markdown_text(each.model)}\n\n{each.page()}")
+    mapped, whole = ([path for path in measured if path.parent.name == folder] for folder in MEASURED)
+    checkpoints = [measured[path] for path in mapped]
+    (tables / "atlas.svg").write_text(as_svg(partial(atlas.picture, checkpoints)))
+    finetuning = []
+    for section in sections([record for record in records if record.recipe == real_size.FINETUNING]):
+        (tables / f"held-out-{section.slug}.svg").write_text(as_svg(partial(real_size.held_out_curves, section)))
+        finetuning.append(
+            (
+                real_size.finetuning_table(section),
+                f"![The held-out loss of each run](tables/held-out-{section.slug}.svg)\n",
+            )
+        )
+    drift = map(
+        real_size.drift_table, sections([record for record in records if record.recipe != real_size.FINETUNING])
+    )
+    lines = [
+        [
+            atlas.short_name(each),
+            f"{each.utterances} of {each.listed}",
+            *(each.wer_text(Arm(precision)) for precision in PRECISIONS),
+            f"{each.hardware}; protocol {each.protocol}",
+        ]
+        for each in map(measured.__getitem__, whole)
+    ]
+    page = part("real-size").format(
+        atlas=atlas.table(checkpoints),
+        links=", ".join(f"[{path.stem}](tables/{pages[path]})" for path in mapped),
+        whole=markdown_table([["checkpoint", "utterances", *PRECISIONS, "hardware"], *lines]),
+        whole_links=", ".join(f"[{path.stem}](tables/{pages[path]})" for path in whole),
+        finetuning=markdown_blocks(*chain(*finetuning)),
+        drift=markdown_blocks(*drift),
+    )
+    (out / "real-size.md").write_text(page)
+    return markdown_blocks(*(table for table, _ in finetuning))
+
+
 def generate(top: Path) -> None:
     """Writes every generated file under `top`, at the place that it has in the checkout."""
     records, out = read_records([RESULTS / "records"]), top / "results"
     shutil.rmtree(out / "tables", ignore_errors=True)
     (out / "tables").mkdir(parents=True)
-    real = [part("pretrained")]
-    for path in sorted(RESULTS.glob("pretrained/*.json")):
-        measured = Pretrained.read(path)
-        (out / "tables" / f"{path.stem}.md").write_text(f"# Headroom, layer by layer\n\n{measured.page()}")
-        real += [measured.summary(), f"[Each layer's headroom](tables/{path.stem}.md).\n"]
+    real, records = (
+        [each for each in records if real_size.belongs(each)],
+        [each for each in records if not real_size.belongs(each)],
+    )
+    finetuning = write_real_size(real, out)
     speeds = read_speeds([RESULTS / "speed"])
     checks = [
         f"{markdown_text(str(GpuChecks.read(path)))}\n" for path in sorted(RESULTS.glob(f"checks/*/{CHECKS_FILE}"))
     ]
-    closing = "\n".join([*real, *checks, part("quoted"), part("citing")])
+    closing = "\n".join([part("pretrained"), *checks, part("quoted"), part("citing")])
     write_report(records, out, speeds, command=COMMAND, opening=opening(records), closing=closing, folder="tables/")
     between = re.compile(r"(?<=<!-- figures -->\n).*?(?=<!-- /figures -->)", re.DOTALL)
-    for page, block in figures(sections(records)).items():
+    blocks = figures(sections(records)) | {Path("recipes", real_size.FINETUNING, "README.md"): finetuning}
+    for page, block in blocks.items():
         text = between.sub(lambda _, block=block: block, (RESULTS.parent / page).read_text())
         (top / page).parent.mkdir(parents=True, exist_ok=True)
         (top / page).write_text(text)

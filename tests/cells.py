@@ -1,9 +1,11 @@
 """Models and batches for tests that need no corpus."""
 
+import json
+
 import torch
 
 from nanbench.bench.config.cell import Cell
-from nanbench.bench.config.recipes import find_recipe
+from nanbench.bench.config.recipes import find_recipe, recipe_files
 from nanbench.bench.corpora.store import Corpus
 from nanbench.bench.data.batching import Examples
 from nanbench.bench.data.made_up import noise_batch
@@ -11,6 +13,8 @@ from nanbench.bench.data.units import Characters
 from nanbench.bench.models.building import build_model, place_model
 from nanbench.bench.models.system import Step, Task
 from nanbench.bench.training.loop import Trainer
+
+FROM_SCRATCH = [name for name in recipe_files() if name != "w2v2_finetune"]  # that one downloads its checkpoint
 
 
 def model_of(recipe, variant="reported", size="tiny", task=None, **overrides):
@@ -42,3 +46,27 @@ def trainer_of(folder, recipe, variant="fixed", precision="fp32", stress=1, work
     labels = [torch.arange(samples // 160 + 1).numpy() // 9 % 7 for samples in corpus.train.samples]
     examples = Examples(corpus.train, Characters([]), corpus.train, model.needs_video, labels, 160)
     return Trainer(cell, model, examples, torch.device("cpu"), workers=workers)
+
+
+def small_checkpoint(folder, change=lambda model: None):
+    """A small random wav2vec 2.0, saved as the hub's are."""
+    import transformers as hub
+
+    letters = ["<pad>", "<s>", "</s>", "<unk>", "|", *"ABCDEFGHIJ"]
+    folder.mkdir(parents=True, exist_ok=True)
+    (folder / "vocab.json").write_text(json.dumps({letter: number for number, letter in enumerate(letters)}))
+    sizes = {"hidden_size": 16, "num_hidden_layers": 2, "num_attention_heads": 2, "intermediate_size": 16}
+    torch.manual_seed(0)
+    model = hub.Wav2Vec2ForCTC(hub.Wav2Vec2Config(vocab_size=len(letters), conv_dim=[8] * 7, **sizes)).eval()
+    with torch.no_grad():
+        change(model)
+    processor = hub.Wav2Vec2Processor(hub.Wav2Vec2FeatureExtractor(), hub.Wav2Vec2CTCTokenizer(folder / "vocab.json"))
+    for part in (model, processor):
+        part.save_pretrained(folder)
+    return folder, model, processor
+
+
+def with_huge_key_bias(model):
+    attention = model.wav2vec2.encoder.layers[1].attention
+    attention.k_proj.bias.fill_(400)
+    attention.q_proj.bias.fill_(30)

@@ -15,6 +15,10 @@ def serving(body, behaviours=()):
             behaviour = script.pop(0) if script else "well"
             start = int(self.headers.get("Range", "bytes=0-")[6:-1])
             starts.append(start)
+            if isinstance(behaviour, dict):
+                self.send_response(429)
+                self.send_header(*next(iter(behaviour.items())))
+                return self.end_headers()
             if isinstance(behaviour, int):
                 return self.send_error(behaviour)
             start = {"ignores ranges": 0, "wrong range": 7}.get(behaviour, start)

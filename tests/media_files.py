@@ -1,10 +1,13 @@
 """Sound and video files for tests, and reading a prepared folder back."""
 
+import os
+from dataclasses import dataclass
+
 import av
 import numpy as np
 import soundfile
 
-from nanbench.bench.corpora.clip import SPLITS
+from nanbench.bench.corpora.clip import SPLITS, Signals
 from nanbench.bench.corpora.store import Corpus
 
 
@@ -45,3 +48,24 @@ def utterances(folder):
         for data in [getattr(corpus, name)]
         for at in range(len(data))
     }
+
+
+def encode_sound(path, samples, codec, rate=16000):
+    with av.open(str(path), "w") as container:
+        stream = container.add_stream(codec, rate, layout="mono")
+        for start in range(0, len(samples), rate):
+            frame = av.AudioFrame.from_ndarray(samples[None, start : start + rate].astype(np.float32), "flt", "mono")
+            frame.sample_rate, frame.pts = rate, start
+            container.mux(stream.encode(frame))
+        container.mux(stream.encode())
+    return path
+
+
+@dataclass(frozen=True)
+class Crashing:
+    """Media of which "3" ends its process, as a decoder's crash would."""
+
+    file: str
+
+    def load(self):
+        return os._exit(1) if self.file == "3" else Signals(tone())

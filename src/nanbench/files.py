@@ -1,6 +1,5 @@
 """Writing files so that a kill leaves no half of one, and reading text as people save it."""
 
-import codecs
 import json
 import os
 import re
@@ -32,7 +31,7 @@ def atomic(path: Path) -> Iterator[Path]:
 
 def write_text(path: Path, text: str) -> None:
     with atomic(path) as partial:
-        partial.write_text(text, encoding="utf-8", newline="")
+        partial.write_text(text, encoding="utf-8", errors="backslashreplace", newline="")
 
 
 def write_json(path: Path, value: Any) -> None:
@@ -47,16 +46,15 @@ def without_colours(text: str) -> str:
 
 
 def read_text(path: Path) -> str:
-    """UTF-8, or UTF-16 with its byte order mark, with every line end as a newline."""
+    """UTF-8 or UTF-16, with every line end as a newline."""
     try:
         if path.stat().st_size > MAX_TEXT_BYTES:
             raise InputError(f"{path}: larger than the limit of {MAX_TEXT_BYTES >> 20} MB for a text file.")
         data = path.read_bytes()
     except OSError as error:
         raise InputError(f"{path}: cannot be read ({error.strerror}).") from None
-    is_utf16 = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
     try:
-        text = data.decode("utf-16" if is_utf16 else "utf-8")
+        text = data.decode(json.detect_encoding(data))
     except UnicodeDecodeError as error:
         line = data.count(b"\n", 0, error.start) + 1
         raise InputError(f"{path}, line {line}: not UTF-8 text. Save the file as UTF-8.") from None
@@ -91,11 +89,10 @@ def read_keyed(path: Path) -> dict[str, str]:
     return table
 
 
-def require_shallow(value: Any, where: object) -> None:
-    """A value that holds itself, as a YAML alias can, is deeper than any limit."""
+def _require_shallow(value: Any, where: object) -> None:
     level = [value]
     for _ in range(MAX_NESTING + 1):
-        groups = {id(item): item for item in level if isinstance(item, dict | list)}.values()
+        groups = [item for item in level if isinstance(item, dict | list)]
         if not groups:
             return
         level = [item for group in groups for item in (group.values() if isinstance(group, dict) else group)]
@@ -116,7 +113,7 @@ def parse_json(text: str, where: object) -> Any:
         raise too_deep(where) from None
     except ValueError:
         raise InputError(f"{where}: damaged JSON (a number has too many digits).") from None
-    require_shallow(value, where)
+    _require_shallow(value, where)
     return value
 
 

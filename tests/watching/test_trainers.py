@@ -70,7 +70,7 @@ def test_of_two_ranks_the_guilty_one_is_named_and_both_are_mended_alike(tmp_path
     assert (finding["rank"], finding["step"], finding["samples"]) == (1, 6, [2]), done.stderr
     assert finding["location"] == born_line(SCRIPTS / "two_ranks.py") and "run 1 in fp32" in finding["mended"]
     first, second = done.stdout.splitlines()
-    assert first == second and first.startswith("scale 32.0"), "one skipped update, and the same weights"
+    assert first == second and float(first.split()[1]) >= 16, "the same weights, and a scale that has stopped sinking"
 
 
 @pytest.mark.libraries

@@ -29,6 +29,7 @@ class Score(Part):
     subset: str | None
     condition: str
     reading: str  # how the model was read, such as greedy or joint
+    unit: Literal["word", "character"] = "word"  # what `wer` and `tally` count
     wer: float | None = None
     tally: list[tuple[NonNegativeInt, NonNegativeInt, PositiveInt]]
 
@@ -53,6 +54,7 @@ class Splits(Part):
 
 class Data(Part):
     fingerprint: str
+    transcripts: str | None = None  # the part of the fingerprint that another encoding leaves as it is
     synthetic: bool
     splits: Splits
 
@@ -141,6 +143,10 @@ class Record(Part):
         return self.hardware.endswith((" thread", " threads"))
 
     @property
+    def counts_characters(self) -> bool:
+        return any(score.unit == "character" for score in self.scores)
+
+    @property
     def is_short(self) -> bool:
         return self.budget < self.full_budget
 
@@ -152,6 +158,10 @@ class Record(Part):
     @property
     def failed_in_evaluation(self) -> bool:
         return self.reason == FAILED_IN_EVALUATION
+
+    def repeats(self, other: "Record") -> bool:
+        """To every digit."""
+        return all(getattr(self, name) == getattr(other, name) for name in ("outcome", "updates", "curves", "scores"))
 
     def holds_under(self, protocol: int) -> bool:
         """Whether that protocol gives this very run, so that the two may share a table."""

@@ -38,7 +38,7 @@ def run(options: Namespace) -> None:
     print(f"{options.out}: {summary['utterances']} utterances ({splits}), {summary['seconds'] / 60:.1f} minutes")
     for key, title in (("skipped", "left out"), ("flagged", "kept, but a known cause of NaN")):
         for entry in summary[key][:_LISTED]:
-            print(f"  {title}: {entry['file']}: {entry['reason']}")
+            print(f"  {title}: {entry['file']}: {entry['reason']}".encode(errors="backslashreplace").decode())
         if len(summary[key]) > _LISTED:
             print(f'  and {len(summary[key]) - _LISTED} more, under "{key}" in {options.out / "summary.json"}')
     if summary["video"]:

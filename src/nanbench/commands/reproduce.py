@@ -17,7 +17,7 @@ def run(options: Namespace) -> int:
     from nanbench.bench.config.cell import Cell
     from nanbench.bench.corpora.store import Corpus
     from nanbench.bench.records import Record
-    from nanbench.bench.report.agreement import compare
+    from nanbench.bench.report.agreement import compare, encoding_note
     from nanbench.bench.report.formats import plain_table
 
     path = options.record / "record.json" if options.record.is_dir() else options.record
@@ -31,11 +31,7 @@ def run(options: Namespace) -> int:
             f"{data}: not there. Give --data, or make it: nanbench prepare {old.corpus} SOURCE --out {data}"
         )
     corpus = Corpus(data)
-    if corpus.summary["fingerprint"] != old.data.fingerprint:
-        train = old.data.splits.train.utterances
-        raise InputError(
-            f"{data}: not the data of this record, which is {old.corpus} with {train} training utterances."
-        )
+    other_data = encoding_note(old, corpus)
 
     from nanbench.bench.data.targets import load_targets
     from nanbench.bench.training.labelling import ensure_targets
@@ -45,6 +41,8 @@ def run(options: Namespace) -> int:
     with writing_to(out):
         run_cell(cell, load_targets(cell, corpus, ensure_targets(cell, corpus, out / "targets")), out)
     agreement = compare(old, Record.read(out / "record.json"))
+    if other_data:
+        print(other_data)
     if not old.holds_under(cell.protocol):
         print(f"The record is of protocol {old.protocol}. This run has the corrected sums of protocol {cell.protocol}.")
     print(f"{plain_table(agreement.lines)}\n{cell.name} {agreement.finding}")

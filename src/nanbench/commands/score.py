@@ -1,11 +1,10 @@
-"""Score hypotheses against references. Each line of both files is an id, then the words."""
+"""Score hypotheses. Each file is Kaldi text or trn, or CSV, TSV or JSON Lines with named columns."""
 
 import json
 from argparse import ArgumentParser, Namespace
 from pathlib import Path
 
 from nanbench.errors import InputError
-from nanbench.files import read_keyed
 
 
 def add_arguments(parser: ArgumentParser) -> None:
@@ -15,25 +14,32 @@ def add_arguments(parser: ArgumentParser) -> None:
 
 
 def run(options: Namespace) -> None:
-    from nanbench.bench.scoring.wer import WordErrors
+    from nanbench.bench.scoring.transcripts import read_transcripts
+    from nanbench.bench.scoring.wer import BY_CHARACTER, Unit, WordErrors, unit_for
 
-    said, heard = read_keyed(options.reference), read_keyed(options.hypothesis)
+    said, heard = read_transcripts(options.reference, heard=False), read_transcripts(options.hypothesis, heard=True)
+    if blank := [name for name, text in said.items() if text is None]:
+        raise InputError(f'{options.reference}: the text of "{blank[0]}" is missing, or is a mark such as NaN or null.')
     if strangers := [name for name in heard if name not in said]:
         raise InputError(
             f'{options.hypothesis}: {len(strangers)} id(s) are not in {options.reference}, such as "{strangers[0]}". '
             "Each line must start with an utterance's id, then white space."
         )
-    errors = WordErrors.between(said.values(), (heard.get(name, "") for name in said))
+    references, hypotheses = ([texts.get(name) or "" for name in said] for texts in (said, heard))
+    unit: Unit = "character" if "character" in (unit_for(references), unit_for(hypotheses)) else "word"
+    errors = WordErrors.between(references, hypotheses, unit)
     if errors.wer is None:
         raise InputError(f"{options.reference}: holds no words. Each line is an id, then white space, then the words.")
-    (low, high), missing = errors.interval(), len(said) - len(heard)
+    (low, high), missing = errors.interval(), sum(heard.get(name) is None for name in said)
     if options.json:
         counts = {"errors": errors.errors, "words": errors.words, "utterances": errors.utterances, "missing": missing}
-        print(json.dumps({"wer": errors.wer, "interval": [low, high], **counts}))
+        print(json.dumps({"wer": errors.wer, "unit": unit, "interval": [low, high], **counts}))
         return
     print(
-        f"WER {errors.wer:.2f}% (95% interval {low:.2f} to {high:.2f}): "
-        f"{errors.errors} errors in {errors.words} words of {errors.utterances} utterances"
+        f"{unit[0].upper()}ER {errors.wer:.2f}% (95% interval {low:.2f} to {high:.2f}): "
+        f"{errors.errors} errors in {errors.words} {unit}s of {errors.utterances} utterances"
     )
+    if unit == "character":
+        print(BY_CHARACTER)
     if missing:
         print(f"{missing} utterance(s) have no hypothesis, and count as wholly deleted.")

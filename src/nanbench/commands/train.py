@@ -77,6 +77,6 @@ def run(options: Namespace) -> None:
         )
     if record is None:
         return
-    wer = "" if record.wer is None else f", WER {record.wer:.1f}%"
+    wer = "" if record.wer is None else f", {'CER' if record.counts_characters else 'WER'} {record.wer:.1f}%"
     reason = f": {record.reason}" if record.reason else ""
     print(f"{cell.name} {record.outcome} after {record.updates} updates{wer}{reason}")

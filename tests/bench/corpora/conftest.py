@@ -7,7 +7,7 @@ import pytest
 @pytest.fixture
 def prepare(cli, tmp_path, monkeypatch):
     """Returns the summary, or with `fails` the error. A thread stands in for the workers, which are slow to start."""
-    monkeypatch.setattr("nanbench.bench.corpora.prepare.ProcessPoolExecutor", lambda *_, **__: ThreadPoolExecutor(1))
+    monkeypatch.setattr("nanbench.bench.corpora.workers.ProcessPoolExecutor", lambda *_, **__: ThreadPoolExecutor(1))
     monkeypatch.setattr("datasets.config.HF_DATASETS_CACHE", tmp_path / "cache")
 
     def run(*arguments, out="prepared", fails=False):

@@ -10,7 +10,8 @@ import pytest
 from media_files import tone, utterances, write_sound, write_video
 
 from nanbench.bench.corpora.clip import UnusableError
-from nanbench.bench.corpora.decoding import read_frames, read_sound
+from nanbench.bench.corpora.decoding import read_sound
+from nanbench.bench.corpora.frames import read_frames
 from nanbench.bench.corpora.sources import synthetic
 
 GREY = np.full((96, 96), 128, np.uint8)

@@ -3,6 +3,7 @@ import io
 import random
 import tarfile
 import zipfile
+from types import SimpleNamespace
 
 import pytest
 from loopback import serving
@@ -40,6 +41,7 @@ def test_a_download_survives_a_bad_server_and_resumes(tmp_path, behaviours, star
         (["wrong bytes"] * 2, "the checksum is"),
         ([404], "answers 404"),
         ([503] * 3, "gave up"),
+        ([{"Retry-After": "7200"}], "asks for a pause of 120 minutes"),
         (["huge"], "GB are free"),
     ],
 )
@@ -55,6 +57,17 @@ def test_a_later_run_goes_on_from_what_had_arrived(tmp_path, arrived):
     with serving(BODY) as (address, asked):
         fetch(f"{address}/a", tmp_path / "a", hashlib.md5(BODY).hexdigest(), BRIEF)
     assert (tmp_path / "a").read_bytes() == BODY and asked == [arrived]
+
+
+def test_a_servers_pause_is_kept(tmp_path, monkeypatch):
+    monkeypatch.setattr("nanbench.bench.corpora.fetching.time", SimpleNamespace(sleep=(pauses := []).append))
+    with serving(BODY, [{"Retry-After": "90"}, {"Retry-After": "soon"}]) as (address, _):
+        fetch(f"{address}/a", tmp_path / "a", SUM, BRIEF)
+    assert pauses[0] == 90 and pauses[1] < 1
+
+
+def test_grids_speaker_without_video_is_not_offered(cli, tmp_path):
+    assert "no video of speaker 21" in cli("download", "grid", "s21", "--out", tmp_path, fails=True)
 
 
 def tarred(name, kind=tarfile.REGTYPE):

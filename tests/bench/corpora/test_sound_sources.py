@@ -162,7 +162,7 @@ def test_a_spreadsheets_quoted_line_break_total_row_and_colour_codes_change_noth
         ("path,text,split\na.wav,x,holdout\n", 'line 2: the split "holdout"'),
         ("path,text,start,end\na.wav,x,2,1\n", "line 2: a segment cannot run"),
         ("id,path,text\n1,a.wav,x\n1,a.wav,y\n", 'The id "1" stands for two different clips'),
-        ('{"path": "a.wav", "text": "x"}\n{"path": \n', "line 2: not JSON"),
+        ('{"path": "a.wav", "text": "x"}\n{"path": \n', "line 2: damaged JSON"),
         ("path,text\nabsent.wav,x\n", "none of the 1 clips can be used"),
         ("path,text\na.wav,x\nabsent.wav,x\n", "1 of 2 clips cannot be used, over the 20%"),
         pytest.param("path,text\n" + "a.wav,x\n" * 2_000_001, "limit of 2,000,000 lines", id="huge"),

@@ -5,7 +5,7 @@ import pytest
 from media_files import tone, utterances, write_sound, write_video
 
 from nanbench.bench.corpora.clip import split_by_hash
-from nanbench.bench.corpora.decoding import read_frames
+from nanbench.bench.corpora.frames import read_frames
 from nanbench.bench.corpora.mouth import track_mouth
 from nanbench.bench.corpora.sources.grid import sentence
 

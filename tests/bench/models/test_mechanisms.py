@@ -2,14 +2,14 @@
 
 import pytest
 import torch
-from cells import batch_of, model_of, summed_loss
+from cells import FROM_SCRATCH, batch_of, model_of, summed_loss
 
 import nanbench
 from nanbench.bench.config.layers import (
     AdversarySettings,
     Arithmetic,
 )
-from nanbench.bench.config.recipes import find_recipe, recipe_files
+from nanbench.bench.config.recipes import find_recipe
 from nanbench.bench.config.schema import Decoding
 from nanbench.bench.models.adversary import Discriminator
 from nanbench.bench.models.attention import Attention
@@ -133,7 +133,7 @@ def test_the_deliberate_infinity_in_the_logits_is_no_fault(recipe):
 
 KEEPING_THE_FUNCTION = [
     (recipe, name)
-    for recipe in recipe_files()
+    for recipe in FROM_SCRATCH
     for name, variant in find_recipe(recipe)[1].variants.items()
     if variant.changes == "nothing" and variant.set
 ]

@@ -99,7 +99,7 @@ def test_everything_published_is_what_the_published_records_give(tmp_path):
     made = {path.relative_to(tmp_path): path.read_text() for path in tmp_path.rglob("*.*")}
     assert [str(name) for name, text in made.items() if (RESULTS.parent / name).read_text() != text] == []
     assert {path.relative_to(RESULTS.parent) for path in RESULTS.glob("tables/*")} <= set(made)
-    assert sum(name.name == "README.md" for name in made) == 10
+    assert sum(name.name == "README.md" for name in made) == 11
 
 
 def test_a_report_takes_its_list_from_stdin_and_loads_no_torch(tmp_path):

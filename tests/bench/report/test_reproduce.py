@@ -1,10 +1,16 @@
 import json
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
+from media_files import utterances, write_sound
 
 from nanbench.bench.config.cell import Cell
 from nanbench.bench.config.protocol import PROTOCOL
+from nanbench.bench.corpora.catalogue import REENCODED_GRID
+from nanbench.bench.corpora.clip import SPLITS
+from nanbench.bench.corpora.sources import grid
+from nanbench.bench.corpora.store import Corpus
 from nanbench.bench.records import Record
 
 RECORDS = Path(__file__).parents[3] / "results/records"
@@ -52,3 +58,30 @@ def test_other_data_is_refused_and_the_record_is_never_overwritten(cli, train, s
     assert "not the data of this record" in cli("reproduce", published, "--data", small_corpus, fails=True)
     train("avec_ao", updates=1)
     assert "overwritten" in cli("reproduce", tmp_path / "run", "--out", tmp_path / "run", fails=True)
+
+
+def test_another_encoding_of_the_same_utterances_is_taken_and_other_transcripts_are_not(
+    cli, train, small_corpus, tmp_path
+):
+    def prepared(name, ending, word=""):
+        rows = ["id,path,text,split"]
+        for number, (utterance, (split, text, sound, _)) in enumerate(utterances(small_corpus).items()):
+            rows.append(f"{utterance},{write_sound(tmp_path / f'{number}.{ending}', sound)},{text}{word},{split}")
+        (tmp_path / "m.csv").write_text("\n".join(rows))
+        cli("prepare", "manifest", tmp_path / "m.csv", "--out", tmp_path / name, "--jobs", 1)
+        return tmp_path / name
+
+    train("avec_ao", updates=2)
+    again = ["reproduce", tmp_path / "run", "--out", tmp_path / "again", "--data"]
+    said = cli(*again, prepared("lossy", "mp3"))
+    assert "another encoding: the same utterances and transcripts" in said and "Its digits differ" in said
+    assert "not the data of this record" in cli(*again, prepared("other", "wav", " now"), fails=True)
+
+
+def test_the_published_records_know_the_transcripts_of_grid(real_corpora):
+    clips = grid.list_clips(real_corpora / "grid").clips
+    corpus = Corpus.__new__(Corpus)
+    for split in SPLITS:
+        ids, texts = zip(*((clip.id, clip.text) for clip in clips if clip.split == split), strict=True)
+        setattr(corpus, split, SimpleNamespace(ids=ids, texts=texts))
+    assert corpus.transcripts == REENCODED_GRID.transcripts

@@ -104,9 +104,60 @@ def test_score_reads_files_as_people_save_them(cli, tmp_path, saved):
         (b"u1 a\nu2 caf\xe9\n", "ref, line 2: not UTF-8"),
         (b"u2 a\n", 'such as "u1"'),
         (b"u1\n", "holds no words"),
+        (b"u1,a b\nu2,c\n", "a table without a header"),
+        (b"u1\tspeaker\ta b\n", "a table without a header"),
+        (b"id,text\nu1,NaN\n", 'the text of "u1" is missing'),
+        (b'[{"id": "u1", "text": "a"}]', "one JSON object"),
     ],
 )
 def test_score_names_what_is_wrong(cli, tmp_path, reference, message):
     (tmp_path / "ref").write_bytes(reference)
     (tmp_path / "hyp").write_text("u1 a\n")
     assert message in cli("score", tmp_path / "ref", tmp_path / "hyp", fails=True)
+
+
+@pytest.mark.parametrize(
+    "form",
+    [
+        "id,text\nu1,the cat {}\nu2,it is fine\n",
+        "Results\n\nTranscript;Speaker;Utt ID\nthe cat {};s;u1\nit is fine;s;u2\n",
+        "id\ttext\nu1\tthe cat {}\nu2\tit is fine\n",
+        "id text\nu1 the cat {}\nu2 it is fine\n",
+        "the cat {} (u1)\nit is fine (u2)\n",
+        '{{"id": 1, "text": "the cat {}"}}\n{{"id": 2, "text": "it is fine"}}\n',
+        "audio_filepath,text,pred_text\na.wav,the cat sat,the cat sit\nb.wav,it is fine,it is fine\n",
+    ],
+)
+def test_score_reads_tables(cli, tmp_path, form):
+    for name, word in (("ref", "sat"), ("hyp", "sit")):
+        (tmp_path / name).write_text(form.format(word))
+    assert "1 errors in 6 words" in cli("score", tmp_path / "ref", tmp_path / "hyp")
+
+
+@pytest.mark.parametrize(
+    ("reference", "hypothesis", "expected"),
+    [
+        ("STRASSE İstanbul ΟΔΟΣ", "straße istanbul οδος", "WER 0.00%"),
+        ("ISPARTA İLİ", "ısparta ili", "WER 0.00%"),
+        ("sınır", "sinir", "WER 100.00%"),
+        ("今天天气很好，我们去公园", "今天 天气 很好 我们 去 公圆", "CER 9.09%"),
+        ("今天 天气 很好 公园", "今天 天气 很好 公圆", "WER 25.00%"),
+        ("สวัสดีครับ", "สวัสดีครบ", "CER 10.00%"),
+    ],
+)
+def test_other_languages(cli, tmp_path, reference, hypothesis, expected):
+    for name, text in (("ref", reference), ("hyp", hypothesis)):
+        (tmp_path / name).write_text(f"u1 {text}")
+    said = cli("score", tmp_path / "ref", tmp_path / "hyp")
+    assert said.startswith(expected) and ("by character" in said) == ("CER" in expected)
+
+
+@given(*[st.text("天气好公园", min_size=least, max_size=12) for least in (1, 0)])
+def test_cer_agrees_with_jiwer(reference, hypothesis):
+    found = WordErrors.between([reference], [hypothesis], "character").wer
+    assert found == pytest.approx(100 * jiwer.cer(reference, hypothesis))
+
+
+@given(st.text("aßiİǰσςﬁé ", min_size=1, max_size=12))
+def test_case_is_never_an_error(text):
+    assert WordErrors.between([text], [text.upper()]).errors == 0

@@ -11,11 +11,11 @@ import jiwer
 import pytest
 import soundfile
 import torch
-from cells import batch_of, trainer_of
+from cells import FROM_SCRATCH, batch_of, trainer_of
 
 from nanbench.bench.config.cell import Cell
 from nanbench.bench.config.protocol import PRECISIONS
-from nanbench.bench.config.recipes import find_recipe, recipe_files
+from nanbench.bench.config.recipes import find_recipe
 from nanbench.bench.corpora.store import Corpus
 from nanbench.bench.corpora.text import normalise
 from nanbench.bench.models.system import Step
@@ -29,7 +29,7 @@ RECORD_KEYS = """format protocol recipe variant precision size stress seed corpu
 
 
 @pytest.mark.parametrize(
-    ("recipe", "variant"), [(name, variant) for name in recipe_files() for variant in find_recipe(name)[1].variants]
+    ("recipe", "variant"), [(name, variant) for name in FROM_SCRATCH for variant in find_recipe(name)[1].variants]
 )
 def test_every_variant_trains_in_every_precision_from_paired_seeds(small_corpus, tmp_path, recipe, variant):
     pretrains = Cell.of(recipe, variant).config.pretraining is not None

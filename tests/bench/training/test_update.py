@@ -2,7 +2,7 @@ import copy
 
 import pytest
 import torch
-from cells import batch_of, model_of, summed_loss, trainer_of
+from cells import FROM_SCRATCH, batch_of, model_of, summed_loss, trainer_of
 from hypothesis import given
 from hypothesis import strategies as st
 from torch import nn
@@ -10,7 +10,6 @@ from torch import nn
 import nanbench
 from nanbench.bench.config.cell import Cell
 from nanbench.bench.config.protocol import earliest_protocol
-from nanbench.bench.config.recipes import recipe_files
 from nanbench.bench.data import pieces
 from nanbench.bench.models.system import Loss, Step, System
 from nanbench.bench.runtime import machine
@@ -100,7 +99,7 @@ def test_a_run_that_moves_to_another_machine_names_both(train, monkeypatch):
     assert train("avec_ao")["hardware"] == f"First, 1 thread then {machine.hardware(CPU)}"
 
 
-@pytest.mark.parametrize("recipe", recipe_files())
+@pytest.mark.parametrize("recipe", FROM_SCRATCH)
 def test_the_rule_for_old_records_spares_only_systems_that_share_no_cast_weight(recipe, monkeypatch):
     casts, cached = [], emulation._cached_cast
 

@@ -6,9 +6,9 @@ import zipfile
 from pathlib import Path
 
 import pytest
+from cells import FROM_SCRATCH
 from loopback import serving
 
-from nanbench.bench.config.recipes import recipe_files
 from nanbench.bench.config.suites import find_suite, suite_files
 from nanbench.bench.home import HOME
 from nanbench.bench.workflow.plan import Plan
@@ -62,7 +62,7 @@ def test_the_paper_suites_dry_run_lists_every_job_from_download_to_table(tmp_pat
         "report",
     ):
         assert f"nanbench {job} " in printed
-    assert all(f"nanbench train {recipe} " in printed for recipe in recipe_files())
+    assert all(f"nanbench train {recipe} " in printed for recipe in FROM_SCRATCH)
     assert "BBC" in printed
 
 
@@ -73,7 +73,7 @@ def test_every_suite_resolves(name):
 
 def test_the_default_suite_has_every_recipe_with_and_without_its_fix_and_downloads_nothing():
     cells = {(cell.recipe, cell.variant, cell.precision) for _, cell in find_suite("quick")[1].cells("")}
-    assert len(cells) == 6 * len(recipe_files()) and not Plan({}).download
+    assert len(cells) == 6 * len(FROM_SCRATCH) and not Plan({}).download
 
 
 @pytest.mark.parametrize(

@@ -10,7 +10,9 @@ import yaml
 from pydantic import BaseModel, ConfigDict, Field, ValidationError
 
 from nanbench.errors import InputError, suggestion
-from nanbench.files import read_text
+from nanbench.files import MAX_NESTING, read_text, too_deep
+
+MAX_YAML_VALUES = 100_000
 
 
 class Settings(BaseModel):
@@ -25,11 +27,39 @@ def added(default: Any) -> Any:
 
 
 class _Loader(yaml.SafeLoader):
+    def __init__(self, text: str, where: object) -> None:
+        super().__init__(text)
+        self._where, self._depth = where, 0
+
+    def compose_node(self, parent: Any, index: Any) -> Any:
+        self._depth += 1
+        if self._depth > MAX_NESTING + 1:
+            raise too_deep(self._where)
+        node = super().compose_node(parent, index)
+        self._depth -= 1
+        return node
+
+    def construct_document(self, node: Any) -> Any:
+        """Through aliases, a few lines can hold themselves or stand for a billion values."""
+        waiting = [(node, 0)]
+        for inner, depth in waiting:
+            if depth > MAX_NESTING:
+                raise too_deep(self._where)
+            if len(waiting) > MAX_YAML_VALUES:
+                raise InputError(f"{self._where}: more than the limit of {MAX_YAML_VALUES:,} values, with its aliases.")
+            if isinstance(inner, yaml.SequenceNode):
+                waiting += [(item, depth + 1) for item in inner.value]
+            elif isinstance(inner, yaml.MappingNode):
+                waiting += [(item, depth + 1 + key.value.count(".")) for key, item in inner.value]
+        return super().construct_document(node)
+
     def compose_mapping_node(self, anchor: Any) -> yaml.MappingNode:
         node = super().compose_mapping_node(anchor)
         seen = set()
         for key, _ in node.value:
-            if (name := str(key.value)) in seen:  # PyYAML would keep the last without a word
+            if not isinstance(key, yaml.ScalarNode):
+                raise yaml.MarkedYAMLError(problem="a key must be plain text", problem_mark=key.start_mark)
+            if (name := key.value) in seen:  # PyYAML would keep the last without a word
                 raise yaml.MarkedYAMLError(problem=f'the key "{name}" appears twice', problem_mark=key.start_mark)
             seen.add(name)
         return node
@@ -37,8 +67,10 @@ class _Loader(yaml.SafeLoader):
 
 def read_yaml(path: Path) -> dict[str, Any]:
     try:
-        value = yaml.load(read_text(path).replace("\t", "  "), _Loader)
-    except yaml.YAMLError as error:
+        value = _Loader(read_text(path).replace("\t", "  "), path).get_single_data()
+    except InputError:
+        raise
+    except (yaml.YAMLError, ValueError) as error:  # such as a date in a thirteenth month
         mark = getattr(error, "problem_mark", None)
         line = f", line {mark.line + 1}" if mark else ""
         raise InputError(f"{path}{line}: not valid YAML ({getattr(error, 'problem', error)}).") from None
@@ -51,9 +83,13 @@ def parse_assignment(text: str) -> tuple[str, Any]:
     key, equals, value = text.partition("=")
     if not (equals and key.strip()):
         raise InputError(f'--set {text}: expected KEY=VALUE, such as "optimiser.clip=5".')
+    if key.count(".") >= MAX_NESTING:
+        raise too_deep(f"--set {key[:60]}")
     try:
-        return key.strip(), yaml.safe_load(value)
-    except yaml.YAMLError:
+        return key.strip(), _Loader(value, f"--set {key}").get_single_data()
+    except InputError:
+        raise
+    except (yaml.YAMLError, ValueError):
         raise InputError(f"--set {text}: the value is not valid YAML.") from None
 
 

@@ -81,7 +81,9 @@ class EspnetSettings(Settings):
             return value
         own, built_in = Path(value).expanduser(), HOME / "recipes" / "espnet_conformer" / value
         path = built_in if built_in.is_file() and not own.is_file() else own
-        config = {key: item for key, item in read_yaml(path).items() if key in _ESPNET_MODEL_KEYS}
+        whole = read_yaml(path)
+        config = {key: item for key, item in whole.items() if key in _ESPNET_MODEL_KEYS}
+        config |= {key: whole[key] for key in ("freeze_param", "init_param") if whole.get(key)}
         if "encoder" not in config:
             raise InputError(f'{path}: not an ESPnet2 ASR training config (it has no "encoder")')
         return config

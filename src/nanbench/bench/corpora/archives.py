@@ -37,7 +37,7 @@ ARCHIVES = {
     },
     "grid": {
         part: Archive("https://zenodo.org/records/3625687/files", f"{part}.zip", _GRID.get(part))
-        for part in (f"s{speaker}" for speaker in range(1, 35))
+        for part in (f"s{speaker}" for speaker in range(1, 35) if speaker != 21)
     },
 }
 
@@ -45,6 +45,8 @@ ARCHIVES = {
 def find_archive(corpus: str, part: str) -> Archive:
     if corpus == "lrs":
         raise InputError(CORPORA[corpus].how_to_get)
+    if (corpus, part) == ("grid", "s21"):
+        raise InputError("GRID has no video of speaker 21, so there is no s21 to download.")
     require_known("corpus to download", corpus, ARCHIVES)
     require_known(f"part of {corpus}", part, ARCHIVES[corpus])
     return ARCHIVES[corpus][part]

@@ -4,7 +4,7 @@ import importlib
 import os
 from dataclasses import dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, NamedTuple
 
 from nanbench.errors import InputError, require_known
 
@@ -50,6 +50,15 @@ CORPORA = {
     "parquet": Kind(None, "Parquet files with a sound and a text column, or be one"),
     "hub": Kind(None, "the name of a data set that datasets.load_dataset knows, as NAME or NAME:CONFIGURATION"),
 }
+
+
+class Copy(NamedTuple):
+    fingerprint: str
+    transcripts: str
+
+
+# GRID's speaker 1 with its video as H.264, on which results/ was made. Its first records hold only the fingerprint.
+REENCODED_GRID = Copy("1ca7db63cab47141", "73cc89cadb54803b")
 
 
 def missing_corpus(kind: str, source: Path) -> InputError:

@@ -4,6 +4,7 @@ import hashlib
 import re
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Protocol
 
 import numpy as np
@@ -75,13 +76,14 @@ class Listing:
     clips: list[Clip] = field(default_factory=list)
     skipped: list[dict[str, str]] = field(default_factory=list)
     synthetic: bool = False
+    containers: list[Path] = field(default_factory=list)  # files that hold many clips' sound
 
     def skip(self, file: object, reason: str, split: str) -> None:
         self.skipped.append({"file": str(file), "reason": reason, "split": split})
 
 
 def stable_hash(name: str) -> int:
-    return int.from_bytes(hashlib.sha256(name.encode()).digest()[:8])
+    return int.from_bytes(hashlib.sha256(name.encode(errors="backslashreplace")).digest()[:8])
 
 
 def first_by_hash(ids: Sequence[str], indices: Iterable[int], limit: int | None) -> list[int]:
@@ -96,5 +98,6 @@ def split_by_hash(name: str) -> str:
 
 def split_named(name: str) -> str | None:
     """The split that a name such as `dev-clean`, `train_960` or `Test` stands for."""
-    words = set(re.findall("[a-z]+", name.lower()))
+    # Kaldi's `tr_no_dev` and `train_nodev` are what is left for training.
+    words = set(re.findall("[a-z]+", re.sub(r"(?<![a-z])(no|without)[_.-]?(dev|val(id)?|test)", "train", name.lower())))
     return next((split for split, names in _SPLIT_NAMES.items() if words & names), None)

@@ -9,12 +9,15 @@ from dataclasses import dataclass
 from pathlib import Path
 
 import requests
+from urllib3.exceptions import InvalidHeader
+from urllib3.util import Retry
 
 from nanbench.bench.progress import progress
 from nanbench.errors import InputError
 
 _CHUNK = 2**16
 _MOST_ATTEMPTS = 500  # even if each gets a little further
+_LONGEST_WAIT = 600  # seconds
 _WORTH_RETRYING = (408, 429, 500, 502, 503, 504)
 
 
@@ -26,7 +29,16 @@ class Patience:
 
 
 class _BrokenOffError(Exception):
-    pass
+    def __init__(self, reason: str, wait: float = 0) -> None:
+        super().__init__(reason)
+        self.wait = wait  # as the server asks
+
+
+def _asked_wait(response: requests.Response) -> float:
+    try:
+        return Retry().parse_retry_after(response.headers.get("Retry-After", "0"))
+    except InvalidHeader:
+        return 0
 
 
 def require_space(folder: Path, needed: int, purpose: str) -> None:
@@ -60,13 +72,15 @@ def _fetch_with_retries(url: str, partial: Path, patience: Patience) -> None:
         try:
             return _fetch_rest(url, partial, patience.timeout)
         except (requests.RequestException, _BrokenOffError) as error:
-            reason = str(error) if isinstance(error, _BrokenOffError) else type(error).__name__
+            reason, wait = (str(error), error.wait) if isinstance(error, _BrokenOffError) else (type(error).__name__, 0)
         size = partial.stat().st_size
         furthest, failures = (size, 0) if size > furthest else (furthest, failures + 1)
-        if failures > patience.retries:
+        if wait > _LONGEST_WAIT:
+            reason += f"; the server asks for a pause of {wait / 60:.0f} minutes"
+        if failures > patience.retries or wait > _LONGEST_WAIT:
             break
         print(f"{url}: {reason} at {size:,} bytes; trying again", file=sys.stderr)
-        time.sleep(min(60, patience.first_pause * 2 ** (failures - 1)))
+        time.sleep(max(wait, min(60, patience.first_pause * 2 ** (failures - 1))))
     raise InputError(
         f"{url}: gave up ({reason}). The same command goes on from {size:,} bytes. "
         "Or name a mirror, or a `corpora` folder that holds the corpus."
@@ -85,7 +99,7 @@ def _fetch_rest(url: str, partial: Path, timeout: float) -> None:
             partial.write_bytes(b"")
             raise _BrokenOffError("the server sent another range")
         if status in _WORTH_RETRYING:
-            raise _BrokenOffError(f"HTTP {status}")
+            raise _BrokenOffError(f"HTTP {status}", _asked_wait(response))
         if status not in (200, 206):
             raise InputError(
                 f"{url}: the server answers {status} {response.reason}. Check the address, or name a mirror."

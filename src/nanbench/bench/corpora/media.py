@@ -7,9 +7,13 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal
 
+import numpy as np
+
 from nanbench.bench.corpora import mouth
 from nanbench.bench.corpora.clip import Signals, UnusableError
-from nanbench.bench.corpora.decoding import WHOLE, Span, read_frames, read_sound
+from nanbench.bench.corpora.containers import WHOLE, Span
+from nanbench.bench.corpora.decoding import read_sound
+from nanbench.bench.corpora.frames import read_frames
 from nanbench.errors import InputError
 
 # What a video shows: a face somewhere, a face in the middle, or the mouth alone.
@@ -22,13 +26,16 @@ class Files:
     video: Path | None = None
     framing: Framing = "face"
     span: Span = WHOLE
+    channel: int | None = None
 
     @property
     def file(self) -> str:
         return str(self.sound)
 
     def load(self) -> Signals:
-        sound = read_sound(self.sound, self.span)
+        return self.with_video(read_sound(self.sound, self.span, self.channel))
+
+    def with_video(self, sound: np.ndarray) -> Signals:
         if self.video is None:
             return Signals(sound)
         try:
@@ -52,7 +59,8 @@ def locate(name: str, folders: Iterable[Path]) -> Path:
 
 def parse_seconds(text: str, where: str) -> float:
     try:
-        seconds = float(text.replace(",", "."))
+        parts = text.replace(",", ".").split(":", 2)  # 75.5, or 1:15.5, or 00:01:15,500
+        seconds = sum(float(part) * 60**place for place, part in enumerate(reversed(parts)))
     except ValueError:
         seconds = math.nan
     if not math.isfinite(seconds):

@@ -1,11 +1,7 @@
 """From a listing to a prepared folder: in parallel, a clip at a time, and on from where a kill left it."""
 
-import multiprocessing
-import os
-import threading
+import hashlib
 from collections import Counter
-from concurrent.futures import ProcessPoolExecutor, as_completed
-from concurrent.futures.process import BrokenProcessPool
 from dataclasses import replace
 from itertools import batched
 from pathlib import Path
@@ -14,9 +10,9 @@ from typing import Any
 from nanbench.bench.corpora import arrow, store
 from nanbench.bench.corpora.clip import MAX_CLIPS, SAMPLE_RATE, SPLITS, Clip, Listing, stable_hash
 from nanbench.bench.corpora.contact_sheet import write_contact_sheet
-from nanbench.bench.corpora.shards import Shard
+from nanbench.bench.corpora.shards import Shard, file_states, files_of
 from nanbench.bench.corpora.text import normalise
-from nanbench.bench.progress import progress
+from nanbench.bench.corpora.workers import build_shards
 from nanbench.errors import InputError
 from nanbench.files import read_json, write_json
 
@@ -34,10 +30,11 @@ def prepare(name: str, listing: Listing, out: Path, *, jobs: int, max_lost: floa
         for split in SPLITS
         for some in batched((clip for clip in clips if clip.split == split), size)
     ]
-    _build(name, shards, jobs)
+    source = source_state(listing)
+    build_shards(name, shards, out, jobs)
     receipts = {shard.path: read_json(shard.receipt) for shard in shards}
     summary = _summarise(name, listing, receipts)
-    summary["held_out_from_train"] = carved
+    summary |= {"held_out_from_train": carved, "source": source}
     _require_enough(summary, max_lost, out)
 
     (out / "summary.json").unlink(missing_ok=True)
@@ -53,6 +50,15 @@ def prepare(name: str, listing: Listing, out: Path, *, jobs: int, max_lost: floa
     if summary["video"]:
         write_contact_sheet(store.Corpus(out), out / "contact-sheet.png")
     return summary
+
+
+def source_state(listing: Listing) -> str:
+    """A digest of what is listed, and of its files' sizes and dates. Moving the whole corpus leaves it as it is."""
+    digest = hashlib.sha256(ascii([len(listing.skipped), file_states(listing.containers)]).encode())
+    for clip in listing.clips:
+        place = [getattr(clip.media, name, None) for name in ("span", "channel")]
+        digest.update(ascii([clip.id, clip.text, clip.split, place, file_states(files_of(clip))]).encode())
+    return digest.hexdigest()[:16]
 
 
 def _without_repeats(clips: list[Clip]) -> list[Clip]:
@@ -79,34 +85,6 @@ def _carve_missing_splits(clips: list[Clip]) -> tuple[list[Clip], list[str]]:
     missing = [split for split in SPLITS[1:] if all(clip.split != split for clip in clips)] if len(training) > 2 else []
     moved = {name: split for split, names in zip(missing, batched(training, share), strict=False) for name in names}
     return [replace(clip, split=moved[clip.id]) if clip.id in moved else clip for clip in clips], missing
-
-
-def _end_with_parent() -> None:
-    """A worker would otherwise outlive a killed parent, waiting for work for ever."""
-
-    def wait(parent: Any) -> None:
-        parent.join()
-        os._exit(1)
-
-    threading.Thread(target=wait, args=(multiprocessing.parent_process(),), daemon=True).start()
-
-
-def _build(name: str, shards: list[Shard], jobs: int) -> None:
-    total = sum(len(shard.clips) for shard in shards)
-    wanted = [shard for shard in shards if not shard.is_done()]
-    done = total - sum(len(shard.clips) for shard in wanted)
-    pool = ProcessPoolExecutor(jobs, multiprocessing.get_context("spawn"), initializer=_end_with_parent)
-    try:
-        with progress(f"prepare {name}", total) as show:
-            futures = {pool.submit(shard.build): shard for shard in wanted}
-            for future in as_completed(futures):
-                future.result()
-                done += len(futures[future].clips)
-                show(done, "clips")
-    except BrokenProcessPool:
-        raise InputError(f"{name}: a worker died, perhaps for lack of memory. Run again with fewer --jobs.") from None
-    finally:
-        pool.shutdown(cancel_futures=True)
 
 
 def _summarise(name: str, listing: Listing, receipts: dict[Path, dict[str, Any]]) -> dict[str, Any]:

@@ -1,5 +1,7 @@
 """A prepared corpus, as training reads it."""
 
+import hashlib
+import json
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -37,6 +39,14 @@ class Corpus:
         self.summary = read_json(summary)
         require_format(summary, self.summary, FORMAT)
         self.train, self.validation, self.test = (self._open(split) for split in SPLITS)
+
+    @property
+    def transcripts(self) -> str:
+        """A digest of each utterance's split, id and text, and of no signal."""
+        splits = [
+            sorted(zip(split.ids, split.texts, strict=True)) for split in (self.train, self.validation, self.test)
+        ]
+        return hashlib.sha256(json.dumps(splits).encode()).hexdigest()[:16]
 
     def _open(self, name: str) -> Split:
         expected = self.summary["splits"][name]["utterances"]

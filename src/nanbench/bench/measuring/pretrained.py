@@ -18,7 +18,7 @@ from nanbench.bench.measuring.checkpoint import Checkpoint
 from nanbench.bench.progress import progress
 from nanbench.bench.report.pretrained import Arm, Gradients, Layer, Pretrained, Reading
 from nanbench.bench.runtime import devices, machine
-from nanbench.bench.scoring.wer import WordErrors
+from nanbench.bench.scoring.wer import WordErrors, unit_for
 from nanbench.diagnosis.gradients import Gradient, cosine, gradient_of
 from nanbench.diagnosis.invariances import idle_biases
 from nanbench.diagnosis.ranges import ForecastingMeter
@@ -28,7 +28,18 @@ from nanbench.remedies.kinds import DropBias
 
 _SAVED_EVERY = 5  # utterances
 _CLIP_SECONDS = (2.5, 4)  # short enough for the backward pass of a 600M model
-_IDENTITY = {"model", "revision", "parameters", "corpus", "fingerprint", "listed", "hardware", "emulated", "gpu"}
+_IDENTITY = {
+    "model",
+    "revision",
+    "parameters",
+    "corpus",
+    "fingerprint",
+    "listed",
+    "unit",
+    "hardware",
+    "emulated",
+    "gpu",
+}
 
 
 @dataclass(frozen=True)
@@ -88,7 +99,7 @@ class _Measurement:
                     stack.enter_context(meter.forecasting())
                 heard = list(map(checkpoint.transcribe, inputs))
             errors = before.errors + WordErrors.between(
-                (test.texts[index] for index in new), (text or "" for text in heard)
+                (test.texts[index] for index in new), (text or "" for text in heard), unit_for(test.texts)
             )
             readings[arm.name] = Reading(tally=list(errors.tally), nonfinite=before.nonfinite + heard.count(None))
             layers[arm.mended] = _by_layer(meter, checkpoint.model, layers[arm.mended])
@@ -133,6 +144,7 @@ def measure(name: str, corpus: Corpus, scope: Scope, path: Path, save_mended: Pa
         parameters=sum(weight.numel() for weight in checkpoint.model.parameters()),
         corpus=corpus.summary["corpus"],
         fingerprint=corpus.summary["fingerprint"],
+        unit=unit_for(test.texts),
         listed=len(test) + corpus.summary["splits"]["test"]["lost"],
         hardware=machine.hardware(device),
         emulated=device.type == "cpu",

@@ -2,10 +2,14 @@
 
 from dataclasses import dataclass
 
+from nanbench.bench.corpora.catalogue import REENCODED_GRID
+from nanbench.bench.corpora.store import Corpus
 from nanbench.bench.records import Record
 from nanbench.bench.report.statistics import comparable_errors
 from nanbench.bench.report.verdicts import wer_text
+from nanbench.errors import InputError
 
+_CODEC_SLACK = 0.2  # seconds that an encoder may add to a clip
 _OTHER_HARDWARE = "\nThis hardware rounds otherwise than the record's. docs/publishing.md says how to rule that out."
 
 
@@ -42,6 +46,30 @@ def compare(old: Record, new: Record) -> Agreement:
     if differing := [name for name, holds in same.items() if not holds]:
         hint = "" if old.hardware == new.hardware else _OTHER_HARDWARE
         return Agreement(False, f"DISAGREES in its {' and '.join(differing)}.{hint}", lines)
-    if (old.curves, old.scores, old.updates) == (new.curves, new.scores, new.updates):
+    if old.repeats(new):
         return Agreement(True, "agrees, to every digit of its curves and scores.", lines)
     return Agreement(True, "agrees in outcome and cause, and in WER within the intervals. Its digits differ.", lines)
+
+
+def encoding_note(record: Record, corpus: Corpus) -> str:
+    """Empty for the record's very data. Refuses what is not another encoding of it."""
+    if corpus.summary["fingerprint"] == record.data.fingerprint:
+        return ""
+    transcripts = record.data.transcripts or dict([REENCODED_GRID]).get(record.data.fingerprint)
+    sizes = [(size, corpus.summary["splits"][name]) for name, size in record.data.splits if size]
+    alike = all(
+        size.utterances == here["utterances"] and abs(size.seconds - here["seconds"]) <= _CODEC_SLACK * size.utterances
+        for size, here in sizes
+    )
+    if not (
+        alike and (transcripts == corpus.transcripts if transcripts else record.corpus == corpus.summary["corpus"])
+    ):
+        train = record.data.splits.train.utterances
+        raise InputError(
+            f"{corpus.folder}: not the data of this record, which is {record.corpus} with {train} training utterances. "
+            "Another encoding will do, but only of the same ids, splits and transcripts."
+        )
+    same = (
+        "the same utterances and transcripts" if transcripts else "as many utterances, as long (the record names none)"
+    )
+    return f"This run used another encoding: {same}, with other samples. Only outcomes and intervals can agree."

@@ -5,10 +5,13 @@ from collections import Counter, defaultdict
 from collections.abc import Callable, Hashable, Iterable
 from dataclasses import dataclass
 from functools import cached_property
+from itertools import zip_longest
 from typing import Any
 
 from nanbench.bench.config.protocol import PRECISIONS, PROTOCOL
+from nanbench.bench.corpora.catalogue import REENCODED_GRID
 from nanbench.bench.records import Record, slug_of
+from nanbench.bench.scoring.wer import BY_CHARACTER
 
 _FIRST_VARIANTS = {"reported": 0, "fixed": 1}
 
@@ -27,7 +30,7 @@ class Row:
     labels: dict[str, Any]
     runs: dict[str, list[Record]]
     overrides: str  # those that change what is trained
-    twin: str  # tells apart rows that differ only in their recipe's file
+    twin: str  # tells apart rows that differ only in their recipe's file, or in its code
 
     @property
     def first(self) -> Record:
@@ -86,6 +89,12 @@ class Section:
         ]
         if first.data.synthetic:
             sentences.append("The speech and the lips are synthetic.")
+        if first.data.fingerprint == REENCODED_GRID.fingerprint:
+            sentences.append("This copy of GRID is re-encoded as H.264.")
+        if any(record.counts_characters for record in self.records):
+            sentences.append(BY_CHARACTER)
+        if any("[run " in row.twin for row in self.rows):
+            sentences.append("Runs of one cell that ended differently, as after an edit, have a row each.")
         if any(record.emulated for record in self.records):
             sentences.append("bf16 and fp16 are emulated on a CPU.")
         if self.protocol < PROTOCOL and (dated := self._dated_recipes):
@@ -132,6 +141,14 @@ def _title(protocol: int, first: Record, firsts: list[tuple[int, Record]]) -> st
     return ", ".join(words)
 
 
+def distinct_runs(records: list[Record]) -> list[Record]:
+    """Of one cell. A record that is given twice, or repeated to every digit, is still one run."""
+    runs: list[Record] = []
+    for record in records:
+        runs = [run for run in runs if not run.repeats(record)] + [record]
+    return sorted(runs, key=lambda run: (run.outcome, run.final_loss or 0))
+
+
 def _rows(records: list[Record]) -> list[Row]:
     groups = grouped(
         records, lambda r: (r.recipe, -r.budget, _FIRST_VARIANTS.get(r.variant, 2), r.variant, r.stress, r.settings_key)
@@ -140,8 +157,6 @@ def _rows(records: list[Record]) -> list[Row]:
     rows = []
     for key in sorted(groups):
         first = groups[key][0]
-        # A record that is given twice is still one run.
-        runs = {(record.precision, record.seed): record for record in groups[key]}
         labels = {
             "recipe": first.recipe,
             "variant": first.variant,
@@ -149,9 +164,15 @@ def _rows(records: list[Record]) -> list[Row]:
             "updates": first.budget,
             "budget": "short" if first.is_short else "full",
         }
-        by_precision = {name: [runs[at] for at in sorted(runs) if at[0] == name] for name in PRECISIONS}
-        twin = f" [{first.settings_key}]" if alike[key[:-1]] > 1 else ""
-        rows.append(Row(labels, {name: some for name, some in by_precision.items() if some}, _overrides(first), twin))
+        cells = [
+            distinct_runs(some) for _, some in sorted(grouped(groups[key], lambda r: (r.precision, r.seed)).items())
+        ]
+        for number, runs in enumerate(zip_longest(*cells), 1):
+            found = grouped(filter(None, runs), lambda r: r.precision)
+            twin = f" [{first.settings_key}]" * (alike[key[:-1]] > 1) + f" [run {number}]" * (number > 1)
+            rows.append(
+                Row(labels, {name: found[name] for name in PRECISIONS if name in found}, _overrides(first), twin)
+            )
     return rows
 
 

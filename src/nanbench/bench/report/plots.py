@@ -4,6 +4,7 @@ import io
 import math
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import matplotlib
@@ -17,7 +18,7 @@ from nanbench.bench.report.margins import tightest
 from nanbench.bench.report.verdicts import Verdict, failures, incidence_interval
 
 # Okabe and Ito's colours, which colour-blind readers can tell apart.
-_COLOURS = {"fp32": "#555555", "bf16": "#009e73", "fp16": "#cc79a7", "reported": "#d55e00", "fixed": "#0072b2"}
+COLOURS = {"fp32": "#555555", "bf16": "#009e73", "fp16": "#cc79a7", "reported": "#d55e00", "fixed": "#0072b2"}
 _MARKERS = {"fp32": "s", "bf16": "D", "fp16": "o", "reported": "o", "fixed": "s"}
 _VARIANTS = ("reported", "fixed")
 _SEEDS_DRAWN = 10
@@ -45,7 +46,7 @@ def _share_with_bars(runs: list[Record]) -> tuple[float, list[list[float]]]:
 
 
 def _key(figure: Figure, names: tuple[str, ...]) -> None:
-    marks = [Line2D([], [], color=_COLOURS[name], marker=_MARKERS[name], label=name) for name in names]
+    marks = [Line2D([], [], color=COLOURS[name], marker=_MARKERS[name], label=name) for name in names]
     figure.legend(handles=marks, loc="outside upper center", ncols=len(names), frameon=False)
 
 
@@ -60,7 +61,7 @@ def _incidence(verdicts: list[Verdict]) -> Figure | None:
             for offset, precision in zip((-0.27, 0, 0.27), PRECISIONS, strict=True):
                 if runs := trial.runs(variant, precision):
                     share, bars = _share_with_bars(runs)
-                    style = {"color": _COLOURS[precision], "marker": _MARKERS[precision], "markersize": 5}
+                    style = {"color": COLOURS[precision], "marker": _MARKERS[precision], "markersize": 5}
                     axes.errorbar(share, row + offset, xerr=bars, linewidth=1, **style)
         axes.set(title=variant, xlabel="runs that diverged, %", xlim=(-4, 104), ylim=(len(trials) - 0.5, -0.5))
         axes.set_yticks(range(len(trials)), [f"{recipe} ×{trial.stress:g}" for recipe, trial in trials])
@@ -74,7 +75,7 @@ def headroom_curve(run: Record) -> list[float | None]:
 
 
 def _draw_run(axes: Any, run: Record, values: list[float | None]) -> None:
-    updates, colour = run.curves.get("update", []), _COLOURS[run.variant]
+    updates, colour = run.curves.get("update", []), COLOURS[run.variant]
     points = [point for point in zip(updates, values, strict=False) if point[1] is not None]
     if points:
         axes.plot(*zip(*points, strict=True), color=colour, linewidth=0.9, alpha=0.7)
@@ -122,7 +123,7 @@ def _survival(verdicts: list[Verdict]) -> Figure | None:
             # A rung that was not run breaks the line, which would otherwise claim a value for it.
             shares = [_share_with_bars(runs) if runs else (math.nan, [[0], [0]]) for _, runs in rungs]
             bars = [[bars[side][0] for _, bars in shares] for side in (1, 0)]
-            style = {"color": _COLOURS[variant], "marker": _MARKERS[variant], "markersize": 4, "elinewidth": 0.6}
+            style = {"color": COLOURS[variant], "marker": _MARKERS[variant], "markersize": 4, "elinewidth": 0.6}
             axes.errorbar([nudge * stress for stress, _ in rungs], [100 - share for share, _ in shares], bars, **style)
         axes.set(title=verdict.recipe, xlabel="stress", xscale="log", ylim=(-5, 105))
         axes.minorticks_off()
@@ -150,12 +151,17 @@ _PLOTS: tuple[tuple[str, str, Callable[[list[Verdict]], Figure | None]], ...] = 
 )
 
 
+def as_svg(draw: Callable[[], Figure | None]) -> str:
+    with matplotlib.rc_context():
+        matplotlib.rcdefaults()
+        matplotlib.rcParams.update(_STYLE)
+        if (figure := draw()) is None:
+            return ""
+        figure.savefig(text := io.StringIO(), format="svg", metadata={"Date": None, "Creator": None})
+    return text.getvalue()
+
+
 def plots(verdicts: list[Verdict], slug: str) -> Iterator[Plot]:
     for name, legend, draw in _PLOTS:
-        with matplotlib.rc_context():
-            matplotlib.rcdefaults()
-            matplotlib.rcParams.update(_STYLE)
-            if (figure := draw(verdicts)) is None:
-                continue
-            figure.savefig(text := io.StringIO(), format="svg", metadata={"Date": None, "Creator": None})
-        yield Plot(f"{name}-{slug}.svg", legend, text.getvalue())
+        if svg := as_svg(partial(draw, verdicts)):
+            yield Plot(f"{name}-{slug}.svg", legend, svg)

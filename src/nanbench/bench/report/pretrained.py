@@ -11,7 +11,7 @@ from nanbench.bench.config.settings import validated
 from nanbench.bench.records import Part
 from nanbench.bench.report.formats import markdown_blocks, markdown_table, markdown_text
 from nanbench.bench.report.margins import bits_left
-from nanbench.bench.scoring.wer import WordErrors
+from nanbench.bench.scoring.wer import BY_CHARACTER, Unit, WordErrors
 from nanbench.files import read_json, require_format, write_json
 
 # Format 1 is this with CTC models alone, as published and with eager attention, and without gradients.
@@ -67,6 +67,7 @@ class Pretrained(Part):
     corpus: str
     fingerprint: str | None = None
     listed: int
+    unit: Unit = "word"
     hardware: str
     emulated: bool
     gpu: dict[str, Any] | None = None
@@ -119,7 +120,7 @@ class Pretrained(Part):
             f"{self.model} ({self.parameters / 1e6:.0f}M parameters) on {self.utterances} of {self.listed} test "
             f"utterances of {self.corpus} ({self.seconds / 60:.1f} minutes), read greedily under "
             f"{'emulated ' if self.emulated else ''}autocast.{gradients} "
-            f"Hardware: {self.hardware}. Protocol {self.protocol}."
+            f"Hardware: {self.hardware}. Protocol {self.protocol}." + f" {BY_CHARACTER}" * (self.unit == "character")
         )
 
     def summary(self) -> str:
@@ -137,7 +138,7 @@ class Pretrained(Part):
         header = ["weights", "attention", "precision", "WER, %", "gradient's cosine with fp32's"]
         nearest = [
             f"Nearest to fp16's limit{', mended' * mended}: {layer.largest:,.0f} ({layer.bits:.1f} bits): "
-            f"{layer.op} in {layer.layer} {layer.module}."
+            f"{layer.op} in {f'{layer.layer} {layer.module}'.strip()}."
             for mended in (False, True)
             if (layer := self.tightest(mended=mended))
         ]

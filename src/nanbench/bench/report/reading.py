@@ -1,9 +1,11 @@
 """Finding records, and refusing any that is damaged."""
 
+import sys
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 
 from nanbench.bench.records import Record
+from nanbench.bench.report.grouping import distinct_runs, grouped
 from nanbench.bench.report.speed import SPEED_FILE, Speed
 from nanbench.errors import InputError
 
@@ -45,15 +47,23 @@ def _for_tables(path: Path) -> Record:
 
 
 def read_records(places: list[Path]) -> list[Record]:
-    records, damaged = [], []
+    records, damaged = {}, []
     for path in _files(places):
         try:
-            records.append(_for_tables(path))
+            records[path] = _for_tables(path)
         except InputError as error:
             damaged.append(str(error))
     if damaged:
         raise InputError("\n  ".join([f"{len(damaged)} record(s) cannot be read, so no table was written:", *damaged]))
-    return records
+    for paths in grouped(records, lambda path: _cell_of(records[path])).values():
+        if len(distinct_runs([records[path] for path in paths])) > 1:
+            runs = ", ".join(f"{path} ({records[path].outcome})" for path in paths)
+            print(f"nanbench: these runs of one cell differ, so each has its own row: {runs}", file=sys.stderr)
+    return list(records.values())
+
+
+def _cell_of(record: Record) -> tuple[str, ...]:
+    return record.hardware, record.corpus, record.data.fingerprint, record.key
 
 
 def read_speeds(places: list[Path]) -> list[Speed]:

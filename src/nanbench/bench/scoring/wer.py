@@ -4,13 +4,28 @@ import functools
 from collections import Counter
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
+from typing import Literal
 
 import kaldialign
 import numpy as np
 
-from nanbench.bench.corpora.text import normalise
+from nanbench.bench.corpora.text import foldings, is_unspaced
 
 _RESAMPLES = 2000
+Unit = Literal["word", "character"]
+BY_CHARACTER = "The text has no spaces between its words, so errors are counted by character."
+
+
+def unit_for(texts: Iterable[str]) -> Unit:
+    return "character" if is_unspaced(texts) else "word"
+
+
+def _units(text: str, unit: Unit) -> list[str]:
+    return text.split() if unit == "word" else list(text.replace(" ", ""))
+
+
+def _errors(said: list[str], heard: list[str]) -> tuple[int, int]:
+    return kaldialign.edit_distance(said, heard)["total"] if said else len(heard), len(said)
 
 
 @dataclass(frozen=True)
@@ -20,12 +35,10 @@ class WordErrors:
     tally: tuple[tuple[int, int, int], ...]
 
     @classmethod
-    def between(cls, references: Iterable[str], hypotheses: Iterable[str]) -> "WordErrors":
+    def between(cls, references: Iterable[str], hypotheses: Iterable[str], unit: Unit = "word") -> "WordErrors":
         counts: Counter[tuple[int, int]] = Counter()
-        for reference, hypothesis in zip(references, hypotheses, strict=True):
-            said, heard = normalise(reference).split(), normalise(hypothesis).split()
-            errors = kaldialign.edit_distance(said, heard)["total"] if said else len(heard)
-            counts[errors, len(said)] += 1
+        for pair in zip(references, hypotheses, strict=True):
+            counts[min(_errors(_units(said, unit), _units(heard, unit)) for said, heard in foldings(*pair))] += 1
         return cls._of(counts)
 
     @classmethod

@@ -13,7 +13,7 @@ from nanbench.bench.data.batching import Examples
 from nanbench.bench.data.loading import on_device
 from nanbench.bench.models.system import System
 from nanbench.bench.records import HeldOut, Score
-from nanbench.bench.scoring.wer import WordErrors
+from nanbench.bench.scoring.wer import WordErrors, unit_for
 from nanbench.bench.seeds import seed_torch
 from nanbench.bench.training.update import forward_context
 from nanbench.files import atomic, write_text
@@ -67,7 +67,7 @@ class Evaluator:
                     _write_wav(out / "samples" / split / f"{quote(data.ids[index], safe='')}.wav", sound)
 
         condition = "clean" if babble is None else f"babble {babble:g} dB"
-        subsets = sorted(set(data.subsets))
+        subsets, unit = sorted(set(data.subsets)), unit_for(data.texts)
         scores = []
         for reading, texts in heard.items():
             _write_transcripts(
@@ -77,13 +77,16 @@ class Evaluator:
             _write_transcripts(out / "transcripts" / name, {data.ids[index]: text for index, text in texts.items()})
             for subset in [None, *subsets] if len(subsets) > 1 else [None]:
                 some = [index for index in texts if subset in (None, data.subsets[index])]
-                errors = WordErrors.between((data.texts[index] for index in some), (texts[index] for index in some))
+                errors = WordErrors.between(
+                    (data.texts[index] for index in some), (texts[index] for index in some), unit
+                )
                 scores.append(
                     Score(
                         split=split,
                         subset=subset,
                         condition=condition,
                         reading=reading,
+                        unit=unit,
                         wer=errors.wer,
                         tally=list(errors.tally),
                     )

@@ -136,7 +136,7 @@ def run_cell(
         processes=ranks.size,
         gpu=gpu,
         teacher=targets.teacher,
-        data=Data.model_validate(corpus.summary),
+        data=Data.model_validate(corpus.summary | {"transcripts": corpus.transcripts}),
         overrides=dict(cell.overrides),
         config=cell.config.model_dump(mode="json"),
         versions=machine.versions(),

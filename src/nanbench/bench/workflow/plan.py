@@ -17,12 +17,14 @@ from nanbench.bench.config.suites import Resources, SuiteCorpus, find_suite
 from nanbench.bench.corpora.archives import find_archive
 from nanbench.bench.corpora.catalogue import CORPORA, missing_corpus
 from nanbench.bench.home import HOME
-from nanbench.bench.records import published_records
+from nanbench.bench.records import file_name, published_records
 from nanbench.errors import InputError, require_known
 from nanbench.files import read_text
 
 _WHOLE_MACHINE = 1000  # as `machine_share` in profiles/default/config.yaml
 _CORES_FOR_A_GPU = 4  # one for the model, and three that make its batches
+_SNAKEMAKE_SYNTAX = re.compile(r"[{}\x00-\x1f]|<\w+>")  # wildcards and path variables
+_LONGEST_NAME = 240  # bytes, of a folder
 _MAIN_TABLES = ("nan_incidence", "throughput", "wer")
 REPORT_FILES = ["summary.txt", *(f"{table}.{ending}" for table in _MAIN_TABLES for ending in ("md", "csv", "tex"))]
 
@@ -78,9 +80,11 @@ class Plan:
 
     def __init__(self, config: Mapping[str, Any]) -> None:
         options = validated(Options, {key: str(value) for key, value in config.items()}, "--config")
-        if re.search(r"[{}]", options.out):
-            raise InputError(f"--config out={options.out}: Snakemake cannot write to a path with braces in it.")
+        if not options.out or _SNAKEMAKE_SYNTAX.search(options.out):
+            raise InputError(f"--config out={options.out}: Snakemake needs a path, and one without {{ }} or <name>.")
         self._options, self.out = options, str(Path(options.out).expanduser())
+        if self.out.startswith("-"):  # the jobs would take it for a flag
+            self.out = str(Path(self.out).absolute())
         self._path, self._suite = find_suite(options.suite)
         self.suite = self._path.stem
         self.recipes = [name for name in recipe_files() if name.isidentifier()]
@@ -88,6 +92,7 @@ class Plan:
         self.prepare: dict[str, Job] = {}
         self.targets: dict[str, Job] = {}
         self.train: dict[str, Job] = {}
+        self.own_code: dict[str, tuple[str, str]] = {}  # a cell's recipe, and its Python file
         records: dict[str, dict[str, None]] = defaultdict(dict)
         published = self._published()
         for group, cell in self._suite.cells(self._path):
@@ -176,6 +181,11 @@ class Plan:
         if (processes := max(cell.config.world_size, resources.gpus)) > 1:
             arguments += ["--processes", str(processes)]
         name = f"{corpus}/{cell.name}-{cell.key}"
+        parts = name.split("/")
+        if _SNAKEMAKE_SYNTAX.search(name) or {"", ".", ".."} & {*parts} or len(parts[-1].encode()) > _LONGEST_NAME:
+            name = f"{corpus}/{file_name(cell.recipe)}/{file_name(cell.name.partition('/')[2])[-60:]}-{cell.key}"
+        if cell.config.system.endswith(".py"):
+            self.own_code[name] = cell.recipe, cell.config.system
         self.train.setdefault(name, Job(inputs, arguments, resources, processes, alone))
         return f"{self.out}/cells/{name}"
 
@@ -194,4 +204,9 @@ class Plan:
 
 def _recipe_arguments(cell: Cell, data: str) -> list[str]:
     overrides = [part for key, value in cell.overrides.items() for part in ("--set", f"{key}={json.dumps(value)}")]
-    return [cell.recipe, "--data", data, "--variant", cell.variant, "--size", cell.size, *overrides]
+    return [cell.recipe, *_flag("data", data), *_flag("variant", cell.variant), *_flag("size", cell.size), *overrides]
+
+
+def _flag(name: str, value: str) -> list[str]:
+    """argparse takes a separate "-dropout" for a flag, and Snakemake drops an empty word."""
+    return [f"--{name}={value}"] if value[:1] in ("-", "") else [f"--{name}", value]

@@ -1,6 +1,7 @@
 """Any data set that `datasets` can load. Its sound stays undecoded, as decoding there needs a system FFmpeg."""
 
 import io
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -8,11 +9,15 @@ from typing import Any
 import pyarrow as pa
 import soundfile
 
-from nanbench.bench.corpora.clip import Clip, Listing, Signals, UnusableError, split_named
-from nanbench.bench.corpora.decoding import read_sound
+from nanbench.bench.corpora.clip import SAMPLE_RATE, Clip, Listing, Signals, UnusableError, split_named
+from nanbench.bench.corpora.containers import WHOLE, Span
+from nanbench.bench.corpora.decoding import SLACK_SECONDS, read_sound
 from nanbench.bench.corpora.media import locate
-from nanbench.bench.corpora.sources.columns import EXPECTED, meanings, row_split
+from nanbench.bench.corpora.sources.columns import EXPECTED, meanings, row_span, row_split
+from nanbench.bench.corpora.tables import plain
 from nanbench.errors import InputError
+
+_TIMES = ("start", "end", "duration")
 
 
 @dataclass(frozen=True, slots=True)
@@ -24,6 +29,7 @@ class ArrowCell:
     row: int
     column: str
     folder: Path  # where a relative path starts
+    span: Span = WHOLE
 
     def load(self) -> Signals:
         # Mapped afresh each time, so that the pages of earlier clips do not pile up.
@@ -37,7 +43,16 @@ class ArrowCell:
             value = value.get("bytes") or value.get("path")
         if not isinstance(value, bytes | str):
             raise UnusableError("no audio for this transcript")
-        return Signals(read_sound(value if isinstance(value, bytes) else locate(value, [self.folder])))
+        source = value if isinstance(value, bytes) else locate(value, [self.folder])
+        if self.span == WHOLE:
+            return Signals(read_sound(source))
+        # Many data sets hold the segment itself, and their times only say where it was cut from.
+        start, end = self.span
+        with suppress(UnusableError):
+            seconds = len(whole := read_sound(source)) / SAMPLE_RATE
+            if end is None or seconds <= end - start + SLACK_SECONDS or seconds < end - SLACK_SECONDS:
+                return Signals(whole)
+        return Signals(read_sound(source, self.span))
 
 
 def load(about: object, *arguments: Any, **options: Any) -> Any:
@@ -52,9 +67,11 @@ def load(about: object, *arguments: Any, **options: Any) -> Any:
 
 def list_rows(data: Any, about: str, part: str, folder: Path, listing: Listing) -> None:
     """`part` is the name of the split or file, such as test.clean."""
-    if not (columns := meanings(data.column_names)):
+    if not (columns := meanings(data.column_names)).keys() >= {"sound", "text"}:
         raise InputError(f"{about}: needs {EXPECTED}, but has {', '.join(data.column_names)}.")
-    wanted = {meaning: columns[meaning] for meaning in ("id", "text", "split", "speaker") if meaning in columns}
+    wanted = {
+        meaning: columns[meaning] for meaning in ("id", "text", "split", "speaker", *_TIMES) if meaning in columns
+    }
     number, of_file = 0, split_named(part)
     for arrow in (entry["filename"] for entry in data.cache_files):
         with pa.memory_map(arrow) as mapped:
@@ -65,18 +82,18 @@ def list_rows(data: Any, about: str, part: str, folder: Path, listing: Listing) 
                 .rename_columns(list(wanted))
                 .to_pylist()
             )
-        for place, row in enumerate(rows):
+        for place, values in enumerate(rows):
+            row = {meaning: plain(value) for meaning, value in values.items()}
+            times = {name: row[name] for name in _TIMES if isinstance(values.get(name), int | float)}
             number += 1
             where, name = f"{about}, row {number}", f"{part}/{number:08}" if row.get("id") is None else str(row["id"])
-            split = row_split(row.get("split") and str(row["split"]), of_file, name, where)
+            split = row_split(row.get("split"), of_file, name, where)
             if row["text"] is None:
                 listing.skip(where, "no transcript", split)
                 continue
-            media, speaker = ArrowCell(where, arrow, place, columns["sound"], folder), row.get("speaker")
+            media = ArrowCell(where, arrow, place, columns["sound"], folder, row_span(times, columns, where))
             subset = part.split("/")[0] if of_file else ""
-            listing.clips.append(
-                Clip(name, str(row["text"]), split, media, "" if speaker is None else str(speaker), subset)
-            )
+            listing.clips.append(Clip(name, row["text"], split, media, row.get("speaker") or "", subset))
 
 
 def list_clips(source: str) -> Listing:

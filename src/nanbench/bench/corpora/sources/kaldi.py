@@ -4,7 +4,7 @@ import re
 from pathlib import Path
 
 from nanbench.bench.corpora.clip import Clip, Listing, split_by_hash, split_named
-from nanbench.bench.corpora.decoding import WHOLE, Span
+from nanbench.bench.corpora.containers import WHOLE, Span
 from nanbench.bench.corpora.media import Files, locate, parse_seconds, span_between
 from nanbench.errors import InputError
 from nanbench.files import read_keyed
@@ -31,17 +31,17 @@ def _list_folder(folder: Path, listing: Listing) -> None:
     if (folder / "segments").is_file():
         segments = {key: _segment(key, value, folder) for key, value in read_keyed(folder / "segments").items()}
     else:
-        segments = {key: (key, WHOLE) for key in recordings}
+        segments = {key: (key, WHOLE, None) for key in recordings}
     named = split_named(folder.name)
     for name in sorted(texts.keys() | segments.keys()):
-        recording, span = segments.get(name, (None, WHOLE))
+        recording, span, channel = segments.get(name, (None, WHOLE, None))
         split = named or split_by_hash(name)
         if recording not in recordings:
             listing.skip(f"{folder / 'text'}: {name}", "no audio for this transcript", split)
         elif name not in texts:
             listing.skip(recordings[recording], f"no transcript for {name}", split)
         else:
-            media = Files(recordings[recording], span=span)
+            media = Files(recordings[recording], span=span, channel=channel)
             listing.clips.append(Clip(name, texts[name], split, media, speakers.get(name, ""), folder.name))
 
 
@@ -60,9 +60,12 @@ def _sound_path(key: str, value: str, folder: Path) -> Path:
     )
 
 
-def _segment(key: str, value: str, folder: Path) -> tuple[str, Span]:
+def _segment(key: str, value: str, folder: Path) -> tuple[str, Span, int | None]:
     where, fields = f'{folder / "segments"}, "{key}"', value.split()
-    if len(fields) not in (3, 4):  # a fourth is the channel
+    if len(fields) not in (3, 4):
         raise InputError(f"{where}: expected a recording, a start and an end.")
     start, end = (parse_seconds(field, where) for field in fields[1:3])
-    return fields[0], span_between(start, None if end == -1 else end, where)
+    channel = {"A": "0", "B": "1"}.get(fields[3].upper(), fields[3]) if fields[3:] else None
+    if channel and not channel.isdecimal():
+        raise InputError(f'{where}: "{channel}" is not a channel. They count from 0.')
+    return fields[0], span_between(start, None if end == -1 else end, where), int(channel) if channel else None

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from nanbench.bench.corpora.clip import FRAME_RATE, Clip, Listing
-from nanbench.bench.corpora.decoding import WHOLE, Span
+from nanbench.bench.corpora.containers import WHOLE, Span
 from nanbench.bench.corpora.media import Files, find_files, parse_seconds
 from nanbench.bench.corpora.sources import auto_avsr, av_hubert
 from nanbench.errors import InputError

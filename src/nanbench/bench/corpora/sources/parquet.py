@@ -17,6 +17,7 @@ def list_clips(source: Path) -> Listing:
         inside = path.relative_to(source.parent).with_suffix("")
         named = next((part for part in reversed(inside.parts) if split_named(part)), "")
         part = re.sub(r"-\d+-of-\d+.*", "", named)
+        listing.containers.append(path)
         data = load(path, "parquet", data_files=glob.escape(str(path)), split="train")
         list_rows(data, str(path), f"{part}/{inside}" if part else str(inside), path.parent, listing)
     return listing

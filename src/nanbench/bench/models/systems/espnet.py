@@ -2,6 +2,7 @@
 
 import contextlib
 import io
+import sys
 from collections.abc import Iterable, Iterator
 from typing import Any
 
@@ -46,6 +47,13 @@ def _build(config: dict[str, Any], vocabulary: int) -> Any:
         raise InputError(f'ESPnet cannot build the model in "model.config": {type(error).__name__}: {error}') from None
     if is_global:
         model.normalize = _GlobalNormaliser(model.frontend.output_size())
+    for prefix in config.get("freeze_param") or ():
+        if not (frozen := [weight for name, weight in model.named_parameters() if f"{name}.".startswith(f"{prefix}.")]):
+            print(f'nanbench: freeze_param "{prefix}" in "model.config" names no parameter.', file=sys.stderr)
+        for weight in frozen:
+            weight.requires_grad_(False)
+    if config.get("init_param"):
+        print('nanbench: init_param in "model.config" is not loaded: a cell starts from its seed.', file=sys.stderr)
     return model
 
 

@@ -1,0 +1,107 @@
+"""Other people's files, odd names, deep nesting, and what has gone stale."""
+
+import json
+import os
+import subprocess
+import sys
+
+import pytest
+import torch
+import yaml
+from media_files import write_sound
+
+from nanbench.bench.config.recipes import recipe_files
+from nanbench.bench.config.settings import read_yaml
+from nanbench.bench.workflow import staleness
+from nanbench.bench.workflow.plan import Plan
+from nanbench.errors import InputError
+
+BOMB = "a0: &a0 [x, x]\n" + "".join(f"a{n + 1}: &a{n + 1} [{f'*a{n}, ' * 9}]\n" for n in range(12))
+
+
+@pytest.mark.parametrize(
+    "text",
+    ["a: " + "[" * 5000 + "]" * 5000, "a: &a {b: *a}", "a: &a {<<: *a}", BOMB, "? " + "a." * 2000 + "\n: 1"],
+    ids=range(5),
+)
+def test_yaml_past_the_limits_is_refused(tmp_path, text):
+    (tmp_path / "s.yaml").write_text(text)
+    with pytest.raises(InputError, match=r"s\.yaml: .* the limit of"):
+        read_yaml(tmp_path / "s.yaml")
+
+
+@pytest.mark.parametrize("depth", [40, 100_000])
+def test_json_and_settings_past_the_limit_are_refused(cli, tmp_path, depth):
+    deep, out = "[" * depth + "]" * depth, tmp_path / "out"
+    (path := tmp_path / "deep.json").write_text(f'{{"audio": "a", "text": {deep}}}')
+    for command in (
+        ["report", path],
+        ["prepare", "manifest", path],
+        ["train", "avec_ao", "--data", out, "--set", f"a={deep}"],
+    ):
+        assert "limit of 32 levels" in cli(*command, "--out", out, fails=True)
+
+
+def test_a_stored_file_cannot_name_code_to_run(cli, train, small_corpus, tmp_path):
+    record, theirs = train("avec_ao", updates=1), tmp_path / "run"
+    (code := theirs / "notes.py").write_text(f"open({str(tmp_path / 'ran')!r}, 'w')")
+    (theirs / "record.json").write_text(json.dumps(record | {"config": record["config"] | {"system": str(code)}}))
+    torch.save(torch.load(theirs / "model.pt") | {"system": str(code)}, theirs / "model.pt")
+    for command in (["reproduce", theirs], ["targets", "voicebox", "--teacher", theirs]):
+        assert "is not run" in cli(*command, "--data", small_corpus, "--out", tmp_path / "mine", fails=True)
+    assert not (tmp_path / "ran").exists()
+
+
+def test_two_runs_of_one_cell_that_differ_are_both_reported(train, tmp_path, capsys):
+    from nanbench.cli import main
+
+    record = train("avec_ao", updates=1)
+    for name, change in {"copy": {}, "edited": {"outcome": "diverged", "scores": []}}.items():
+        (tmp_path / f"{name}.json").write_text(json.dumps(record | change))
+    assert main(["report", str(tmp_path), "--out", str(tmp_path / "report")]) == 0
+    assert "edited.json (diverged)" in capsys.readouterr().err
+    table = (tmp_path / "report/nan_incidence.csv").read_text()
+    assert "[run 2]" in table and "[run 3]" not in table
+
+
+def test_odd_variant_and_folder_names_reach_their_jobs(tmp_path):
+    recipe = read_yaml(recipe_files()["avec_ao"])
+    names = ["-dropout", "lr{0.1}", "with<eos>", "../up", "long" * 70]
+    (tmp_path / "recipes/mine").mkdir(parents=True)
+    (tmp_path / "recipes/mine/recipe.yaml").write_text(
+        yaml.dump(recipe | {"variants": {name: {"about": "x"} for name in names}})
+    )
+    (tmp_path / "s.yaml").write_text(
+        "groups: [{corpus: synthetic, recipes: [mine], variants: all, precisions: [fp32]}]"
+    )
+    command = [sys.executable, "-m", "nanbench", "run", "-n", "--config", "suite=s.yaml", "out=2024_01_10"]
+    done = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True)
+    assert done.returncode == 0 and done.stdout.count("--out 2024_01_10/cells/synthetic/mine/") == len(names), (
+        done.stderr
+    )
+    assert all(flag in done.stdout for flag in ("--variant=-dropout", "--variant 'lr{0.1}'", "--variant 'with<eos>'"))
+
+
+@pytest.mark.parametrize("change", ["row", "text", "sound"])
+@pytest.mark.parametrize("with_digest", [True, False])
+def test_a_corpus_that_changed_after_prepare_is_called_stale(cli, tmp_path, change, with_digest):
+    sound, table, summary = write_sound(tmp_path / "a.wav"), tmp_path / "m.csv", tmp_path / "out/data/own/summary.json"
+    table.write_text("id,path,text\na,a.wav,one\n")
+    suite = {
+        "corpora": {"own": {"kind": "manifest", "source": str(table)}},
+        "groups": [{"corpus": "own", "recipes": ["avec_ao"]}],
+    }
+    (tmp_path / "s.yaml").write_text(json.dumps(suite))
+    cli("prepare", "manifest", table, "--out", summary.parent, "--jobs", 1)
+    if not with_digest:
+        summary.write_text(
+            json.dumps({key: value for key, value in json.loads(summary.read_text()).items() if key != "source"})
+        )
+    plan = Plan({"suite": tmp_path / "s.yaml", "out": tmp_path / "out"})
+    assert not list(staleness.warnings(plan))
+    table.write_text(
+        {"row": "{}b,a.wav,two\n", "text": "id,path,text\na,a.wav,two\n"}.get(change, "{}").format(table.read_text())
+    )
+    os.utime(sound if change == "sound" else table, ns=(0, summary.stat().st_mtime_ns + 1))
+    (warning,) = staleness.warnings(plan)
+    assert "m.csv has changed" in warning and f"--forcerun {summary}" in warning
