@@ -38,5 +38,5 @@ def seconds_to_prepare(ending: str, minutes: int) -> float:
 
 if __name__ == "__main__":
     for ending in CODECS:
-        short, long = (seconds_to_prepare(ending, minutes) for minutes in (4, 40))
-        print(f"{ending}: 4 minutes in {short:.1f} s, 40 minutes in {long:.1f} s: {long / short:.1f} times")
+        short, long = (seconds_to_prepare(ending, minutes) for minutes in (2, 20))
+        print(f"{ending}: 2 minutes in {short:.1f} s, 20 minutes in {long:.1f} s: {long / short:.1f} times")

@@ -19,16 +19,16 @@ from torch import nn
 SCRIPTS = Path(__file__).with_name("scripts")
 
 
-def conformer():
-    """On 8 clips of 75 frames."""
+def conformer(clips=8):
+    """On clips of 75 frames."""
     import torchaudio
 
     model = nn.ModuleList([torchaudio.models.Conformer(112, 4, 448, 4, 15, 0.1), nn.Linear(112, 29)])
-    frames, lengths, letters = torch.randn(8, 75, 112), torch.full((8,), 75), torch.randint(1, 29, (8, 20))
+    frames, lengths, letters = torch.randn(clips, 75, 112), torch.full((clips,), 75), torch.randint(1, 29, (clips, 20))
 
     def loss():
         log_probs = model[1](model[0](frames, lengths)[0]).log_softmax(-1).transpose(0, 1)
-        return nn.functional.ctc_loss(log_probs, letters, lengths, torch.full((8,), 20))
+        return nn.functional.ctc_loss(log_probs, letters, lengths, torch.full((clips,), 20))
 
     return model, loss
 
@@ -101,7 +101,7 @@ def cost_table(switch: Switch, rounds: int) -> list[list[str]]:
 
 
 def memory_line(steps: int) -> str:
-    update, sizes = updating(conformer)[0], {}
+    update, sizes = updating(lambda: conformer(clips=1))[0], {}
     for step in range(1, steps + 1):
         update()
         if step in (steps // 10, steps):

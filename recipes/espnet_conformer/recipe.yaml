@@ -27,7 +27,7 @@ sizes:
 
 variants:
   reported:
-    about: ESPnet as it is. No fault was reported.
+    about: ESPnet's model, with cheaper kernels for the same function. No fault was reported.
   fixed:
     about: The same, as there is nothing to fix. It keeps the tables' rows alike.
     changes: nothing

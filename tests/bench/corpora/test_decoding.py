@@ -89,7 +89,7 @@ def test_no_odd_file_or_name_ends_prepare(prepare, tmp_path):
     summary = prepare("manifest", tmp_path / "m.jsonl", "--max-lost", 100)
     reasons = " / ".join(entry["reason"] for entry in summary["skipped"])
     assert (summary["utterances"], len(summary["skipped"])) == (1, 6)
-    assert all(cause in reasons for cause in ("sample rate", "pipe", "Unicode", "unknown format")), reasons
+    assert all(cause in reasons for cause in ("sample rate", "pipe", "Unicode", "name too long")), reasons
 
 
 def test_a_clip_that_crashes_its_decoder_is_listed(tmp_path):
