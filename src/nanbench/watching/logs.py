@@ -136,7 +136,7 @@ def read_log(path: Path) -> Log:
         raise InputError(
             f"{path}: larger than the limit of {MAX_LOG_BYTES >> 20} MB for a log. Give its end: tail -n 100000"
         )
-    lines = [line[:_LONGEST_LINE] for line in _as_lines(path, split_lines(path))]
+    lines = [line[:_LONGEST_LINE].replace("\xa0", " ") for line in _as_lines(path, split_lines(path))]
     with_loss = [line for line in lines if "loss" in line][:2000]
     trainer = max(_TRAINERS, key=lambda trainer: sum(bool(trainer.report.search(line)) for line in with_loss))
     log = Log(trainer)

@@ -45,9 +45,14 @@ def test_segment_columns_go_by_many_names(listed, header, times):
 
 @pytest.mark.parametrize(
     ("header", "values"),
-    [("start_sample,end_sample", "8,90"), ("start_frame,n", "8,9"), ("start,stop,duration", "8,16008,1")],
+    [
+        ("start_sample,end_sample", "8,90"),
+        ("start_frame,n", "8,9"),
+        ("start,end", "NaN,2"),
+        ("start,stop,duration", "8,16008,1"),
+    ],
 )
-def test_times_in_another_unit_are_refused_by_name(listed, header, values):
+def test_times_that_are_missing_or_in_another_unit_are_refused_by_name(listed, header, values):
     with pytest.raises(InputError, match=f'line 2: "{header.split(",")[0]}"'):
         listed(f"path,text,{header}\na.wav,x,{values}")
 

@@ -83,6 +83,8 @@ def row_span(row: Row, columns: dict[str, str], where: str) -> Span:
             'Give "start" and "end" in seconds, or rename the column.'
         )
     start, end, duration = (_seconds(row.get(name), columns.get(name, ""), where) for name in _TIMES)
+    if end not in (None, -1) and row.get("start", "") is None:
+        raise InputError(f'{where}: "{columns["start"]}" is missing, though the segment has an end.')
     if duration and end and end - (start or 0) > _FAR_TOO_LONG * duration:  # as in SpeechBrain's manifests
         if start:
             raise InputError(f'{where}: "{columns["start"]}" and "{columns["end"]}" count samples. Give seconds.')
