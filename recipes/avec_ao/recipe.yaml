@@ -1,4 +1,5 @@
 about: Efficient Conformer on sound, with patch attention and CTC
+healthy_loss: {training: 0.031}
 
 settings:
   system: avec

@@ -1,4 +1,5 @@
 about: Efficient Conformer on sound and lips, fused frame by frame
+healthy_loss: {training: 0.02}
 
 settings:
   system: avec

@@ -1,4 +1,5 @@
 about: Efficient Conformer on lips, with intermediate CTC
+healthy_loss: {training: 0.126}
 
 settings:
   system: avec

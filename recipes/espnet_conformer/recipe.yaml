@@ -1,4 +1,5 @@
 about: ESPnet's own Conformer and Transformer decoder, as the healthy reference
+healthy_loss: {training: 0.039}
 
 settings:
   system: espnet

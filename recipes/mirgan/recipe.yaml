@@ -1,4 +1,5 @@
 about: Audio-visual recogniser with a modality-invariant generator, a discriminator and two-phase updates
+healthy_loss: {training: 0.097}
 
 settings:
   system: mirgan

@@ -1,4 +1,5 @@
 about: HuBERT-style encoder and a decoder, pre-trained on k-means codes; then joint CTC and attention
+healthy_loss: {training: 0.149}
 
 settings:
   system: speech2c
@@ -51,6 +52,14 @@ variants:
     about: Divide the query by 32 more, and subtract each row's maximum, as WavLM does. It gains 5 bits.
     changes: nothing
     set: {model.attention.scale: wavlm}
+  no_key_bias:
+    about: Drop the keys' bias, which shifts all of a row's scores alike.
+    changes: nothing
+    set: {model.attention.keys: no_bias}
+  centred_keys:
+    about: Subtract the keys' mean over time, which does the same to all that they share.
+    changes: nothing
+    set: {model.attention.keys: centred}
   large_batch:
     about: Pre-train on eleven times the batch, as an author advised.
     changes: training

@@ -1,4 +1,5 @@
 about: Flow matching on masked mel frames, conditioned on aligned letters, and judged by a recogniser
+healthy_loss: {training: 0.507}
 
 settings:
   system: voicebox

@@ -1,4 +1,5 @@
 about: wav2vec 2.0 with a Conformer encoder; contrastive pre-training, then CTC
+healthy_loss: {training: 0.084}
 
 settings:
   system: w2v2_conformer
@@ -49,6 +50,18 @@ variants:
     about: Divide the query by 32 more, and subtract each row's maximum, as WavLM does. It gains 8 bits.
     changes: nothing
     set: {model.attention.scale: wavlm}
+  no_key_bias:
+    about: Drop the keys' bias, which shifts all of a row's scores alike.
+    changes: nothing
+    set: {model.attention.keys: no_bias}
+  centred_keys:
+    about: Subtract the keys' mean over time, which does the same to all that they share.
+    changes: nothing
+    set: {model.attention.keys: centred}
+  qk_norm:
+    about: Give each query and key the length √depth, times a learned gain.
+    changes: model
+    set: {model.attention.query_key_norm: true}
   lower_lr:
     about: Pre-train at a third of the rate, as the error message advises.
     changes: training

@@ -8,6 +8,7 @@ from typing import Any, Literal
 
 from pydantic import BaseModel, ConfigDict, NonNegativeInt, PositiveInt, field_serializer, field_validator
 
+from nanbench.bench.config.learning import Span
 from nanbench.bench.config.protocol import PROTOCOL, earliest_protocol
 from nanbench.bench.config.settings import validated
 from nanbench.diagnosis.findings import Diagnosis
@@ -38,6 +39,12 @@ class HeldOut(Part):
     loss: float | None
     baseline: str
     baseline_loss: float
+    pretraining: bool = False  # whether the loss is that stage's
+
+
+class Parent(Part):
+    key: str
+    update: NonNegativeInt
 
 
 class SplitSize(Part):
@@ -86,6 +93,8 @@ class Record(Part):
 
     outcome: Literal["finished", "diverged", "stalled"]
     reason: str | None
+    learned: bool | None = None  # by its last finite held-out check; None in a record from before such checks
+    parent: Parent | None = None
     wer: float | None = None
     held_out: HeldOut | None = None
     held_out_curve: list[tuple[int, float | None]] = []  # by update; None where it was not finite
@@ -153,7 +162,22 @@ class Record(Part):
     @property
     def is_full(self) -> bool:
         """Whether its WER is what the recipe can reach."""
-        return not self.is_short and self.stress == 1
+        return not self.is_short and self.stress == 1 and not (self.parent or self.config.get("stop_at"))
+
+    @property
+    def span(self) -> Span | None:
+        check = self.held_out
+        return check and Span.of(self.recipe, check.baseline_loss, pretraining=check.pretraining)
+
+    @property
+    def has_learned(self) -> bool:
+        if self.learned is None:
+            return bool(self.held_out and self.span and self.span.is_learned(self.held_out.loss))
+        return self.learned
+
+    @property
+    def is_ramp(self) -> bool:
+        return bool(self.config.get("ramp")) and self.parent is None
 
     @property
     def failed_in_evaluation(self) -> bool:

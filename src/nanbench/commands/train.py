@@ -6,6 +6,7 @@ import sys
 from argparse import ArgumentParser, Namespace
 from contextlib import ExitStack
 from pathlib import Path
+from typing import TYPE_CHECKING, Any
 
 from nanbench.commands.shared import (
     add_gpus_argument,
@@ -17,33 +18,68 @@ from nanbench.commands.shared import (
 )
 from nanbench.errors import InputError
 
+if TYPE_CHECKING:
+    from nanbench.bench.config.cell import Cell
+    from nanbench.bench.training.forks import Origin
+
+_AXES = {"variant": "reported", "precision": "fp32", "size": "tiny", "stress": 1, "seed": 0}
+
 
 def add_arguments(parser: ArgumentParser) -> None:
     add_recipe_arguments(parser)
-    parser.add_argument("--precision", default="fp32", metavar="P", help="fp32 (the default), bf16 or fp16")
-    parser.add_argument("--seed", type=int, default=0, metavar="N")
-    parser.add_argument("--stress", type=float, default=1, metavar="X", help="multiplies the learning rate")
+    parser.add_argument("--precision", metavar="P", help="fp32 (the default), bf16 or fp16")
+    parser.add_argument("--seed", type=int, metavar="N")
+    parser.add_argument("--stress", type=float, metavar="X", help="multiplies the learning rate")
     parser.add_argument("--updates", type=int, metavar="N", help="the budget; a teacher's shrinks with it")
+    parser.add_argument(
+        "--from", dest="origin", type=Path, metavar="CELL", help="fork that run's folder; what is not given is its own"
+    )
+    parser.add_argument("--at", type=int, metavar="UPDATE", help="of a checkpoint that it kept; default: near its end")
     parser.add_argument("--targets", type=Path, metavar="DIR", help="from `nanbench targets`; default: made here")
     parser.add_argument("--checkpoint-seconds", type=float, default=10, metavar="S", help="default: 10")
     parser.add_argument("--processes", type=int, default=1, metavar="N", help="start so many here, with torchrun")
     parser.add_argument("--workers", type=int, metavar="N", help="that make batches; default: 3 on a GPU, 0 on a CPU")
     add_gpus_argument(parser)
     parser.add_argument("--own-gpu", action="store_true", help="wait for a GPU that no other such run holds")
+    parser.set_defaults(**dict.fromkeys(_AXES))
 
 
-def run(options: Namespace) -> None:
+def _cell(options: Namespace, origin: "Origin | None") -> "Cell":
     from nanbench.bench.config.cell import Cell
-    from nanbench.bench.corpora.store import Corpus
 
-    budget = {} if options.updates is None else {"updates": options.updates}
-    axes = (options.variant, options.precision, options.size, options.stress, options.seed)
-    cell = Cell.of(options.recipe, *axes, overrides(options) | budget)
+    usual: dict[str, Any] = {name: getattr(origin.record, name) for name in _AXES} if origin else _AXES
+    axes = [usual[name] if getattr(options, name) is None else getattr(options, name) for name in _AXES]
+    settings = overrides(options) | ({} if options.updates is None else {"updates": options.updates})
+    if origin:
+        origin.require_recipe(options.recipe)
+        return origin.fork(Cell.of(options.recipe, *axes, overrides=origin.inherited(settings)), options.at)
+    cell = Cell.of(options.recipe, *axes, overrides=settings)
     teacher = cell.teacher
     if teacher and not (options.targets or teacher.overrides) and (options.updates or math.inf) < cell.full_budget:
         # Whoever asks for a short run does not expect to wait for a full one first.
-        budget["labels.teacher.updates"] = math.ceil(teacher.full_budget * options.updates / cell.full_budget)
-        cell = Cell.of(options.recipe, *axes, overrides(options) | budget)
+        settings["labels.teacher.updates"] = math.ceil(teacher.full_budget * options.updates / cell.full_budget)
+        return Cell.of(options.recipe, *axes, overrides=settings)
+    return cell
+
+
+def _origin(options: Namespace) -> "Origin | None":
+    if options.origin is None:
+        if options.at is not None:
+            raise InputError("--at needs --from, which names the run to go on from.")
+        return None
+    from nanbench.bench.training.forks import Origin
+
+    origin = Origin.read(options.origin)
+    if origin.folder.resolve() == options.out.resolve():
+        raise InputError(f"{options.out}: holds the parent itself, which would be overwritten. Choose another --out.")
+    return origin
+
+
+def run(options: Namespace) -> None:
+    from nanbench.bench.corpora.store import Corpus
+
+    origin = _origin(options)
+    cell = _cell(options, origin)
     if options.workers is not None and options.workers < 0:
         raise InputError("--workers cannot be negative.")
     corpus = Corpus(options.data)
@@ -63,6 +99,8 @@ def run(options: Namespace) -> None:
 
     require_trainable(corpus)
     ranks, folder = Ranks.of(cell.config), options.targets or options.out / "targets"
+    if origin and cell.targets_key and not options.targets:
+        folder = origin.targets_for(cell) or folder
     default_to_one_thread()
     with ExitStack() as held:
         if options.own_gpu and ranks.size == 1:
@@ -72,9 +110,8 @@ def run(options: Namespace) -> None:
         if cell.targets_key and not options.targets:
             with writing_to(folder):  # the first rank to come makes them, however long that takes
                 ensure_targets(cell, corpus, folder)
-        record = run_cell(
-            cell, load_targets(cell, corpus, folder), options.out, options.checkpoint_seconds, ranks, options.workers
-        )
+        targets = load_targets(cell, corpus, folder)
+        record = run_cell(cell, targets, options.out, options.checkpoint_seconds, ranks, options.workers, origin)
     if record is None:
         return
     wer = "" if record.wer is None else f", {'CER' if record.counts_characters else 'WER'} {record.wer:.1f}%"

@@ -33,6 +33,12 @@ class MasterWeights:
         for _, master in self._copies:
             master.grad = None
 
+    @torch.no_grad()
+    def set_weights(self, values: list[Tensor]) -> None:
+        for own, master, value in zip(self._working, self.weights, values, strict=True):
+            master.copy_(value)
+            own.copy_(value)
+
     def state_dict(self) -> list[Tensor]:
         return [master for _, master in self._copies]
 

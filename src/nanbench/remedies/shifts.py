@@ -43,15 +43,18 @@ def _without(part: slice, gradient: Tensor) -> Tensor:
     return kept
 
 
+def centred(keys: Tensor, axis: int) -> Tensor:
+    exact = at_least_fp32(keys)
+    return (exact - exact.mean(axis, keepdim=True)).to(keys.dtype)
+
+
 class _Centred(Forward):
     def __init__(self, module: nn.Module, axis: int) -> None:
         super().__init__(module)
         self.axis = axis
 
     def run(self, *args: Any, **kwargs: Any) -> Tensor:
-        keys = self.__wrapped__(*args, **kwargs)
-        exact = at_least_fp32(keys)
-        return (exact - exact.mean(self.axis, keepdim=True)).to(keys.dtype)
+        return centred(self.__wrapped__(*args, **kwargs), self.axis)
 
 
 def centre(model: nn.Module, names: Sequence[str], axis: int) -> list[Undo]:

@@ -10,7 +10,7 @@ from typing import Any
 from nanbench.bench.config.protocol import PRECISIONS, PROTOCOL, earliest_protocol
 from nanbench.bench.config.recipes import checked, resolve
 from nanbench.bench.config.schema import Config
-from nanbench.bench.records import Record
+from nanbench.bench.records import Parent, Record
 from nanbench.errors import InputError, require_known
 
 
@@ -29,6 +29,7 @@ class Cell:
     overrides: Mapping[str, Any]
     config: Config
     protocol: int = PROTOCOL
+    parent: Parent | None = None
 
     @classmethod
     def of(
@@ -54,7 +55,8 @@ class Cell:
             (record.recipe, record.variant, "fp32", record.size),
             checked(record.recipe, record.config, where),
         )
-        cell = cls(*names, 1.0, 0, record.overrides, config).at(record.precision, record.stress, record.seed)
+        cell = cls(*names, 1.0, 0, record.overrides, config, parent=record.parent)
+        cell = cell.at(record.precision, record.stress, record.seed)
         if replace(cell, protocol=record.protocol).key != record.key:
             raise InputError(
                 f"{where}: its key is not that of its settings: it was edited, or its teacher has changed."
@@ -80,6 +82,7 @@ class Cell:
     @cached_property
     def key(self) -> str:
         axes = [self.recipe, self.variant, self.precision, self.size, self.stress, self.seed, self.settings_key]
+        axes += [self.parent.key, self.parent.update] if self.parent else []
         return digest(axes, min(self.protocol, earliest_protocol(self.precision, vars(self.config))))
 
     @property

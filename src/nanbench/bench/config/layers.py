@@ -5,7 +5,7 @@ from typing import Annotated, Literal, Self
 from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt, model_validator
 
 from nanbench.bench.config.schema import ProperShare, Share
-from nanbench.bench.config.settings import Settings
+from nanbench.bench.config.settings import Settings, added
 from nanbench.bench.corpora.clip import MOUTH_SIZE
 
 Masking = Literal["add_in_place", "add", "lowest", "minus_inf"]
@@ -19,6 +19,9 @@ class Arithmetic(Settings):
     fp32_from: Literal["nowhere", "products", "mask", "softmax"] = "nowhere"
     mask: Masking = "minus_inf"
     fused: bool = False
+    # Each takes away a shift that a row's scores share, which softmax ignores.
+    keys: Literal["plain", "no_bias", "centred"] = added("plain")
+    query_key_norm: bool = added(False)  # another function, unlike all the above
 
 
 class LayerSettings(Settings):

@@ -24,6 +24,7 @@ class Variant(Settings):
 
 class Recipe(Settings):
     about: str
+    healthy_loss: dict[Literal["pretraining", "training"], float] = Field(default_factory=dict)  # held out, by stage
     settings: dict[str, Any]
     sizes: dict[str, dict[str, Any]]
     variants: dict[str, Variant]

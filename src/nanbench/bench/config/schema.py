@@ -99,6 +99,13 @@ class Gpu(Settings):
     reduced_precision_sums: bool = False
 
 
+class Ramp(Settings):
+    """The run stays in its first stage, and its rate rises steadily from the recipe's own to `stress` times that."""
+
+    hold: ProperShare = 0  # of the updates stay at the recipe's own rate first, so that the run can learn
+    window: PositiveInt = 200  # a fork starts at least so many updates before the failure, and ends so many after it
+
+
 class Config(Stage):
     system: str
     model: dict[str, Any] = Field(default_factory=dict)
@@ -113,4 +120,23 @@ class Config(Stage):
     world_size: PositiveInt = 1  # checked against the real count of processes only where it is given
     gpu: Gpu = added(Gpu())
     held_out_every: PositiveInt | None = added(None)  # updates between two checks of the held-out loss
+    ramp: Ramp | None = added(None)
+    reshuffled: bool = added(False)  # the same run, on another order of batches
+    stop_at: PositiveInt | None = added(None)  # ends the run there, on the schedule of its whole budget
     drift: dict[Annotated[str, Field(pattern=r"_drift$")], str] = added({})  # a curve's name, and a pattern of weights
+
+    @property
+    def last_update(self) -> int:
+        return min(self.stop_at or self.updates, self.updates)
+
+    @property
+    def pretraining_updates(self) -> int:
+        if self.pretraining is None:
+            return 0
+        return self.updates if self.ramp else min(round(self.pretraining.share * self.updates), self.updates - 1)
+
+    @property
+    def check_interval(self) -> int:
+        """By default a tenth of the budget, and in a ramp half its window, within limits."""
+        usual = self.ramp.window // 2 if self.ramp else self.updates // 10
+        return self.held_out_every or min(max(usual, 10), 2000)

@@ -94,6 +94,13 @@ class Examples:
             noises = [] if babble is None else [(babble, seed_of(self.split.ids[index])) for index in some]
             yield some, self.collate([[self.whole(index)] for index in some], noises)
 
+    def middles(self, indices: Sequence[int], seconds: float, crop: float | None) -> Iterator[Batch]:
+        """For evaluation: the middle `crop` seconds of each clip."""
+        lengths = np.minimum(self.split.samples, int(crop * SAMPLE_RATE)) if crop else self.split.samples
+        starts = (self.split.samples - lengths) // (2 * SAMPLES_PER_FRAME) * SAMPLES_PER_FRAME
+        for some in pack(sorted(indices, key=lengths.__getitem__), lengths, seconds):
+            yield self.collate([[Piece(index, starts[index], starts[index] + lengths[index])] for index in some])
+
     def for_statistics(self) -> Iterator[Batch]:
         """Clips spread over the split, for a model that standardises its input."""
         usable = self.usable()

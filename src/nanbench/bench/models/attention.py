@@ -15,6 +15,7 @@ from nanbench.bench.models.dropout import Dropout
 from nanbench.bench.models.gauge import Gauge
 from nanbench.bench.models.positions import Operands, Positions, by_key
 from nanbench.precision.policy import at_least_fp32, in_fp32
+from nanbench.remedies.shifts import centred
 
 _LARGE_NEGATIVE = -1e9
 _WAVLM_FACTOR = 32
@@ -49,6 +50,15 @@ def score_products(operands: Operands, query_scale: float, *, fp32: bool) -> Ten
     return scores + by_key(product(operands.offset_query, operands.offsets))
 
 
+class _HeadNorm(nn.Module):
+    def __init__(self, depth: int) -> None:
+        super().__init__()
+        self.gain = nn.Parameter(torch.ones(depth))
+
+    def forward(self, x: Tensor) -> Tensor:
+        return (F.normalize(at_least_fp32(x), dim=-1) * x.shape[-1] ** 0.5 * self.gain).to(x.dtype)
+
+
 class Attention(nn.Module):
     def __init__(
         self,
@@ -65,21 +75,28 @@ class Attention(nn.Module):
         self.heads, self.arithmetic, self.dropout = heads, arithmetic, Dropout(dropout)
         self.scale = scale or (width // heads) ** -0.5
         self.query, self.key, self.value, self.output = (nn.Linear(width, width, bias=bias) for _ in range(4))
+        norm = partial(_HeadNorm, width // heads) if arithmetic.query_key_norm else nn.Identity
+        self.query_norm, self.key_norm = norm(), norm()
         self.positions = positions or Positions()
         self.scores = Gauge("attention_score")
 
     def forward(self, x: Tensor, attention_mask: Tensor | None = None, memory: Tensor | None = None) -> Tensor:
         """x: (batch, queries, width). The keys come from `memory`, or from x."""
         placed = self.positions.before_projection(x)
-        operands = self.positions(
-            self._split(self.query(placed)), self._split(self.key(placed if memory is None else memory))
-        )
+        query, key = self._split(self.query(placed)), self._split(self._keys(placed if memory is None else memory))
+        operands = self.positions(self.query_norm(query), self.key_norm(key))
+        if self.arithmetic.keys == "centred":  # only now, as a rotation by position would not keep a shift shared
+            operands = operands._replace(key=centred(operands.key, -2))
         value = self._split(self.value(x if memory is None else memory))
         if self.arithmetic.fused:
             mixed = self._fused(operands, value, attention_mask)
         else:
             mixed = self.dropout(self._weights(operands, attention_mask).to(value.dtype)) @ value
         return self.output(mixed.transpose(1, 2).flatten(2))
+
+    def _keys(self, x: Tensor) -> Tensor:
+        """The bias stays among the weights, unused, so that a run can drop it at any update."""
+        return F.linear(x, self.key.weight) if self.arithmetic.keys == "no_bias" else self.key(x)
 
     def _split(self, x: Tensor) -> Tensor:
         return x.unflatten(-1, (self.heads, -1)).transpose(1, 2)

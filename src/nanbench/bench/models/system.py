@@ -73,6 +73,10 @@ class System(nn.Module):
         """What is held against the baseline. For a recogniser: the transcripts' nats, and their count of units."""
         raise NotImplementedError
 
+    def held_out_pretraining(self, batch: Batch) -> tuple[Loss, float] | None:
+        """The same for pre-training, and the total of a guess that hears nothing. None leaves that stage unchecked."""
+        return None
+
     def transcribe(self, batch: Batch, decoding: Decoding) -> dict[str, Transcripts]:
         """Hypotheses by each way of reading the model. The first gives the record's WER."""
         raise NotImplementedError

@@ -53,6 +53,23 @@ class Evaluator:
         return HeldOut(loss=mean, baseline=name, baseline_loss=baseline), math.isfinite(total)
 
     @torch.no_grad()
+    def held_out_pretraining(self, validation: Examples, crop: float | None) -> HeldOut | None:
+        """On the middle of each clip, as long as the stage's own crops. None if the system has no such loss."""
+        seed_torch(self.device, "held out")
+        total, count, baseline = 0.0, 0.0, 0.0
+        indices = _chosen(validation, self.cell.config.decoding.limit("validation"))
+        for batch in validation.middles(indices, _BATCH_SECONDS, crop):
+            with forward_context(self.cell, self.device):
+                found = self.model.held_out_pretraining(on_device(batch, self.device))
+            if found is None:
+                return None
+            total, count, baseline = total + float(found[0].total), count + found[0].count, baseline + found[1]
+        mean, count = total / count if count and math.isfinite(total) else None, max(count, 1)
+        return HeldOut(
+            loss=mean, baseline="a guess that hears nothing", baseline_loss=baseline / count, pretraining=True
+        )
+
+    @torch.no_grad()
     def scores(self, split: str, examples: Examples, babble: float | None, out: Path) -> list[Score]:
         """Word errors for each way of reading the model. The transcripts are also written under `out`."""
         decoding, data = self.cell.config.decoding, examples.split

@@ -2,6 +2,9 @@
 
 import math
 from dataclasses import dataclass, field
+from typing import Any
+
+from nanbench.bench.records import HeldOut
 
 _RECENT_LOSSES = 20
 
@@ -22,6 +25,7 @@ class History:
     peaks: dict[str, float] = field(default_factory=dict)
     points: list[dict[str, float]] = field(default_factory=list)
     checks: list[tuple[int, float | None]] = field(default_factory=list)  # of the held-out loss, by update
+    last_check: dict[str, Any] | None = None  # the last that was finite, as a `HeldOut`
     machines: list[str] = field(default_factory=list)  # each kind of hardware that took a part of the run
 
     def note_machine(self, hardware: str) -> None:
@@ -44,6 +48,21 @@ class History:
 
     def note_peaks(self, peaks: dict[str, float]) -> None:
         self.peaks |= {name: max(peak, self.peaks.get(name, 0.0)) for name, peak in peaks.items()}
+
+    def note_check(self, check: HeldOut) -> None:
+        self.checks.append((self.updates, check.loss))
+        if check.loss is not None:
+            self.last_check = check.model_dump()
+
+    def best_check(self, since: int) -> int:
+        """The update of the lowest held-out loss."""
+        checks = [(loss, update) for update, loss in self.checks if loss is not None and update >= since]
+        return min(checks, default=(0, self.updates))[1]
+
+    def for_fork(self) -> "History":
+        """Where the run is, and what it has learned. Counts, times and curves are the fork's own."""
+        kept = ("updates", "attempts", "rollbacks", "recent_losses", "last_check")
+        return History(**{name: getattr(self, name) for name in kept}, checks=self.checks[-1:])
 
     @property
     def final_loss(self) -> float | None:

@@ -24,13 +24,13 @@ from nanbench.bench.seeds import seed_of
 from nanbench.bench.training.history import History
 from nanbench.bench.training.optimiser import load_state
 from nanbench.bench.training.peaks import Drift
-from nanbench.bench.training.schedule import rate_share
+from nanbench.bench.training.schedule import ramp_factor, rate_share
 from nanbench.bench.training.update import Failure, Updater
 from nanbench.errors import InputError
 from nanbench.precision.scaling import LossScaler
 from nanbench.watching.tensor_files import load, save
 
-_CURVE_POINTS = 25
+_CURVE_POINTS, _RAMP_POINTS = 25, 80
 _ROLLBACK_POINTS = 10
 _MIN_INTERVAL = 5  # updates between two points of either kind
 _WARM_UP_ATTEMPTS = 3  # are not timed
@@ -52,18 +52,13 @@ class Trainer:
         self.updater = Updater(cell, model, device, ranks)
         self.history, self._workers = History(), workers
         self.failure: Failure | None = None
-        config = cell.config
-        self._pretraining_updates = min(
-            round(config.pretraining.share * config.updates) if config.pretraining else 0, config.updates - 1
-        )
+        self._pretraining_updates = cell.config.pretraining_updates
         self._safe_state: dict[str, Any] | None = None
-        self._attempts_here, self._drift = 0, Drift(model, self.updater.master.weights, config.drift)
+        self._attempts_here, self._drift = 0, Drift(model, self.updater.master.weights, cell.config.drift)
         self._enter_stage()
 
-    def train(
-        self, checkpoint: Path, checkpoint_seconds: float, held_out_loss: Callable[[], float | None] | None = None
-    ) -> str | None:
-        """Runs to the budget, from the checkpoint if there is one. Returns why the run diverged, or None."""
+    def train(self, checkpoint: Path, checkpoint_seconds: float, check: Callable[[], None] | None = None) -> str | None:
+        """Runs to its end, from the checkpoint if there is one. Returns why the run diverged, or None."""
         if checkpoint.exists():
             saved = load(checkpoint)
             self._restore(saved)
@@ -75,25 +70,40 @@ class Trainer:
         self.history.note_machine(machine.hardware(self.device, self.ranks.size))
         config, next_save = self.cell.config, time.monotonic() + checkpoint_seconds
         self.model.train()
-        with progress(self.cell.name, config.updates, silent=not self.ranks.leads) as show:
-            while self.history.updates < config.updates:
-                if held_out_loss and self._is_check_due():
-                    self.history.checks.append((self.history.updates, held_out_loss()))
+        with progress(self.cell.name, config.last_update, silent=not self.ranks.leads) as show:
+            while self.history.updates < config.last_update:
+                if check and self._is_check_due():
+                    check()
                     self.model.train()
-                if config.rollbacks and self._is_due(_ROLLBACK_POINTS) and self.failure is None:
-                    self._safe_state = copy.deepcopy(self._state())
+                is_due = self._is_due(_ROLLBACK_POINTS) or self._safe_state is None
+                if config.rollbacks and is_due and self.failure is None:
+                    self._safe_state = copy.deepcopy(self.state())
                 if reason := self._attempt():
                     if self.history.rollbacks >= config.rollbacks:
                         return reason
                     self._roll_back()
                 show(self.history.updates, f"loss {self.history.final_loss or math.nan:.3g}")
                 if self.ranks.leads and self.failure is None and (now := time.monotonic()) >= next_save:
-                    save(self._state() | {"safe_state": self._safe_state}, checkpoint)
+                    save(self.state() | {"safe_state": self._safe_state}, checkpoint)
                     next_save = now + checkpoint_seconds * max(1, _SAVE_SPACING * (time.monotonic() - now))
         return self._nonfinite_state()
 
+    def start_from(self, state: dict[str, Any]) -> None:
+        """Takes another cell's weights, moments and place in the data, whatever dtype that held its weights in."""
+        names = [name for name, _ in self.model.named_parameters()]
+        scaler, own = state["scaler"], asdict(self.updater.scaler)
+        if scaler["applied"] == own["applied"]:
+            own |= {name: scaler[name] for name in ("level", "clean_updates")}
+        history = asdict(History(**state["history"]).for_fork())
+        self._restore(state | {"master": None, "scaler": own, "history": history})
+        self.updater.master.set_weights(state["master"] or [state["model"][name] for name in names])
+
     def stop_loading(self) -> None:
         self._loader.close()
+
+    @property
+    def is_pretraining(self) -> bool:
+        return self._pretraining
 
     @property
     def batch_key(self) -> str:
@@ -102,9 +112,9 @@ class Trainer:
 
     def _enter_stage(self) -> None:
         config, history = self.cell.config, self.history
-        self._pretraining = history.updates < self._pretraining_updates
+        self._pretraining = history.updates < self._pretraining_updates or self._pretraining_updates == config.updates
         self._stage: Stage = config.pretraining if config.pretraining and self._pretraining else config
-        order = seed_of(self.cell.seed, self._pretraining, history.rollbacks)
+        order = seed_of(self.cell.seed, self._pretraining, history.rollbacks, *["reshuffled"] * config.reshuffled)
         self._batches = TrainingBatches(self.examples, self._stage.batches, order)
         self._count = self._stage.batches.accumulate * self._stage.batches.enlarge
         self._loader = Loader(self._batches, self.ranks.share(self._count), self._count, self.device, self._workers)
@@ -114,23 +124,31 @@ class Trainer:
         return self.history.updates % max(_MIN_INTERVAL, math.ceil(self.cell.config.updates / times)) == 0
 
     def _is_check_due(self) -> bool:
-        every, history = self.cell.config.held_out_every, self.history
+        history = self.history
         is_new = all(update != history.updates for update, _ in history.checks[-1:])
-        return every is not None and history.updates % every == 0 and is_new and not self._pretraining
+        return history.updates % self.cell.config.check_interval == 0 and is_new
+
+    def _rate(self, update: int, updates: int) -> float:
+        """At this update of the stage, counted from 1."""
+        own, stress = self._stage.optimiser.learning_rate * self._stage.optimiser.rate_factor, self.cell.stress
+        if ramp := self.cell.config.ramp:
+            return own * ramp_factor(ramp, stress, update, updates)
+        return own * stress * rate_share(self._stage.schedule, update, updates)
 
     def _attempt(self) -> str | None:
         """One update. If it is skipped its batches are dropped, and the schedule stands still."""
-        history, stage, scaler = self.history, self._stage, self.updater.scaler
+        history, config, scaler = self.history, self.cell.config, self.updater.scaler
         started = time.perf_counter()
         first = 0 if self._pretraining else self._pretraining_updates
         length = (self._pretraining_updates if self._pretraining else self.cell.config.updates) - first
-        peak = stage.optimiser.learning_rate * stage.optimiser.rate_factor * self.cell.stress
-        rate = peak * rate_share(stage.schedule, history.updates - first + 1, length)
+        rate = self._rate(history.updates - first + 1, length)
         step = Step(self._pretraining, (history.updates - first) / length)
         batches = self._loader.draw(history.attempts, step.progress)
         (audio_seconds,) = self.ranks.total(sum(int(batch["samples"].sum()) for batch in batches) / SAMPLE_RATE)
 
-        on_curve = self._is_due(_CURVE_POINTS) or history.updates + 1 == self.cell.config.updates
+        on_curve = (
+            self._is_due(_RAMP_POINTS if config.ramp else _CURVE_POINTS) or history.updates + 1 == config.last_update
+        )
         sampled = on_curve or self.failure is not None
         update, scale = history.updates + 1, scaler.scale
         moved = [on_device(batch, self.device) for batch in batches]
@@ -150,7 +168,7 @@ class Trainer:
         if reason or (on_curve and result.applied):
             point = {"update": update, "loss": result.loss, "loss_scale": scale, "gradient_norm": result.gradient_norm}
             history.points.append(point | peaks | self._drift.read())
-        if self._pretraining and history.updates == self._pretraining_updates:
+        if self._pretraining and history.updates == self._pretraining_updates < config.updates:
             history.recent_losses = []
             self._enter_stage()
         return reason
@@ -184,11 +202,12 @@ class Trainer:
         assert self._safe_state is not None
         safe = copy.deepcopy(self._safe_state)
         kept = {name: safe["history"].get(name, []) for name in ("updates", "recent_losses", "points", "checks")}
+        kept["last_check"] = safe["history"].get("last_check")
         safe["history"] = asdict(self.history) | kept | {"rollbacks": self.history.rollbacks + 1, "nonfinite_streak": 0}
         self._restore(safe)
         self.failure = None
 
-    def _state(self) -> dict[str, Any]:
+    def state(self) -> dict[str, Any]:
         return {
             "model": self.model.state_dict(),
             "master": self.updater.master.state_dict(),
@@ -201,6 +220,7 @@ class Trainer:
         self.history = History(**state["history"])
         self._enter_stage()
         self.model.load_state_dict(state["model"])
-        self.updater.master.load_state_dict(state["master"])
+        if state["master"] is not None:
+            self.updater.master.load_state_dict(state["master"])
         load_state(self.updater.optimiser, state["optimiser"])
         self.updater.scaler = LossScaler(**state["scaler"])

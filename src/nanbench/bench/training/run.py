@@ -14,11 +14,12 @@ from nanbench.bench.data.batching import Examples
 from nanbench.bench.data.loading import default_workers
 from nanbench.bench.data.targets import Targets
 from nanbench.bench.models.building import build_model, place_model, save_model
-from nanbench.bench.models.system import System
 from nanbench.bench.records import FAILED_IN_EVALUATION, RECORD_FILE, Data, HeldOut, Record, Score, rounded
 from nanbench.bench.runtime import devices, machine
 from nanbench.bench.runtime.ranks import ALONE, Ranks
+from nanbench.bench.training.checking import Checker
 from nanbench.bench.training.evaluation import Evaluator
+from nanbench.bench.training.forks import Origin
 from nanbench.bench.training.history import History
 from nanbench.bench.training.loop import Trainer
 from nanbench.bench.training.post_mortem import post_mortem
@@ -68,11 +69,13 @@ def run_cell(
     checkpoint_seconds: float = 30,
     ranks: Ranks = ALONE,
     workers: int | None = None,
+    origin: Origin | None = None,
 ) -> Record | None:
     """Trains, scores and writes out/record.json, last of all. Every rank but the first only trains."""
     corpus, device, commit = targets.corpus, devices.find_device(), machine.commit()
     machine.keep_freed_memory()
     gpu = devices.set_gpu_arithmetic(cell.config.gpu, device)
+    start = origin.state(cell, corpus) if origin else None
     cell, checkpoint = _checkpoint(cell, corpus, out)
     with devices.enough_memory(
         'The model itself does not fit: choose a smaller --size, or lower its "model" settings.'
@@ -81,11 +84,14 @@ def run_cell(
     model, other_work = trainer.model, machine.OtherWork()
     examples = {split: targets.examples(split, video=model.needs_video) for split in SPLITS}
 
-    def held_out_loss() -> float | None:
-        return Evaluator(cell, model, device).held_out(examples["train"], examples["validation"])[0].loss
+    checker = Checker(trainer, examples, corpus.summary["fingerprint"], out)
+    if origin and start:
+        _start_fork(trainer, start, origin)
+    if ranks.leads and not checkpoint.exists():
+        checker.kept.clear()
 
     with ranks.together(device), devices.enough_memory(lambda: _smaller_batches(trainer.batch_key)):
-        divergence = trainer.train(checkpoint, checkpoint_seconds, held_out_loss)
+        divergence = trainer.train(checkpoint, checkpoint_seconds, checker)
         trainer.stop_loading()
         other_cores = other_work.cores(own=ranks.local_seconds(other_work.own_seconds()))
     if not ranks.leads:
@@ -94,10 +100,10 @@ def run_cell(
     _remove_earlier_results(out)
     history = trainer.history
     if divergence:
-        ending = _Ending("diverged", divergence)
+        ending = _Ending("diverged", divergence, checker.last_finite)
     else:
         with devices.enough_memory('Scoring does not fit: lower "decoding.beam".'):
-            ending = _evaluate(cell, model, examples, device, out)
+            ending = _evaluate(trainer, checker, examples, out)
         save_model(cell, targets.task, model, out / MODEL_FILE)
     peak_memory, diagnosis = machine.peak_memory_mb(device), None
     if ending.outcome == "diverged":
@@ -115,6 +121,7 @@ def run_cell(
         "key",
         "settings_key",
         "full_budget",
+        "parent",
     )
     record = Record(
         **{name: getattr(cell, name) for name in axes},
@@ -123,10 +130,8 @@ def run_cell(
         parameters=sum(weight.numel() for weight in model.parameters()),
         **vars(ending),
         wer=next((score.wer for score in ending.scores if score.split == "test"), None),
-        held_out_curve=[
-            *history.checks,
-            *([(history.updates, ending.held_out.loss)] if ending.held_out and history.checks else []),
-        ],
+        learned=checker.has_learned,
+        held_out_curve=history.checks,
         diagnosis=diagnosis,
         **rounded(_progress(history)),
         other_busy_cores=other_cores,
@@ -167,12 +172,25 @@ def _smaller_batches(key: str) -> str:
     return f'Halve "{key}.seconds", and double "{key}.accumulate" to keep the batch.'
 
 
-def _evaluate(cell: Cell, model: System, examples: dict[str, Examples], device: torch.device, out: Path) -> _Ending:
-    evaluator = Evaluator(cell, model, device)
-    held_out, is_finite = evaluator.held_out(examples["train"], examples["validation"])
+def _start_fork(trainer: Trainer, state: dict[str, Any], origin: Origin) -> None:
+    shapes = [
+        {name: value.shape for name, value in some.items()} for some in (state["model"], trainer.model.state_dict())
+    ]
+    if differing := sorted(name for name in shapes[0] | shapes[1] if shapes[0].get(name) != shapes[1].get(name)):
+        raise InputError(f'{origin.folder}: its model is not this one, so it cannot be forked: see "{differing[0]}".')
+    trainer.start_from(state)
+
+
+def _evaluate(trainer: Trainer, checker: Checker, examples: dict[str, Examples], out: Path) -> _Ending:
+    held_out, is_finite = checker.measure()
+    checker.note(held_out)
     if not is_finite:
         return _Ending("diverged", FAILED_IN_EVALUATION, held_out)
-    conditions = [*(("test", babble) for babble in (None, *cell.config.decoding.babble_db)), ("validation", None)]
+    if held_out is None:
+        return _Ending("finished")
+    evaluator, decoding = Evaluator(trainer.cell, trainer.model, trainer.device), trainer.cell.config.decoding
+    conditions = [*(("test", babble) for babble in (None, *decoding.babble_db)), ("validation", None)]
+    conditions *= not held_out.pretraining  # such a model recognises nothing yet
     scores = [score for split, babble in conditions for score in evaluator.scores(split, examples[split], babble, out)]
     if held_out.loss is not None and held_out.loss < held_out.baseline_loss:
         return _Ending("finished", None, held_out, scores)

@@ -11,7 +11,13 @@ from nanbench.bench.config.systems import (
 )
 from nanbench.bench.models.ctc import ctc_nats, log_probabilities
 from nanbench.bench.models.hybrid import HybridSystem, summed_cross_entropy, teacher_forcing
-from nanbench.bench.models.masked_speech import FEATURE_PENALTY, MaskedFrontEnd, contrastive_nats, cosine_logits
+from nanbench.bench.models.masked_speech import (
+    FEATURE_PENALTY,
+    Features,
+    MaskedFrontEnd,
+    contrastive_nats,
+    cosine_logits,
+)
 from nanbench.bench.models.positions import OffsetTable
 from nanbench.bench.models.system import Batch, Loss, Step, Task
 from nanbench.bench.models.transformer import Decoder, Encoder, Symbols
@@ -67,20 +73,28 @@ class Model(HybridSystem):
         ctc = ctc_nats(log_probabilities(self.head(memory)), lengths, batch).sum()
         return Loss((ctc + self.decoder_nats(batch, memory, lengths, _SMOOTHING)) / 2, len(memory))
 
-    def _pretraining_loss(self, batch: Batch) -> Loss:
+    def held_out_pretraining(self, batch: Batch) -> tuple[Loss, float]:
+        # The encoder's loss alone: the decoder can learn the codes' order without listening.
+        *_, truth, nats = self._masked_prediction(batch)
+        counts = truth.bincount().double()
+        return Loss(nats, len(truth)), -float(torch.xlogy(counts, counts / len(truth)).sum())
+
+    def _masked_prediction(self, batch: Batch) -> tuple[Features, Tensor, Tensor, Tensor]:
+        """The features, the encoder's output, the masked frames' codes, and the nats of predicting those."""
         if "labels" not in batch:
             raise InputError('Pre-training Speech2C needs codes: set "labels".')
         features = self.front_end(batch, pretraining=True)
         masked = self.front_end.pretraining_mask(features)
         memory = self.encoder(self.front_end.encoder_input(features, masked), features.lengths)
-        codes, symbols = batch["labels"][:, : masked.shape[1]], len(self.code_vectors)
+        logits = cosine_logits(self.predict(memory[masked]), self.code_vectors)
+        truth = batch["labels"][:, : masked.shape[1]][masked]
+        duplicate = F.one_hot(truth, len(self.code_vectors)).bool()
+        nats = contrastive_nats(logits.gather(1, truth[:, None]), logits, duplicate, self.config.masks.duplicate_logit)
+        return features, memory, truth, nats
 
-        logits, truth = cosine_logits(self.predict(memory[masked]), self.code_vectors), codes[masked]
-        duplicate = F.one_hot(truth, symbols).bool()
-        encoder_nats = contrastive_nats(
-            logits.gather(1, truth[:, None]), logits, duplicate, self.config.masks.duplicate_logit
-        )
-
+    def _pretraining_loss(self, batch: Batch) -> Loss:
+        features, memory, truth, encoder_nats = self._masked_prediction(batch)
+        codes, symbols = batch["labels"][:, : memory.shape[1]], len(self.code_vectors)
         merged, counts = without_repeats(codes, features.lengths)
         inputs, expected = teacher_forcing(merged, counts, symbols - 1)
         decoder_nats = summed_cross_entropy(self.decoder(self.codes, inputs, memory, features.lengths), expected)

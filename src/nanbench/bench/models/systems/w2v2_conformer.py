@@ -1,6 +1,8 @@
 """wav2vec 2.0 (Baevski et al., 2020) with a Conformer encoder: contrastive pre-training, then CTC."""
 
+import math
 from collections.abc import Iterator
+from typing import NamedTuple
 
 import torch
 import torch.nn.functional as F
@@ -22,6 +24,15 @@ from nanbench.precision.policy import at_least_fp32
 
 _DIVERSITY_WEIGHT = 0.1
 _GROUPS = 2
+
+
+class _Guess(NamedTuple):
+    """The logits of each masked frame, and what is added to its loss."""
+
+    target: Tensor
+    distractors: Tensor
+    duplicate: Tensor
+    penalty: Tensor
 
 
 class GumbelQuantiser(nn.Module):
@@ -98,7 +109,18 @@ class Model(CtcSystem):
         else:
             yield Loss(ctc_nats(*self.ctc_log_probs(batch), batch).sum(), len(batch["sound"]))
 
+    def held_out_pretraining(self, batch: Batch) -> tuple[Loss, float]:
+        # Duplicates stay in as distractors, or a codebook that has collapsed would score best of all.
+        guess = self._guess(batch, self.config.final_temperature)
+        nats = contrastive_nats(guess.target, guess.distractors, torch.zeros_like(guess.duplicate), None)
+        return Loss(nats, guess.target.numel()), guess.target.numel() * math.log(self.config.distractors + 1)
+
     def _contrastive_loss(self, batch: Batch, temperature: float) -> Loss:
+        guess = self._guess(batch, temperature)
+        nats = contrastive_nats(guess.target, guess.distractors, guess.duplicate, self.config.masks.duplicate_logit)
+        return Loss(nats + guess.target.numel() * guess.penalty, guess.target.numel())
+
+    def _guess(self, batch: Batch, temperature: float) -> _Guess:
         features = self.front_end(batch, pretraining=True)
         masked = equal_counts(self.front_end.pretraining_mask(features))
         context = self.encode(self.front_end.encoder_input(features, masked), features.lengths)
@@ -114,9 +136,5 @@ class Model(CtcSystem):
         steps = torch.randint(1, max(2, frames), (size, frames, self.config.distractors), device=masked.device)
         distractors = (own + steps) % frames
         duplicate = (codes[:, :, None] == codes[:, None]).all(-1).gather(2, distractors)
-        target_logits = logits.diagonal(dim1=1, dim2=2)[..., None]
-        nats = contrastive_nats(
-            target_logits, logits.gather(2, distractors), duplicate, self.config.masks.duplicate_logit
-        )
-        count = size * frames
-        return Loss(nats + count * (_DIVERSITY_WEIGHT * unused + FEATURE_PENALTY * features.mean_square), count)
+        penalty = _DIVERSITY_WEIGHT * unused + FEATURE_PENALTY * features.mean_square
+        return _Guess(logits.diagonal(dim1=1, dim2=2)[..., None], logits.gather(2, distractors), duplicate, penalty)

@@ -1,0 +1,50 @@
+"""A run's checks on held-out data, each of which keeps a checkpoint."""
+
+from pathlib import Path
+
+from nanbench.bench.config.learning import Span
+from nanbench.bench.data.batching import Examples
+from nanbench.bench.records import HeldOut
+from nanbench.bench.training.evaluation import Evaluator
+from nanbench.bench.training.kept import Kept
+from nanbench.bench.training.loop import Trainer
+
+
+class Checker:
+    def __init__(self, trainer: Trainer, examples: dict[str, Examples], fingerprint: str, out: Path) -> None:
+        self._trainer, self._examples, self._fingerprint, self.kept = trainer, examples, fingerprint, Kept(out)
+
+    def measure(self) -> tuple[HeldOut | None, bool]:
+        """In the stage that the run is in. Also whether the loss is finite."""
+        trainer, validation = self._trainer, self._examples["validation"]
+        evaluator, stage = Evaluator(trainer.cell, trainer.model, trainer.device), trainer.cell.config.pretraining
+        if stage and trainer.is_pretraining:
+            check = evaluator.held_out_pretraining(validation, stage.batches.crop)
+            return check, check is None or check.loss is not None
+        return evaluator.held_out(self._examples["train"], validation)
+
+    def __call__(self) -> None:
+        self.note(self.measure()[0])
+
+    def note(self, check: HeldOut | None) -> None:
+        trainer, config = self._trainer, self._trainer.cell.config
+        history = trainer.history
+        if check:
+            history.note_check(check)
+        if trainer.ranks.leads:
+            start = trainer.cell.parent.update + 1 if trainer.cell.parent else 0
+            best = history.best_check(max(start, 0 if trainer.is_pretraining else config.pretraining_updates))
+            state = trainer.state() | {"key": trainer.cell.key, "data": self._fingerprint}
+            self.kept.add(history.updates, state, best, config.ramp.window if config.ramp else 0)
+
+    @property
+    def last_finite(self) -> HeldOut | None:
+        check = self._trainer.history.last_check
+        return HeldOut(**check) if check else None
+
+    @property
+    def has_learned(self) -> bool:
+        if (check := self.last_finite) is None:
+            return False
+        span = Span.of(self._trainer.cell.recipe, check.baseline_loss, pretraining=check.pretraining)
+        return span.is_learned(check.loss)
