@@ -1,9 +1,10 @@
-# (download) → prepare → (targets) → train → report. Each job is one `nanbench` command.
+# (download) → prepare → (targets) → train → (forks) → report. Each job is one `nanbench` command.
 
 import os
 import sys
 
 from nanbench.bench.workflow import staleness
+from nanbench.bench.workflow.console import show_progress
 from nanbench.bench.workflow.engine import as_typed, command_line_goals, plain_errors, prepare_jobs, warn
 from nanbench.bench.workflow.plan import REPORT_FILES, Plan, each
 
@@ -15,6 +16,11 @@ with plain_errors():
 prepare_jobs()
 
 OUT = plan.out
+
+
+onstart:
+    if not workflow.output_settings.verbose:
+        show_progress(log)
 
 
 onsuccess:
@@ -49,7 +55,7 @@ rule download:
         arguments=lambda wildcards: plan.download[wildcards.name].arguments,
         out=subpath(output[0], parent=True),
     shell:
-        "nanbench download {params.arguments:q} --out {params.out:q} 2>&1 | tee {log:q}"
+        "nanbench download {params.arguments:q} --out {params.out:q} >{log:q} 2>&1"
 
 
 rule prepare:
@@ -70,7 +76,7 @@ rule prepare:
         arguments=lambda wildcards: plan.prepare[wildcards.name].arguments,
         out=subpath(output[0], parent=True),
     shell:
-        "nanbench prepare {params.arguments:q} --out {params.out:q} --jobs {threads} 2>&1 | tee {log:q}"
+        "nanbench prepare {params.arguments:q} --out {params.out:q} --jobs {threads} >{log:q} 2>&1"
 
 
 rule targets:
@@ -92,7 +98,7 @@ rule targets:
         arguments=lambda wildcards: plan.targets[wildcards.name].arguments,
         out=subpath(output[0], parent=True),
     shell:
-        "nanbench targets {params.arguments:q} --out {params.out:q} --gpus {resources.gpu} 2>&1 | tee {log:q}"
+        "nanbench targets {params.arguments:q} --out {params.out:q} --gpus {resources.gpu} >{log:q} 2>&1"
 
 
 # The checkpoint is no declared output, as Snakemake would delete it before the run could go on from it.
@@ -117,12 +123,22 @@ rule train:
         arguments=lambda wildcards: plan.train[wildcards.name].arguments,
     shell:
         "OMP_NUM_THREADS=1 nanbench train {params.arguments:q} --out {params.out:q} --gpus {resources.gpu} --own-gpu "
-        "2>&1 | tee {log:q}"
+        ">{log:q} 2>&1"
+
+
+# Only once a ramp has ended is it known whether there is a failure to fork.
+checkpoint ramp:
+    input:
+        f"{OUT}/cells/{{name}}/record.json",
+    output:
+        touch(f"{OUT}/cells/{{name}}/ended"),
+    localrule: True
 
 
 rule report:
     input:
-        lambda wildcards: plan.report[wildcards.name].inputs,
+        ends=lambda wildcards: plan.ramp_ends(wildcards.name),
+        records=lambda wildcards: plan.report_inputs(wildcards.name, lambda name: checkpoints.ramp.get(name=name)),
     output:
         [f"{OUT}/report/{{name}}/{file}" for file in REPORT_FILES],
     log:
@@ -135,7 +151,7 @@ rule report:
     params:
         out=subpath(output[0], parent=True),
     shell:
-        "printf '%s\\n' {input:q} | nanbench report - --out {params.out:q} --quiet 2>&1 | tee {log:q}"
+        "printf '%s\\n' {input.records:q} | nanbench report - --out {params.out:q} --quiet >{log:q} 2>&1"
 
 
 # The only rule that writes to the checkout. It trains nothing, so a suite can be published in pieces.
@@ -149,4 +165,4 @@ rule publish:
         records=lambda wildcards: plan.finished_records(),
         script=os.path.join(workflow.basedir, "results/publish.py"),
     shell:
-        "python {params.script:q} {params.records:q} 2>&1 | tee {log:q}"
+        "python {params.script:q} {params.records:q} >{log:q} 2>&1"

@@ -11,6 +11,7 @@ def add_arguments(parser: ArgumentParser) -> None:
     parser.add_argument("record", type=Path, metavar="RECORD")
     parser.add_argument("--data", type=Path, metavar="DIR", help="its prepared corpus; default: out/data/CORPUS")
     parser.add_argument("--out", type=Path, metavar="DIR", help="default: out/reproduced/KEY")
+    parser.add_argument("--from", dest="origin", type=Path, metavar="CELL", help="a fork's parent, as it was run here")
 
 
 def run(options: Namespace) -> int:
@@ -34,12 +35,21 @@ def run(options: Namespace) -> int:
     other_data = encoding_note(old, corpus)
 
     from nanbench.bench.data.targets import load_targets
+    from nanbench.bench.training.forks import Origin
     from nanbench.bench.training.labelling import ensure_targets
     from nanbench.bench.training.run import run_cell
 
+    origin = None
+    if old.parent:
+        folder = options.origin or Path("out", "reproduced", old.parent.key)
+        if not (options.origin or (folder / "record.json").exists()):
+            raise InputError(
+                f"{path}: a fork. First reproduce its parent, whose key is {old.parent.key}, or give --from."
+            )
+        origin = Origin.read(folder)
     default_to_one_thread()
     with writing_to(out):
-        run_cell(cell, load_targets(cell, corpus, ensure_targets(cell, corpus, out / "targets")), out)
+        run_cell(cell, load_targets(cell, corpus, ensure_targets(cell, corpus, out / "targets")), out, origin=origin)
     agreement = compare(old, Record.read(out / "record.json"))
     if other_data:
         print(other_data)

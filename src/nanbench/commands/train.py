@@ -116,4 +116,6 @@ def run(options: Namespace) -> None:
         return
     wer = "" if record.wer is None else f", {'CER' if record.counts_characters else 'WER'} {record.wer:.1f}%"
     reason = f": {record.reason}" if record.reason else ""
-    print(f"{cell.name} {record.outcome} after {record.updates} updates{wer}{reason}")
+    fork = f" from update {cell.parent.update}" if cell.parent else ""
+    learned = "" if record.learned or record.outcome != "finished" else ", not yet learned"
+    print(f"{cell.name}{fork} {record.outcome} after {record.updates} updates{wer}{learned}{reason}")

@@ -4,6 +4,7 @@ from dataclasses import replace
 
 from nanbench.bench.config.cell import Cell
 from nanbench.bench.config.recipes import find_recipe
+from nanbench.bench.config.schema import Ramp
 from nanbench.bench.records import Parent, Record
 from nanbench.errors import InputError
 
@@ -20,13 +21,17 @@ def require_same_weights(cell: Cell, parent: Cell | Record, where: object) -> No
             )
 
 
+def is_worth_forking(parent: Record) -> bool:
+    return not parent.is_ramp or (parent.outcome == "diverged" and parent.has_learned)
+
+
 def fork_at(cell: Cell, parent: Record) -> Cell:
-    """Around the failure of a ramp. From any other run, its last stretch."""
-    config, reach = cell.config, 1
-    if parent.outcome == "diverged" and config.ramp:
-        reach = config.ramp.window
-        config = config.model_copy(update={"stop_at": config.stop_at or parent.updates + reach})
-    latest = parent.updates if config.last_update > parent.updates and parent.outcome != "diverged" else None
-    before = min(parent.updates, config.last_update) - reach
-    start = latest or max((update for update, _ in parent.held_out_curve if update <= before), default=0)
+    """From a check well before the parent's failure. Otherwise from its end, or for the same budget its last check."""
+    config, end = cell.config, min(parent.updates, cell.config.last_update - 1)
+    if parent.outcome == "diverged":
+        window = (config.ramp or Ramp()).window
+        end = min(end, parent.updates - window)
+        if config.ramp and not config.stop_at:
+            config = config.model_copy(update={"stop_at": parent.updates + window})
+    start = max((update for update, _ in parent.held_out_curve if update <= end), default=0)
     return replace(cell, config=config, parent=Parent(key=parent.key, update=start))

@@ -8,6 +8,7 @@ from typing import Annotated, Any, Literal
 from pydantic import Field, NonNegativeInt, PositiveFloat
 
 from nanbench.bench.config.cell import Cell
+from nanbench.bench.config.forking import require_same_weights
 from nanbench.bench.config.protocol import PRECISIONS
 from nanbench.bench.config.recipes import find_recipe, recipe_folders
 from nanbench.bench.config.settings import Settings, read_yaml, validated
@@ -31,6 +32,17 @@ class Resources(Settings):
     hours: PositiveFloat = 2
 
 
+class Forks(Settings):
+    """Every combination of these, each going on from a checkpoint of its parent. An axis not given is the parent's."""
+
+    variants: tuple[str, ...] | None = None
+    precisions: tuple[str, ...] | None = None
+    set: dict[str, Any] = Field(default_factory=dict)
+
+
+_CONTROLS = (Forks(), Forks(set={"reshuffled": True}), Forks(precisions=("fp32",)))
+
+
 class Group(Settings):
     corpus: Name
     recipes: tuple[str, ...]
@@ -40,6 +52,7 @@ class Group(Settings):
     stress: tuple[float, ...] = (1,)
     seeds: tuple[int, ...] = (0,)
     set: dict[str, Any] = Field(default_factory=dict)
+    forks: tuple[Forks, ...] | None = None  # of each cell; those of a ramp run only if it fails after it has learned
     alone: bool = False  # no other job runs beside these, so that their speed can be cited
     resources: Resources = Resources()
 
@@ -51,6 +64,24 @@ class Group(Settings):
                     yield from (cell.at(*axes) for axes in product(self.precisions, self.stress, self.seeds))
                 except InputError as error:
                     raise InputError(f"{where}: {error}") from None
+
+    def forks_of(self, parent: Cell, where: object) -> list[Cell]:
+        """With a ramp's controls. Where each starts is known only once the parent has ended."""
+        if self.forks is None:
+            return []
+        found: dict[str, Cell] = {}
+        for forks in (*_CONTROLS, *self.forks) if parent.config.ramp else self.forks:
+            for variant, precision in product(
+                forks.variants or [parent.variant], forks.precisions or [parent.precision]
+            ):
+                try:
+                    axes = (variant, precision, parent.size, parent.stress, parent.seed)
+                    cell = Cell.of(parent.recipe, *axes, overrides=self.set | forks.set, source="set")
+                except InputError as error:
+                    raise InputError(f"{where}: {error}") from None
+                require_same_weights(cell, parent, where)
+                found.setdefault(cell.key, cell)
+        return [cell for key, cell in found.items() if parent.config.ramp or key != parent.key]
 
 
 class Suite(Settings):

@@ -24,8 +24,10 @@ class Kind:
         return f"It should hold {self.holds}. {self.how_to_get}".strip()
 
 
+GENERATED = ("synthetic", "synthetic_easy")
 CORPORA = {
     "synthetic": Kind(None, "nothing: it is generated"),
+    "synthetic_easy": Kind(None, "nothing: it is generated"),
     "grid": Kind(
         "grid",
         "videos such as s1/bbaf2n.mpg",
@@ -69,9 +71,9 @@ def missing_corpus(kind: str, source: Path) -> InputError:
 def list_corpus(kind: str, source: str | None) -> "Listing":
     require_known("corpus", kind, CORPORA)
     reader = importlib.import_module(f"nanbench.bench.corpora.sources.{kind}")
-    if kind == "synthetic":
+    if kind in GENERATED:
         if source:
-            raise InputError(f"The synthetic corpus is generated, and takes no SOURCE ({source}).")
+            raise InputError(f"The {kind} corpus is generated, and takes no SOURCE ({source}).")
         return reader.list_clips()
     if not source:
         raise InputError(f"Give the SOURCE of the {kind} corpus. {CORPORA[kind].advice}")

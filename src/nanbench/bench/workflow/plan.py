@@ -5,19 +5,21 @@ import math
 import re
 import sys
 from collections import defaultdict
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field
+from itertools import chain
 from pathlib import Path
 from typing import Any
 
-from nanbench.bench.config.cell import Cell
+from nanbench.bench.config.cell import Cell, digest
+from nanbench.bench.config.forking import fork_at, is_worth_forking
 from nanbench.bench.config.recipes import recipe_files
 from nanbench.bench.config.settings import Settings, validated
 from nanbench.bench.config.suites import Resources, SuiteCorpus, find_suite
 from nanbench.bench.corpora.archives import find_archive
-from nanbench.bench.corpora.catalogue import CORPORA, missing_corpus
+from nanbench.bench.corpora.catalogue import CORPORA, GENERATED, missing_corpus
 from nanbench.bench.home import HOME
-from nanbench.bench.records import file_name, published_records
+from nanbench.bench.records import Record, file_name, published_records
 from nanbench.errors import InputError, require_known
 from nanbench.files import read_text
 
@@ -27,6 +29,7 @@ _SNAKEMAKE_SYNTAX = re.compile(r"[{}\x00-\x1f]|<\w+>")  # wildcards and path var
 _LONGEST_NAME = 240  # bytes, of a folder
 _MAIN_TABLES = ("nan_incidence", "throughput", "wer")
 REPORT_FILES = ["summary.txt", *(f"{table}.{ending}" for table in _MAIN_TABLES for ending in ("md", "csv", "tex"))]
+Published = dict[tuple[str, str], list[Path]]  # by corpus and key
 
 
 class Options(Settings):
@@ -93,20 +96,42 @@ class Plan:
         self.targets: dict[str, Job] = {}
         self.train: dict[str, Job] = {}
         self.own_code: dict[str, tuple[str, str]] = {}  # a cell's recipe, and its Python file
+        self._ramps: dict[str, dict[str, list[str]]] = defaultdict(dict)  # by report and ramp, its forks' records
         records: dict[str, dict[str, None]] = defaultdict(dict)
         published = self._published()
         for group, cell in self._suite.cells(self._path):
-            done = [str(path) for path in published.get((group.corpus, cell.key), [])]
-            if not done:
-                folder = self._add_cell(group.corpus, cell, self._suite.resources_of(group), alone=group.alone)
-                done = [f"{folder}/record.json"]
-            for scope in (self.suite, f"{self.suite}-{cell.recipe}"):
+            scopes, forks = (self.suite, f"{self.suite}-{cell.recipe}"), group.forks_of(cell, self._path)
+            if not (done := _published_family(published, group.corpus, cell, forks)):
+                resources = self._suite.resources_of(group)
+                name = self._add_cell(group.corpus, cell, resources, alone=group.alone)
+                done = [self._record_of(name)]
+                later = [self._record_of(self._add_cell(group.corpus, fork, resources, parent=name)) for fork in forks]
+                for scope in scopes if cell.config.ramp and forks else ():
+                    self._ramps[scope].setdefault(name, []).extend(later)
+                done += [] if cell.config.ramp else later
+            for scope in scopes:
                 records[scope] |= dict.fromkeys(done)
         self.report = {scope: Job(list(paths)) for scope, paths in records.items()}
 
+    def report_inputs(self, scope: str, await_end: Callable[[str], object]) -> list[str]:
+        """`await_end` raises until that ramp has ended, which is how Snakemake learns to ask again."""
+        inputs = list(self.report[scope].inputs)
+        for name, forks in self._ramps[scope].items():
+            await_end(name)
+            if (record := Path(self._record_of(name))).exists() and is_worth_forking(Record.read(record)):
+                inputs += forks
+        return list(dict.fromkeys(inputs))
+
+    def ramp_ends(self, scope: str) -> list[str]:
+        """Named at once, so that no ramp waits for another to be found."""
+        return [f"{self.out}/cells/{name}/ended" for name in self._ramps[scope]]
+
+    def _record_of(self, name: str) -> str:
+        return f"{self.out}/cells/{name}/record.json"
+
     def finished_records(self) -> list[str]:
         """Those of the suite's cells that have been run here."""
-        return [path for name in self.train if Path(path := f"{self.out}/cells/{name}/record.json").exists()]
+        return [path for name in self.train if Path(path := self._record_of(name)).exists()]
 
     def report_files(self, recipe: str | None = None) -> list[str]:
         """The files of the suite's report, or of one recipe's."""
@@ -123,9 +148,13 @@ class Plan:
     def closing_words(self, goals: Iterable[str]) -> str:
         folders = [self._report_folder(name) for name in goals if name in self.recipes] or [self._report_folder(None)]
         summaries = [Path(folder, "summary.txt") for folder in folders]
-        return "".join(f"\n{read_text(path)}\nThe tables are in {path.parent}\n" for path in summaries if path.exists())
+        return "".join(
+            f"\n{read_text(path)}\nOpen {path.parent}/report.html. The tables are beside it.\n"
+            for path in summaries
+            if path.exists()
+        )
 
-    def _published(self) -> dict[tuple[str, str], list[Path]]:
+    def _published(self) -> Published:
         wanted = self._options.published
         if not self._suite.reuse_published or wanted.lower() in ("none", "false"):
             return {}
@@ -150,7 +179,7 @@ class Plan:
         """A corpus on disk is used in place. An open one is fetched, unless a `corpora` folder was meant to have it."""
         kind, options = CORPORA[corpus.kind], self._options
         folder = corpus.source or kind.folder
-        if corpus.kind in ("synthetic", "hub") or not folder:
+        if corpus.kind in (*GENERATED, "hub") or not folder:
             return Job([], [folder] if folder else [])
         path = (Path(options.corpora or "corpora").expanduser() / Path(folder).expanduser()).resolve()
         parts = corpus.download or kind.download
@@ -169,7 +198,7 @@ class Plan:
         print(f"nanbench: {problem}.", file=sys.stderr)
         return Job([], [str(path)])
 
-    def _add_cell(self, corpus: str, cell: Cell, resources: Resources, *, alone: bool = False) -> str:
+    def _add_cell(self, corpus: str, cell: Cell, resources: Resources, *, alone: bool = False, parent: str = "") -> str:
         data = self._add_corpus(corpus)
         inputs = [f"{data}/summary.json"]
         arguments = [*_recipe_arguments(cell, data), "--precision", cell.precision]
@@ -180,14 +209,19 @@ class Plan:
             arguments += ["--targets", targets]
         if (processes := max(cell.config.world_size, resources.gpus)) > 1:
             arguments += ["--processes", str(processes)]
-        name = f"{corpus}/{cell.name}-{cell.key}"
+        key = cell.key
+        if parent:  # its own key waits for the parent's end, and a cluster's job must know the folder before that
+            key = f"fork-{digest([cell.key, parent])}"
+            inputs.append(self._record_of(parent))
+            arguments += ["--from", f"{self.out}/cells/{parent}"]
+        name = f"{corpus}/{cell.name}-{key}"
         parts = name.split("/")
         if _SNAKEMAKE_SYNTAX.search(name) or {"", ".", ".."} & {*parts} or len(parts[-1].encode()) > _LONGEST_NAME:
-            name = f"{corpus}/{file_name(cell.recipe)}/{file_name(cell.name.partition('/')[2])[-60:]}-{cell.key}"
+            name = f"{corpus}/{file_name(cell.recipe)}/{file_name(cell.name.partition('/')[2])[-60:]}-{key}"
         if cell.config.system.endswith(".py"):
             self.own_code[name] = cell.recipe, cell.config.system
         self.train.setdefault(name, Job(inputs, arguments, resources, processes, alone))
-        return f"{self.out}/cells/{name}"
+        return name
 
     def _add_targets(self, corpus: str, cell: Cell, resources: Resources) -> str:
         name = f"{corpus}/{cell.targets_key}"
@@ -195,11 +229,22 @@ class Plan:
             data = self._add_corpus(corpus)
             inputs, arguments = [f"{data}/summary.json"], _recipe_arguments(cell, data)
             if teacher := cell.teacher:
-                folder = self._add_cell(corpus, teacher, resources)
+                folder = f"{self.out}/cells/{self._add_cell(corpus, teacher, resources)}"
                 inputs, arguments = [*inputs, f"{folder}/record.json"], [*arguments, "--teacher", folder]
             gpus = min(resources.gpus, 1) if cell.teacher else 0  # only a teacher's passes need one
             self.targets[name] = Job(inputs, arguments, resources.model_copy(update={"gpus": gpus}))
         return f"{self.out}/targets/{name}"
+
+
+def _published_family(published: Published, corpus: str, cell: Cell, forks: list[Cell]) -> list[str]:
+    """Nothing unless its forks are there too: no checkpoint is published, so they need the parent run here."""
+    paths = list(published.get((corpus, cell.key), []))
+    for parent in filter(is_worth_forking, map(Record.read, list(paths))) if forks else ():
+        found = [published.get((corpus, fork_at(fork, parent).key), []) for fork in forks]
+        if not all(found):
+            return []
+        paths += chain(*found)
+    return list(map(str, paths))
 
 
 def _recipe_arguments(cell: Cell, data: str) -> list[str]:

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from nanbench.bench.config.recipes import find_recipe
-from nanbench.bench.corpora.catalogue import list_corpus
+from nanbench.bench.corpora.catalogue import GENERATED, list_corpus
 from nanbench.bench.workflow.plan import Plan
 from nanbench.errors import InputError
 from nanbench.files import read_json
@@ -31,7 +31,7 @@ def _has_changed(kind: str, source: str, summary: Path) -> bool:
 def warnings(plan: Plan) -> Iterator[str]:
     for name, job in plan.prepare.items():
         (kind, source), summary = job.arguments[:2], Path(plan.out, "data", name, "summary.json")
-        is_on_disk = kind not in ("synthetic", "hub") and Path(source).exists()
+        is_on_disk = kind not in (*GENERATED, "hub") and Path(source).exists()
         if is_on_disk and summary.exists() and _has_changed(kind, source, summary):
             yield (
                 f"{source} has changed since it was prepared, so the results on {name} are STALE. To prepare it and "
