@@ -20,6 +20,17 @@ sizes:
     optimiser.learning_rate: 3.0e-3
     schedule: {warmup: 0.1, decay: linear}
     batches: {seconds: 24, joined: 0.8, babble: 0.25}
+  quick:
+    model:
+      dropout: 0
+      sound_channels: 8
+      spec_augment: {band_masks: 0, time_masks: 0}
+      sound: {widths: [48, 64], blocks: [1, 1], strides: [2]}
+    updates: 500
+    optimiser: {learning_rate: 5.0e-3, clip: 10}
+    schedule: {warmup: 0.1, hold: 0.4, decay: linear}
+    batches: {seconds: 6}
+    decoding: {babble_db: []}
   paper:
     model:
       sound: {widths: [180, 256, 360], blocks: [5, 6, 5], strides: [2, 2]}

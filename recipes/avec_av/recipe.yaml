@@ -23,6 +23,20 @@ sizes:
     optimiser.learning_rate: 3.0e-3
     schedule: {warmup: 0.1, decay: linear}
     batches: {seconds: 24, joined: 0.8, babble: 0.25}
+  quick:
+    model:
+      dropout: 0
+      sound_channels: 8
+      spec_augment: {band_masks: 0, time_masks: 0}
+      lips: {crop: [48, 72], shrink: 4, shift: 2, mask_frames: 0, stem_kernel: [3, 3], channels: [16, 32], blocks: 1}
+      sound: {widths: [48, 64], blocks: [1, 1], strides: [2], intermediate: [2]}
+      video: {widths: [64], blocks: [1], intermediate: [1]}
+      joint: {widths: [64], blocks: [1]}
+    updates: 400
+    optimiser: {learning_rate: 5.0e-3, clip: 10}
+    schedule: {warmup: 0.1, hold: 0.4, decay: linear}
+    batches: {seconds: 6}
+    decoding: {babble_db: []}
   paper:
     model:
       sound: {widths: [180, 256, 360], blocks: [5, 6, 1], strides: [2, 2], intermediate: [8, 11]}

@@ -24,6 +24,17 @@ sizes:
     optimiser.learning_rate: 2.0e-3
     schedule: {warmup: 0.1, hold: 0.4, decay: exponential, final: 0.05}
     batches: {seconds: 24, joined: 0.8}
+  quick:
+    model:
+      {width: 64, heads: 2, decoder_heads: 2, inner: 128, two_stream_layers: 1, generator_layers: 1, encoder_layers: 1,
+       decoder_layers: 1, position_kernel: 16, position_groups: 4, ctc_weight: 0.5, front_end_gradient: 1, dropout: 0}
+    model.adversary.widths: [16, 4]
+    model.lips: {crop: [48, 72], shrink: 4, shift: 2, mask_frames: 0, stem_kernel: [3, 3], channels: [16, 32], blocks: 1}
+    updates: 400
+    optimiser: {learning_rate: 3.0e-3, clip: 10}
+    schedule: {warmup: 0.1, hold: 0.4, decay: linear}
+    batches: {seconds: 6, babble: 0}
+    decoding: {babble_db: []}
   paper:
     model:
       {width: 1024, heads: 16, decoder_heads: 8, inner: 4096, two_stream_layers: 3, generator_layers: 3,

@@ -16,6 +16,12 @@ sizes:
     updates: 2000
     optimiser.learning_rate: 2.0e-3
     batches: {seconds: 12, joined: 0.8, joined_clips: 2}
+  quick:
+    model: {width: 128, layers: 2, heads: 2, inner: 128, label_width: 32, registers: 4}
+    updates: 600
+    optimiser.learning_rate: 3.0e-3
+    batches: {seconds: 4}
+    decoding: {ode_steps: 2, utterances: 8, validation_utterances: 16}
   paper:
     model: {width: 1024, layers: 24, heads: 16, inner: 2730}
     units: {kind: bpe, size: 256}  # the judge's

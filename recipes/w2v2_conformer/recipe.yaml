@@ -28,6 +28,16 @@ sizes:
     <<: *tiny
     model.front_end: {input: log_mel, channels: [128, 64], kernels: [4, 1], strides: [2, 1], finetuning_gradient: 1}
   tiny_waveform: *tiny
+  quick:
+    model:
+      {width: 64, heads: 2, inner: 128, blocks: 2, kernel: 15, codes: 16, final_width: 32, distractors: 10, dropout: 0}
+    model.front_end: {input: log_mel, channels: [64, 64], kernels: [4, 2], strides: [2, 2], finetuning_gradient: 1}
+    model.masks: {span: 2, pretraining: 0.25, finetuning: 0, channels: 0}
+    updates: 500
+    pretraining: {share: 0.1, batches: {seconds: 6}}
+    optimiser: {learning_rate: 4.0e-3, clip: 10}
+    schedule: {warmup: 0.1, hold: 0.4, decay: linear}
+    batches: {seconds: 6}
   paper:
     model: {width: 768, heads: 12, inner: 3072, blocks: 12, layer_drop: 0.05}
     updates: 480000
