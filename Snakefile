@@ -138,7 +138,8 @@ checkpoint ramp:
 rule report:
     input:
         ends=lambda wildcards: plan.ramp_ends(wildcards.name),
-        records=lambda wildcards: plan.report_inputs(wildcards.name, lambda name: checkpoints.ramp.get(name=name)),
+        records=lambda wildcards: plan.report[wildcards.name].inputs,
+        forks=lambda wildcards: plan.ramp_forks(wildcards.name, lambda name: checkpoints.ramp.get(name=name)),
     output:
         [f"{OUT}/report/{{name}}/{file}" for file in REPORT_FILES],
     log:
@@ -151,7 +152,7 @@ rule report:
     params:
         out=subpath(output[0], parent=True),
     shell:
-        "printf '%s\\n' {input.records:q} | nanbench report - --out {params.out:q} --quiet >{log:q} 2>&1"
+        "printf '%s\\n' {input.records:q} {input.forks:q} | nanbench report - --out {params.out:q} --quiet >{log:q} 2>&1"
 
 
 # The only rule that writes to the checkout. It trains nothing, so a suite can be published in pieces.

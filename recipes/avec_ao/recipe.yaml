@@ -1,3 +1,4 @@
+title: AVEC, sound
 about: Efficient Conformer on sound, with patch attention and CTC
 healthy_loss: {training: 0.031}
 
@@ -45,26 +46,32 @@ variants:
   reported:
     about: As published. An fp32 mask of -1e9 is added in place to the half scores.
   fixed:
+    title: the mask added out of place
     about: Add the mask out of place (`+` for `+=`), which promotes the scores to fp32.
     changes: nothing
     set: {model.attention.mask: add}
   fp32_scores:
+    title: scores in fp32
     about: Cast the scores to fp32 before masking, as the maintainer advised.
     changes: nothing
     set: {model.attention.fp32_from: mask}
   finite_fill:
+    title: the lowest finite mask
     about: Overwrite hidden scores with the dtype's lowest value. A wholly hidden row loses its gradient.
     changes: training
     set: {model.attention.mask: lowest}
   keys_only:
+    title: masking only keys
     about: Hide only keys in patch attention, never a query's whole row.
     changes: model
     set: {model.hide_padded_queries: false}
   no_patches:
+    title: no patch attention
     about: Use ordinary attention in the first stage.
     changes: model
     set: {model.patch: 1}
   adamw:
+    title: AdamW
     about: Use AdamW, as was advised in the report.
     changes: training
     set: {optimiser.kind: adamw, optimiser.weight_decay: 0.01}

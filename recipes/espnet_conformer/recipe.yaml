@@ -1,3 +1,4 @@
+title: ESPnet's Conformer
 about: ESPnet's own Conformer and Transformer decoder, as the healthy reference
 healthy_loss: {training: 0.039}
 

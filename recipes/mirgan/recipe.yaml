@@ -1,3 +1,4 @@
+title: MIR-GAN
 about: Audio-visual recogniser with a modality-invariant generator, a discriminator and two-phase updates
 healthy_loss: {training: 0.097}
 
@@ -50,30 +51,37 @@ variants:
   reported:
     about: As published. The losses are logarithms of a sigmoid, and frames where they are infinite are dropped.
   fixed:
+    title: the loss from logits
     about: Compute the losses from the logits with softplus, in fp32, and drop nothing.
     changes: nothing
     set: {model.adversary.loss_from: logits}
   autocast:
+    title: autocast
     about: A control. Autocast in place of whole-model half; the sigmoid stays in half.
     changes: nothing
     set: {half: autocast}
   lower_lr:
+    title: a lower rate
     about: A tenth of the rate, as the reporter tried.
     changes: training
     set: {optimiser.rate_factor: 0.1}
   frozen_discriminator:
+    title: a frozen discriminator
     about: Really freeze the discriminator in the second phase, as upstream meant to.
     changes: training
     set: {model.adversary.frozen_in_second_phase: true}
   frozen_encoder:
+    title: a frozen encoder
     about: Train only the decoder and the discriminator for 80% of the updates, as upstream does.
     changes: training
     set: {model.frozen_encoder: 0.8}
   clamp:
+    title: a clamped probability
     about: Keep the probability within 1e-7 of 0 and 1, which half precision cannot tell from 1.
     changes: model
     set: {model.adversary.clamp: 1.0e-7}
   bounded_game:
+    title: a bounded game
     about: The fix, and the first phase no longer rewards large logits on the invariant stream.
     changes: model
     set: {model.adversary.loss_from: logits, model.adversary.rewards_certainty: false}

@@ -1,3 +1,4 @@
+title: Speech2C
 about: HuBERT-style encoder and a decoder, pre-trained on k-means codes; then joint CTC and attention
 healthy_loss: {training: 0.149}
 
@@ -57,46 +58,57 @@ variants:
   reported:
     about: As the reporter ran it, with MFCC codes and an eleventh of the recipe's batch.
   fixed:
+    title: scores in fp32
     about: Compute the score products, their sum and the softmax in fp32, in all three attentions.
     changes: nothing
     set: {model.attention.fp32_from: products}
   wavlm:
+    title: WavLM's scaling
     about: Divide the query by 32 more, and subtract each row's maximum, as WavLM does. It gains 5 bits.
     changes: nothing
     set: {model.attention.scale: wavlm}
   no_key_bias:
+    title: no key bias
     about: Drop the keys' bias, which shifts all of a row's scores alike.
     changes: nothing
     set: {model.attention.keys: no_bias}
   centred_keys:
+    title: centred keys
     about: Subtract the keys' mean over time, which does the same to all that they share.
     changes: nothing
     set: {model.attention.keys: centred}
   large_batch:
+    title: a larger batch
     about: Pre-train on eleven times the batch, as an author advised.
     changes: training
     set: {pretraining.batches.enlarge: 11}
   better_labels:
+    title: better labels
     about: Take the codes from a trained encoder's middle layer, as the reporter suspected was needed.
     changes: training
     set: {labels.kind: layer, labels.teacher: {recipe: speech2c, variant: fixed}}
   lower_lr:
+    title: a lower rate
     about: Divide the pre-training rate by √11.2, to suit the smaller batch.
     changes: training
     set: {pretraining.optimiser.rate_factor: 0.2988}
   pre_norm:
+    title: pre-norm
     about: Put each norm before its branch.
     changes: model
     set: {model.pre_norm: true}
   clip:
+    title: gradient clipping
     about: A control. Clip the gradient norm at 1, not 10.
     changes: training
     set: {pretraining.optimiser.clip: 1}
   finite_mask:
+    title: a finite mask on the logits
     about: A control. -10,000 in place of the deliberate -inf that the hooks blamed.
     changes: nothing
     set: {model.masks.duplicate_logit: -10000}
   no_pretraining:
+    title: no pre-training
     about: The fix, with every update spent on recognition. It shows what pre-training is worth.
     changes: training
     set:

@@ -1,3 +1,4 @@
+title: wav2vec 2.0 Conformer
 about: wav2vec 2.0 with a Conformer encoder; contrastive pre-training, then CTC
 healthy_loss: {training: 0.084}
 
@@ -49,58 +50,87 @@ variants:
   reported:
     about: As published. The half scores are divided by 8 only after the products and their sum.
   fixed:
+    title: scores in fp32
     about: Compute the products, their sum and the softmax in fp32.
     changes: nothing
     set: {model.attention.fp32_from: products}
   scale_first:
+    title: scaling the query first
     about: Divide the query before the products, which is free and gains 3 bits.
     changes: nothing
     set: {model.attention.scale: first}
   wavlm:
+    title: WavLM's scaling
     about: Divide the query by 32 more, and subtract each row's maximum, as WavLM does. It gains 8 bits.
     changes: nothing
     set: {model.attention.scale: wavlm}
   no_key_bias:
+    title: no key bias
     about: Drop the keys' bias, which shifts all of a row's scores alike.
     changes: nothing
     set: {model.attention.keys: no_bias}
   centred_keys:
+    title: centred keys
     about: Subtract the keys' mean over time, which does the same to all that they share.
     changes: nothing
     set: {model.attention.keys: centred}
   qk_norm:
+    title: query-key norm
     about: Give each query and key the length √depth, times a learned gain.
     changes: model
     set: {model.attention.query_key_norm: true}
   lower_lr:
+    title: a lower rate in pre-training
     about: Pre-train at a third of the rate, as the error message advises.
     changes: training
     set: {pretraining.optimiser.rate_factor: 0.3333}
   clip:
+    title: clipping in pre-training
     about: Clip the gradient norm at 1 in pre-training, as the error message advises.
     changes: training
     set: {pretraining.optimiser.clip: 1}
   large_batch:
+    title: a larger batch in pre-training
     about: Pre-train on four times the batch, as the error message advises.
     changes: training
     set: {pretraining.batches.enlarge: 4}
+  lower_lr_ctc:
+    title: a lower rate
+    about: A third of the rate, in CTC training.
+    changes: training
+    set: {optimiser.rate_factor: 0.3333}
+  clip_ctc:
+    title: gradient clipping
+    about: Clip the gradient norm at 1, in CTC training.
+    changes: training
+    set: {optimiser.clip: 1}
+  large_batch_ctc:
+    title: a larger batch
+    about: Twice the batch, in CTC training.
+    changes: training
+    set: {batches.enlarge: 2}
   fp32_softmax:
+    title: only the softmax in fp32
     about: A control. Only the softmax is in fp32, after the scores have been rounded.
     changes: nothing
     set: {model.attention.fp32_from: softmax}
   autocast:
+    title: autocast
     about: A control. Autocast in place of whole-model half; the products stay in half.
     changes: nothing
     set: {half: autocast}
   finite_mask:
+    title: a finite mask on the logits
     about: A control. -10,000 in place of the deliberate -inf that the hooks blamed.
     changes: nothing
     set: {model.masks.duplicate_logit: -10000}
   rope:
+    title: rotary positions
     about: Rotary positions, upstream's other option.
     changes: model
     set: {model.positions: rotary}
   no_pretraining:
+    title: no pre-training
     about: The fix, with every update spent on CTC. It shows what pre-training is worth.
     changes: training
     set: {model.attention.fp32_from: products, pretraining: null, model.front_end.finetuning_gradient: 1}

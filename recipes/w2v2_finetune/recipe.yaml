@@ -1,3 +1,4 @@
+title: wav2vec2-base-960h, fine-tuned
 about: A published wav2vec 2.0 checkpoint, fine-tuned with CTC at the usual rate
 
 settings:
@@ -26,22 +27,27 @@ variants:
   reported:
     about: As published, with eager attention, which scales the scores after their product.
   fixed:
+    title: no key bias
     about: Drop the key biases, which the output does not depend on.
     changes: nothing
     set: {model.key_bias: false}
   fused:
+    title: fused attention
     about: Fused attention, the default of recent transformers, which never holds the scores in half.
     changes: nothing
     set: {model.attention: fused}
   fp32_scores:
+    title: scores in fp32
     about: Compute the scores, the softmax and the mix of values in fp32.
     changes: nothing
     set: {model.attention: fp32_scores}
   lower_lr:
+    title: a lower rate
     about: A tenth of the rate.
     changes: training
     set: {optimiser.rate_factor: 0.1}
   clip:
+    title: gradient clipping
     about: Clip the gradient norm at 0.1, not 1.
     changes: training
     set: {optimiser.clip: 0.1}

@@ -18,12 +18,14 @@ from nanbench.errors import InputError, require_known
 
 class Variant(Settings):
     about: str
+    title: str = ""  # a few words that name it in a table
     changes: Literal["nothing", "model", "training"] = "nothing"
     set: dict[str, Any] = Field(default_factory=dict)
 
 
 class Recipe(Settings):
     about: str
+    title: str = ""
     healthy_loss: dict[Literal["pretraining", "training"], float] = Field(default_factory=dict)  # held out, by stage
     settings: dict[str, Any]
     sizes: dict[str, dict[str, Any]]

@@ -6,8 +6,8 @@ from nanbench.bench.report.verdicts import ENOUGH_SEEDS, TOO_FEW, Difference, Ju
 
 ADVICE_RULE = (
     "The advice is the first choice that holds, in the order fp16, bf16, fp32, and in each `reported` before `fixed`. "
-    f"A choice holds if it prevents the NaN (if there was none: if it has {ENOUGH_SEEDS} seeds), if none of its runs "
-    "diverged at that stress or a lower one, and if its WER is not shown to be worse than in fp32."
+    f"A choice holds if it prevents the NaN (if there was none: if it has {ENOUGH_SEEDS} seeds and learns), if none "
+    "of its runs diverged at that stress or a lower one, and if its WER is not shown to be worse than in fp32."
 )
 _CHOICES = [(variant, precision) for precision in ("fp16", "bf16", "fp32") for variant in ("reported", "fixed")]
 
@@ -24,7 +24,10 @@ class Advice(NamedTuple):
 
 def _holds(verdict: Verdict, judged: Trial, variant: str, precision: str) -> bool:
     runs = judged.runs(variant, precision)
-    shown = judged.judgement(runs) == Judgement.PREVENTS if verdict.failing else len(runs) >= ENOUGH_SEEDS
+    if verdict.failing:
+        shown = verdict.judgement(runs) == Judgement.PREVENTS
+    else:
+        shown = len(runs) >= ENOUGH_SEEDS and verdict.learns(runs)
     lost = any(failures(trial.runs(variant, precision)) for trial in verdict.trials if trial.stress <= judged.stress)
     return shown and not lost and verdict.wer_cost(variant, precision).finding != Difference.WORSE
 

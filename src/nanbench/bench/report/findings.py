@@ -5,8 +5,11 @@ from collections import Counter
 from nanbench.bench.config.protocol import PRECISIONS
 from nanbench.bench.records import Record
 from nanbench.bench.report.advice import ADVICE_RULE, advice
+from nanbench.bench.report.families import FORK_RULES, Study, studies
+from nanbench.bench.report.family_plot import ramp_plot
+from nanbench.bench.report.family_tables import studies_text
 from nanbench.bench.report.formats import markdown_blocks, markdown_table, markdown_text
-from nanbench.bench.report.grouping import Section
+from nanbench.bench.report.grouping import Section, grouped
 from nanbench.bench.report.plots import Plot, plots
 from nanbench.bench.report.verdicts import (
     RULES,
@@ -30,6 +33,8 @@ def _what_prevents(verdict: Verdict) -> str:
     remedies = verdict.remedies
     if remedies[Judgement.PREVENTS]:
         return ", ".join(remedies[Judgement.PREVENTS])
+    if remedies[Judgement.FINITE]:
+        return f"none that learned; {', '.join(remedies[Judgement.FINITE])} stayed finite"
     return TOO_FEW if remedies[Judgement.UNDECIDED] or not remedies[Judgement.STILL_FAILS] else "none of those tried"
 
 
@@ -73,7 +78,7 @@ def _cost_table(found: list[Verdict]) -> str:
 def _tally(found: list[Verdict]) -> str:
     """Of the advice that is common to several recipes."""
     judged = [(name, kind) for verdict in found for kind, some in verdict.remedies.items() for name in some]
-    tried = Counter(name for name, kind in judged if kind != Judgement.UNDECIDED)
+    tried = Counter(name for name, kind in judged if kind in (Judgement.PREVENTS, Judgement.STILL_FAILS))
     works = Counter(name for name, kind in judged if kind == Judgement.PREVENTS)
     common = sorted((name for name in tried if tried[name] >= _SEVERAL), key=lambda name: -works[name] / tried[name])
     counts = markdown_text("; ".join(f"{name}, {works[name]} of {tried[name]}" for name in common))
@@ -130,11 +135,27 @@ def verdict_text(verdict: Verdict) -> str:
     return markdown_blocks(bullets, _ladder_table(verdict), _remedy_table(verdict))
 
 
+def _forked(found: list[Study], section: Section, folder: str) -> tuple[str, list[Plot]]:
+    blocks, drawn = [], []
+    for recipe, some in grouped(found, lambda study: study.first.recipe).items():
+        if text := studies_text(some):
+            pictures = [plot for study in some if (plot := ramp_plot(study))]
+            blocks += [f"#### {markdown_text(recipe)}\n", text, *(plot.markdown(folder) for plot in pictures)]
+            drawn += pictures
+    quiet = [study.first.recipe for study in found if not (study.failures or study.first.is_ramp)]
+    closing = f"No fork failed in fp16 of {', '.join(dict.fromkeys(quiet))}. " * bool(quiet) + section.caption
+    return markdown_blocks(*blocks, f"{markdown_text(closing)}\n"), drawn
+
+
 def findings(parts: list[Section], folder: str) -> tuple[str, list[Plot]]:
     """The page's first chapters, and the plots that they expect in `folder`. The best-stocked section comes first."""
     heads, details, drawn = ["## Verdicts\n"], list[str](), []
     for section in sorted(parts, key=lambda section: -len(section.records)):
         found, title = verdicts(section), markdown_text(section.title)
+        if forked := studies(section):
+            text, pictures = _forked(forked, section, folder)
+            heads += [f"### Ramps and forks: {title}\n", text]
+            drawn += pictures
         if section.shows_only_wer and (table := accuracy_table(found)):
             heads += [f"### {title}\n", _ONLY_WER, table, f"{markdown_text(section.caption)}\n"]
             continue
@@ -147,7 +168,7 @@ def findings(parts: list[Section], folder: str) -> tuple[str, list[Plot]]:
         details.append(f"## Evidence: {title}\n")
         for plot in plots(found, section.slug):
             drawn.append(plot)
-            details.append(f"![{plot.legend}]({folder}{plot.name})\n\n{plot.legend}\n")
+            details.append(plot.markdown(folder))
         details += [f"### {markdown_text(verdict.recipe)}\n\n{verdict_text(verdict)}" for verdict in found]
-    rules = "".join(f"- {rule}\n" for rule in (*RULES, ADVICE_RULE))
+    rules = "".join(f"- {rule}\n" for rule in (*FORK_RULES, *RULES, ADVICE_RULE))
     return "\n".join([*heads, "### The rules\n", rules, *details]), drawn

@@ -39,12 +39,13 @@ class Row:
     def labelled(self, overrides: str) -> dict[str, Any]:
         """With this text standing for the overrides."""
         note = f" ({overrides})" if overrides else ""
-        return self.labels | {"variant": self.labels["variant"] + note + self.twin}
+        kind = " [fork]" if self.first.parent else " [ramp]" * self.first.is_ramp
+        return self.labels | {"variant": self.labels["variant"] + note + kind + self.twin}
 
 
 @dataclass(frozen=True)
 class Section:
-    """Runs of one protocol and size, on the same data and hardware."""
+    """Runs of one protocol and size, on the same data and in the same arithmetic."""
 
     title: str
     protocol: int
@@ -54,7 +55,7 @@ class Section:
     @property
     def labels(self) -> dict[str, Any]:
         first = self.records[0]
-        names = {name: getattr(first, name) for name in ("hardware", "size", "corpus")}
+        names = {"hardware": machines(self.records), "size": first.size, "corpus": first.corpus}
         return {"protocol": self.protocol, **names, "synthetic": first.data.synthetic}
 
     @property
@@ -65,8 +66,10 @@ class Section:
 
     @property
     def slug(self) -> str:
-        name = "{corpus} {size} {hardware} p{protocol} ".format_map(self.labels) + self.records[0].data.fingerprint[:4]
-        return slug_of(name)
+        first = self.records[0]
+        return slug_of(
+            f"{first.corpus} {first.size} {_arithmetic(first)} p{self.protocol} {first.data.fingerprint[:4]}"
+        )
 
     @cached_property
     def notes(self) -> dict[str, str]:
@@ -85,7 +88,7 @@ class Section:
         seeds = ", ".join(map(str, sorted({record.seed for record in self.records})))
         sentences = [
             f"Corpus: {first.corpus} ({train.utterances} training utterances, {train.seconds / 60:.0f} minutes).",
-            f"Size: {first.size}. Hardware: {first.hardware}. Seeds: {seeds}. Protocol {self.protocol}.",
+            f"Size: {first.size}. Hardware: {machines(self.records)}. Seeds: {seeds}. Protocol {self.protocol}.",
         ]
         if first.data.synthetic:
             sentences.append("The speech and the lips are synthetic.")
@@ -94,7 +97,7 @@ class Section:
         if any(record.counts_characters for record in self.records):
             sentences.append(BY_CHARACTER)
         if any("[run " in row.twin for row in self.rows):
-            sentences.append("Runs of one cell that ended differently, as after an edit, have a row each.")
+            sentences.append("Runs of one cell that differ, as after an edit or on another CPU, have a row each.")
         if any(record.emulated for record in self.records):
             sentences.append("bf16 and fp16 are emulated on a CPU.")
         if self.protocol < PROTOCOL and (dated := self._dated_recipes):
@@ -102,14 +105,28 @@ class Section:
         if any(record.is_short for record in self.records):
             sentences.append("A short budget shows early failures only, and not the WER that a recipe can reach.")
         if any(record.stress != 1 for record in self.records):
-            sentences.append("Stress multiplies the learning rate.")
+            sentences.append("Stress multiplies the learning rate; a ramp rises to it slowly.")
+        if forks := sum(bool(record.parent) for record in self.records):
+            sentences.append(f"Forks, which go on from another run's checkpoint, are {forks} of these runs.")
         return " ".join(sentences)
 
 
-def sections(records: list[Record]) -> list[Section]:
+def machines(records: Iterable[Record]) -> str:
+    return "; ".join(sorted({record.hardware for record in records}))
+
+
+def _arithmetic(record: Record) -> str:
+    """All CPUs emulate the same one, and differ only in the order of their sums."""
+    return "CPU" if record.on_cpu else record.hardware
+
+
+def sections(records: list[Record], *, by_machine: bool = False) -> list[Section]:
+    def place(run: Record) -> tuple[str, ...]:
+        return run.hardware if by_machine else _arithmetic(run), run.size, run.corpus, run.data.fingerprint
+
     groups = {
         (protocol, *key): some
-        for key, alike in grouped(records, lambda r: (r.hardware, r.size, r.corpus, r.data.fingerprint)).items()
+        for key, alike in grouped(records, place).items()
         for protocol, some in _by_protocol(alike).items()
     }
     firsts = [(key[0], group[0]) for key, group in groups.items()]
@@ -132,8 +149,8 @@ def _title(protocol: int, first: Record, firsts: list[tuple[int, Record]]) -> st
     alike = [(number, other) for number, other in firsts if (other.size, other.corpus) == (first.size, first.corpus)]
     namesakes = [other for _, other in alike]
     words = [f"{first.size} on {first.corpus}"]
-    if not first.on_cpu or any(other.hardware != first.hardware for other in namesakes):
-        words.append(first.hardware)
+    if not first.on_cpu or any(not other.on_cpu for other in namesakes):
+        words.append(_arithmetic(first))
     if any(number != protocol for number, _ in alike):
         words.append(f"protocol {protocol}")
     if len({other.data.fingerprint for other in namesakes}) > 1:
@@ -149,10 +166,15 @@ def distinct_runs(records: list[Record]) -> list[Record]:
     return sorted(runs, key=lambda run: (run.outcome, run.final_loss or 0))
 
 
+def _row_key(run: Record) -> tuple[Any, ...]:
+    # Where a fork stops depends on its parent's seed.
+    settings = json.dumps(run.config | {"stop_at": None}, sort_keys=True) if run.parent else run.settings_key
+    variant = _FIRST_VARIANTS.get(run.variant, 2), run.variant
+    return run.recipe, -run.budget, variant, run.stress, bool(run.parent), _overrides(run), settings
+
+
 def _rows(records: list[Record]) -> list[Row]:
-    groups = grouped(
-        records, lambda r: (r.recipe, -r.budget, _FIRST_VARIANTS.get(r.variant, 2), r.variant, r.stress, r.settings_key)
-    )
+    groups = grouped(records, _row_key)
     alike = Counter(key[:-1] for key in groups)
     rows = []
     for key in sorted(groups):

@@ -4,6 +4,8 @@ import math
 from collections.abc import Mapping
 from typing import NamedTuple
 
+from nanbench.bench.records import Record
+
 FP16_LIMIT = 65504
 _FP16_SATURATION = math.log(2**12)  # the logit above which a sigmoid rounds to 1
 
@@ -32,3 +34,8 @@ def _limit(name: str) -> float | None:
 def tightest(peaks: Mapping[str, float | None]) -> Margin | None:
     limited = ((name, peak, limit) for name, peak in peaks.items() if peak and (limit := _limit(name)))
     return min((Margin(bits_left(peak, limit), name, peak, limit) for name, peak, limit in limited), default=None)
+
+
+def headroom_curve(run: Record) -> list[float | None]:
+    points = (dict(zip(run.curves, values, strict=True)) for values in zip(*run.curves.values(), strict=False))
+    return [margin.bits if (margin := tightest(point)) else None for point in points]

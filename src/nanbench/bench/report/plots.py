@@ -1,4 +1,4 @@
-"""The three plots, as SVG text that is the same on every machine."""
+"""The plots of runs from scratch, as SVG text that is the same on every machine."""
 
 import io
 import math
@@ -14,7 +14,8 @@ from matplotlib.ticker import MaxNLocator
 
 from nanbench.bench.config.protocol import PRECISIONS
 from nanbench.bench.records import Record
-from nanbench.bench.report.margins import tightest
+from nanbench.bench.report.formats import markdown_text
+from nanbench.bench.report.margins import headroom_curve
 from nanbench.bench.report.verdicts import Verdict, failures, incidence_interval
 
 # Okabe and Ito's colours, which colour-blind readers can tell apart.
@@ -38,6 +39,9 @@ class Plot:
     name: str
     legend: str
     svg: str
+
+    def markdown(self, folder: str) -> str:
+        return f"![{markdown_text(self.legend)}]({folder}{self.name})\n\n{markdown_text(self.legend)}\n"
 
 
 def _share_with_bars(runs: list[Record]) -> tuple[float, list[list[float]]]:
@@ -67,11 +71,6 @@ def _incidence(verdicts: list[Verdict]) -> Figure | None:
         axes.set_yticks(range(len(trials)), [f"{recipe} ×{trial.stress:g}" for recipe, trial in trials])
     _key(figure, PRECISIONS)
     return figure
-
-
-def headroom_curve(run: Record) -> list[float | None]:
-    points = (dict(zip(run.curves, values, strict=True)) for values in zip(*run.curves.values(), strict=False))
-    return [margin.bits if (margin := tightest(point)) else None for point in points]
 
 
 def _draw_run(axes: Any, run: Record, values: list[float | None]) -> None:

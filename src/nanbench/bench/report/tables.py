@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 from statistics import median
 from typing import Any
 
+from nanbench.bench.config.protocol import PRECISIONS
 from nanbench.bench.records import Record
 from nanbench.bench.report.grouping import grouped
 from nanbench.bench.report.margins import bits_left
@@ -32,6 +33,7 @@ class Table:
     by_precision: bool = True  # a column for each precision; otherwise a line
     citable: Callable[[list[Record]], bool] = lambda _: True  # of a row; a recipe that has such rows shows no others
     on_first_page: bool = True
+    by_machine: bool = False  # no two kinds of CPU share it
 
 
 def _incidence(runs: list[Record]) -> Iterator[Entry]:
@@ -141,6 +143,7 @@ TABLES = (
         "If a recipe has rows that were timed alone, its others are only in the CSV.",
         _throughput,
         citable=_mostly_alone,
+        by_machine=True,
     ),
     Table(
         "wer",
@@ -167,3 +170,15 @@ TABLES = (
         on_first_page=False,
     ),
 )
+
+
+def with_header(lines: list[dict[str, Any]]) -> list[list[str]]:
+    names = dict.fromkeys(name for line in lines for name in line)
+    columns = [name for name in names if name not in PRECISIONS] + [name for name in PRECISIONS if name in names]
+    if all(line["stress"] == 1 for line in lines):
+        columns = [name for name in columns if name != "stress"]
+    body = [
+        [f"{value:g}" if isinstance(value := line.get(name, ""), float) else str(value) for name in columns]
+        for line in lines
+    ]
+    return [columns, *body] if lines else []

@@ -1,4 +1,4 @@
-"""What one recipe's records say, by fixed rules."""
+"""What one recipe's runs from scratch say, by fixed rules."""
 
 import re
 from collections import Counter
@@ -19,7 +19,8 @@ RULES = (
     "Remedies are judged at the stress where `reported` fails most surely (the highest lower bound of its interval; "
     "the lowest such stress), with the same budget and settings.",
     "A remedy prevents the NaN if its 95% Wilson interval lies wholly below that of `reported`, which takes "
-    f"{ENOUGH_SEEDS} seeds. Otherwise it still fails if any of its runs diverged, and is undecided if none did. "
+    f"{ENOUGH_SEEDS} seeds, and if it is shown to learn: in those runs, or at the nominal rate in a full one. Without "
+    "that it only stays finite. Otherwise it still fails if any of its runs diverged, and is undecided if none did. "
     "Where `fixed` and another precision each still fail, the two are also judged together. "
     "Stress raises the rate, so it favours any remedy that lowers the rate again.",
     "A WER is held beside that of `reported` in fp32 (failing that, of `fixed`), at the full budget. Where two "
@@ -30,6 +31,7 @@ TOO_FEW = "too few runs to tell"
 
 class Judgement(StrEnum):
     PREVENTS = "prevents it"
+    FINITE = "stays finite, not shown to learn"
     STILL_FAILS = "still fails"
     UNDECIDED = "undecided"
 
@@ -121,11 +123,6 @@ class Trial:
     def reported(self) -> list[Record]:
         return self.runs("reported", "fp16")
 
-    def judgement(self, runs: list[Record]) -> Judgement:
-        if runs and incidence_interval(runs)[1] < incidence_interval(self.reported)[0]:
-            return Judgement.PREVENTS
-        return Judgement.STILL_FAILS if failures(runs) else Judgement.UNDECIDED
-
     @property
     def setting(self) -> tuple[int, str]:
         return self.rows[0].first.budget, self.rows[0].overrides
@@ -173,6 +170,17 @@ class Verdict:
         runs = [run for trial in self.tried if trial.stress == 1 for run in trial.reported]
         return min(filter(None, (tightest(run.peaks) for run in runs if run.outcome != "diverged")), default=None)
 
+    def learns(self, runs: list[Record]) -> bool:
+        """Runs at the nominal rate may be too short to show it themselves."""
+        full = self.full_runs(runs[0].variant, runs[0].precision) if runs[0].stress == 1 else []
+        finite = [run for run in full or runs if run.outcome != "diverged"]
+        return bool(finite) and all(run.has_learned for run in finite)
+
+    def judgement(self, runs: list[Record]) -> Judgement:
+        if runs and self.failing and incidence_interval(runs)[1] < incidence_interval(self.failing.reported)[0]:
+            return Judgement.PREVENTS if self.learns(runs) else Judgement.FINITE
+        return Judgement.STILL_FAILS if failures(runs) else Judgement.UNDECIDED
+
     @cached_property
     def remedies(self) -> dict[Judgement, dict[str, list[Record]]]:
         """By judgement, then by name. Another precision counts as a remedy."""
@@ -182,11 +190,11 @@ class Verdict:
         tried = {row.first.variant: trial.runs(row.first.variant, "fp16") for row in trial.rows}
         tried |= {precision: trial.runs("reported", precision) for precision in ("bf16", "fp32")}
         for precision in ("bf16", "fp32"):
-            if all(trial.judgement(tried.get(name, [])) == Judgement.STILL_FAILS for name in ("fixed", precision)):
+            if all(self.judgement(tried.get(name, [])) == Judgement.STILL_FAILS for name in ("fixed", precision)):
                 tried[f"fixed in {precision}"] = trial.runs("fixed", precision)
         for name, runs in tried.items():
             if runs and name != "reported":
-                judged[trial.judgement(runs)][name] = runs
+                judged[self.judgement(runs)][name] = runs
         return judged
 
     def full_runs(self, variant: str, precision: str) -> list[Record]:
@@ -208,8 +216,8 @@ class Verdict:
 
 
 def verdicts(section: Section) -> list[Verdict]:
-    found = []
-    for recipe, rows in grouped(section.rows, lambda row: row.first.recipe).items():
+    found, from_scratch = [], [row for row in section.rows if not (row.first.parent or row.first.is_ramp)]
+    for recipe, rows in grouped(from_scratch, lambda row: row.first.recipe).items():
         trials = grouped(rows, lambda row: (row.first.stress, row.first.budget, row.overrides))
         found.append(Verdict(recipe, [Trial(key[0], trials[key]) for key in sorted(trials)]))
     return found

@@ -9,8 +9,8 @@ from markdown_it import MarkdownIt
 
 from nanbench.bench.records import Record
 from nanbench.bench.report.grouping import Section
-from nanbench.bench.report.margins import tightest
-from nanbench.bench.report.plots import Plot, headroom_curve
+from nanbench.bench.report.margins import headroom_curve, tightest
+from nanbench.bench.report.plots import Plot
 from nanbench.bench.report.statistics import errors_of
 
 

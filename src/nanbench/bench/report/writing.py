@@ -1,19 +1,16 @@
 """Laying the tables out, and writing the report's files."""
 
-import textwrap
 from collections.abc import Sequence
 from pathlib import Path
-from statistics import fmean
 from typing import Any
 
-from nanbench.bench.config.protocol import PRECISIONS
 from nanbench.bench.records import Record
 from nanbench.bench.report import formats
 from nanbench.bench.report.findings import findings
-from nanbench.bench.report.grouping import Row, Section, sections
+from nanbench.bench.report.grouping import Row, Section, machines, sections
 from nanbench.bench.report.speed import Speed, speed_tables
-from nanbench.bench.report.statistics import comparable_errors
-from nanbench.bench.report.tables import TABLES, Entry, Table
+from nanbench.bench.report.summary import section_summary
+from nanbench.bench.report.tables import TABLES, Entry, Table, with_header
 from nanbench.bench.report.web import web_page
 from nanbench.files import write_text
 
@@ -34,19 +31,25 @@ def write_report(
     summary.txt, which it returns."""
     parts = sections(records)
     chapter, plots = findings(parts, folder)
-    tables = [
-        _write_table(table, parts, out / folder, command, speeds if table.name == "throughput" else ())
-        for table in TABLES
-    ]
+    tables = write_tables(records, out / folder, speeds, command)
     for plot in plots:
         write_text(out / folder / plot.name, plot.svg)
     start = formats.markdown_blocks(opening, chapter, closing)
     briefs = [page if table.on_first_page else _link(table, folder) for table, page in zip(TABLES, tables, strict=True)]
     write_text(out / "README.md", "\n".join([start, *briefs]))
     write_text(out / "report.html", web_page("\n".join([start, *tables]), plots, folder, parts))
-    summary = "\n".join(map(_summary, parts))
+    summary = "\n".join(map(section_summary, parts))
     write_text(out / folder / "summary.txt", summary)
     return summary
+
+
+def write_tables(records: list[Record], out: Path, speeds: Sequence[Speed], command: str) -> list[str]:
+    """Each table with a row for every cell, in three formats. Returns their Markdown."""
+    parts = {by_machine: sections(records, by_machine=by_machine) for by_machine in (False, True)}
+    return [
+        _write_table(table, parts[table.by_machine], out, command, speeds if table.name == "throughput" else ())
+        for table in TABLES
+    ]
 
 
 def _link(table: Table, folder: str) -> str:
@@ -80,10 +83,14 @@ def _write_table(table: Table, parts: list[Section], out: Path, command: str, sp
         if lines:
             used = dict.fromkeys(row.overrides for row in shown if row.overrides)
             caption = " ".join([section.caption, *(f"{section.notes[text].capitalize()}: {text}." for text in used)])
-            markdown += [formats.markdown_text(caption) + "\n", formats.markdown_table(_with_header(lines))]
-            latex.append(formats.latex_table(f"{table.title}. {table.legend} {caption}", _with_header(lines)))
+            markdown += [formats.markdown_text(caption) + "\n", formats.markdown_table(with_header(lines))]
+            latex.append(formats.latex_table(f"{table.title}. {table.legend} {caption}", with_header(lines)))
         rows += [
-            section.labels | row.labelled(row.overrides) | {"precision": precision} | entry.labels | entry.values
+            section.labels
+            | row.labelled(row.overrides)
+            | {"precision": precision, "hardware": machines(row.runs[precision])}
+            | entry.labels
+            | entry.values
             for row, found in entries.items()
             for precision, some in found.items()
             for entry in some
@@ -109,30 +116,3 @@ def _lines(table: Table, row: dict[str, Any], entries: Entries) -> list[dict[str
         | {name: entry.text for name, some in entries.items() for entry in some if entry.labels in ({}, dict(line))}
         for line in labels or [()]
     ]
-
-
-def _with_header(lines: list[dict[str, Any]]) -> list[list[str]]:
-    names = dict.fromkeys(name for line in lines for name in line)
-    columns = [name for name in names if name not in PRECISIONS] + [name for name in PRECISIONS if name in names]
-    if all(line["stress"] == 1 for line in lines):
-        columns = [name for name in columns if name != "stress"]
-    body = [
-        [f"{value:g}" if isinstance(value := line.get(name, ""), float) else str(value) for name in columns]
-        for line in lines
-    ]
-    return [columns, *body] if lines else []
-
-
-def _outcome(runs: list[Record]) -> str:
-    if diverged := sum(run.outcome == "diverged" for run in runs):
-        return f"DIVERGED {diverged}/{len(runs)}"
-    if stalled := sum(run.outcome == "stalled" for run in runs):
-        return f"stalled {stalled}/{len(runs)}"
-    wers = [errors.wer or 0 for errors in comparable_errors(runs)[1]]
-    return f"ok, WER {fmean(wers):.1f}%" if wers else "ok"
-
-
-def _summary(section: Section) -> str:
-    # The overrides would not fit a terminal, and the tables have them.
-    lines = [row.labelled("") | {name: _outcome(runs) for name, runs in row.runs.items()} for row in section.rows]
-    return f"{textwrap.fill(section.caption, 100)}\n\n{formats.plain_table(_with_header(lines))}"

@@ -113,9 +113,9 @@ class Plan:
                 records[scope] |= dict.fromkeys(done)
         self.report = {scope: Job(list(paths)) for scope, paths in records.items()}
 
-    def report_inputs(self, scope: str, await_end: Callable[[str], object]) -> list[str]:
+    def ramp_forks(self, scope: str, await_end: Callable[[str], object]) -> list[str]:
         """`await_end` raises until that ramp has ended, which is how Snakemake learns to ask again."""
-        inputs = list(self.report[scope].inputs)
+        inputs = []
         for name, forks in self._ramps[scope].items():
             await_end(name)
             if (record := Path(self._record_of(name))).exists() and is_worth_forking(Record.read(record)):

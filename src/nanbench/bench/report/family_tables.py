@@ -1,0 +1,83 @@
+"""Ramps, and the verdicts on their forks, as tables."""
+
+from nanbench.bench.records import Record
+from nanbench.bench.report.families import Effect, Family, Judged, Study, last_loss
+from nanbench.bench.report.formats import markdown_blocks, markdown_table, markdown_text
+from nanbench.bench.report.grouping import grouped
+from nanbench.bench.report.margins import tightest
+from nanbench.bench.report.words import births, span_text, variant_title
+
+BITS_LEGEND = (
+    "Bits are the doublings left to fp16's limit at a fork's end; below 0, the value is held in fp32 or need not fit."
+)
+
+
+def rate_reached(ramp: Record) -> float:
+    """As a multiple of the recipe's own rate."""
+    held = ramp.config["ramp"]["hold"] * ramp.budget
+    return 1 + (ramp.stress - 1) * max(0, ramp.updates - held) / (ramp.budget - held)
+
+
+def effect_text(judged: list[Judged]) -> str:
+    parts, by_effect = [], grouped(judged, lambda each: each.effect)
+    for effect in filter(by_effect.__contains__, Effect):
+        some = by_effect[effect]
+        delay = f" by {span_text(each.delay or 0 for each in some)} updates" if effect == Effect.DELAYS else ""
+        parts.append(f"{effect}{delay}" + f" ({len(some)} of {len(judged)})" * (len(judged) > 1))
+    return "; ".join(parts)
+
+
+def remedy_lines(study: Study) -> list[list[str]]:
+    lines = [["fork", "verdict", "held-out loss at its end", "bits left"]]
+    for change, judged in study.remedies.items():
+        losses = [loss for each in judged if each.delay is None and (loss := last_loss(each.run)) is not None]
+        bits = [each.bits for each in judged if each.bits is not None]
+        lines.append(
+            [change.title(study.first.recipe), effect_text(judged), span_text(losses, ".2f"), span_text(bits, ".1f")]
+        )
+    return lines
+
+
+def _ramp_line(family: Family) -> list[str]:
+    ramp, loss = family.parent, last_loss(family.parent)
+    margin = tightest(ramp.peaks)
+    return [
+        variant_title(ramp.recipe, ramp.variant),
+        str(ramp.seed),
+        f"{ramp.updates} (×{rate_reached(ramp):.1f})",
+        "" if loss is None else f"{loss:.2f}" + ("" if ramp.has_learned else ", not learned"),
+        births([ramp]) or ramp.reason or "" if family.failure else f"no NaN; {margin or 'no margin measured'}",
+        f"no: {family.objection}" if family.objection else "yes",
+    ]
+
+
+def ramp_table(found: list[Study]) -> str:
+    header = ["ramp", "seed", "updates (rate reached)", "last held-out loss", "ended in", "counts"]
+    lines = [_ramp_line(family) for study in found if study.first.is_ramp for family in study.families]
+    return markdown_table([header, *lines])
+
+
+def verdict_sentence(study: Study) -> str:
+    failures, runs = study.failures, len(study.families)
+    if not failures:
+        return "no NaN"
+    count, place = f" in {len(failures)} of {runs} runs" * (runs > 1), births(failures)
+    start = f"NaN in {failures[0].precision}{count}" + f", born in {place}" * bool(place)
+    if not study.counted:
+        objection = next(family.objection for family in study.families if family.failure)
+        return f"{start}. No remedy is judged, as {objection}"
+    cures = "; ".join(change.title(study.first.recipe) for change in study.cures)
+    return f"{start}. Cured by: {cures or 'nothing that was tried'}"
+
+
+def studies_text(found: list[Study]) -> str:
+    """Of one recipe."""
+    blocks = [ramp_table(found)]
+    for study in found:
+        if study.failures:
+            title = variant_title(study.first.recipe, study.first.variant)
+            blocks += [
+                markdown_text(f"{title[0].upper()}{title[1:]}: {verdict_sentence(study)}.") + "\n",
+                markdown_table(remedy_lines(study)),
+            ]
+    return markdown_blocks(*blocks, f"{BITS_LEGEND}\n" * any(study.counted for study in found))
