@@ -78,7 +78,7 @@ variants:
     changes: nothing
     set: {model.attention.keys: centred}
   large_batch:
-    title: a larger batch
+    title: a larger batch in pre-training
     about: Pre-train on eleven times the batch, as an author advised.
     changes: training
     set: {pretraining.batches.enlarge: 11}
@@ -88,7 +88,7 @@ variants:
     changes: training
     set: {labels.kind: layer, labels.teacher: {recipe: speech2c, variant: fixed}}
   lower_lr:
-    title: a lower rate
+    title: a lower rate in pre-training
     about: Divide the pre-training rate by √11.2, to suit the smaller batch.
     changes: training
     set: {pretraining.optimiser.rate_factor: 0.2988}
@@ -98,10 +98,25 @@ variants:
     changes: model
     set: {model.pre_norm: true}
   clip:
-    title: gradient clipping
+    title: clipping in pre-training
     about: A control. Clip the gradient norm at 1, not 10.
     changes: training
     set: {pretraining.optimiser.clip: 1}
+  lower_lr_asr:
+    title: a lower rate
+    about: A third of the rate, in training for recognition.
+    changes: training
+    set: {optimiser.rate_factor: 0.3333}
+  clip_asr:
+    title: gradient clipping
+    about: Clip the gradient norm at 1, in training for recognition.
+    changes: training
+    set: {optimiser.clip: 1}
+  large_batch_asr:
+    title: a larger batch
+    about: Twice the batch, in training for recognition.
+    changes: training
+    set: {batches.enlarge: 2}
   finite_mask:
     title: a finite mask on the logits
     about: A control. -10,000 in place of the deliberate -inf that the hooks blamed.

@@ -94,19 +94,19 @@ variants:
     about: Pre-train on four times the batch, as the error message advises.
     changes: training
     set: {pretraining.batches.enlarge: 4}
-  lower_lr_ctc:
+  lower_lr_asr:
     title: a lower rate
-    about: A third of the rate, in CTC training.
+    about: A third of the rate, in training for recognition.
     changes: training
     set: {optimiser.rate_factor: 0.3333}
-  clip_ctc:
+  clip_asr:
     title: gradient clipping
-    about: Clip the gradient norm at 1, in CTC training.
+    about: Clip the gradient norm at 1, in training for recognition.
     changes: training
     set: {optimiser.clip: 1}
-  large_batch_ctc:
+  large_batch_asr:
     title: a larger batch
-    about: Twice the batch, in CTC training.
+    about: Twice the batch, in training for recognition.
     changes: training
     set: {batches.enlarge: 2}
   fp32_softmax:

@@ -167,7 +167,7 @@ class Record(Part):
     @property
     def span(self) -> Span | None:
         check = self.held_out
-        return check and Span.of(self.recipe, check.baseline_loss, pretraining=check.pretraining)
+        return Span.of(self.recipe, check.baseline_loss, pretraining=check.pretraining) if check else None
 
     @property
     def has_learned(self) -> bool:

@@ -48,17 +48,17 @@ def _cell(options: Namespace, origin: "Origin | None") -> "Cell":
     from nanbench.bench.config.cell import Cell
 
     usual: dict[str, Any] = {name: getattr(origin.record, name) for name in _AXES} if origin else _AXES
-    axes = [usual[name] if getattr(options, name) is None else getattr(options, name) for name in _AXES]
+    axes = {name: usual[name] if getattr(options, name) is None else getattr(options, name) for name in _AXES}
     settings = overrides(options) | ({} if options.updates is None else {"updates": options.updates})
     if origin:
         origin.require_recipe(options.recipe)
-        return origin.fork(Cell.of(options.recipe, *axes, overrides=origin.inherited(settings)), options.at)
-    cell = Cell.of(options.recipe, *axes, overrides=settings)
+        return origin.fork(Cell.of(options.recipe, **axes, overrides=origin.inherited(settings)), options.at)
+    cell = Cell.of(options.recipe, **axes, overrides=settings)
     teacher = cell.teacher
     if teacher and not (options.targets or teacher.overrides) and (options.updates or math.inf) < cell.full_budget:
         # Whoever asks for a short run does not expect to wait for a full one first.
         settings["labels.teacher.updates"] = math.ceil(teacher.full_budget * options.updates / cell.full_budget)
-        return Cell.of(options.recipe, *axes, overrides=settings)
+        return Cell.of(options.recipe, **axes, overrides=settings)
     return cell
 
 

@@ -137,6 +137,6 @@ def test_fine_tuning_fails_as_published_and_each_cure_of_the_scores_holds(train,
 def test_drift_is_how_far_the_named_weights_have_moved(train):
     rate = ["--set", "schedule={warmup: 0, decay: none}", "--set", "optimiser.learning_rate=0.001"]
     record = train(
-        "avec_ao", "--set", 'drift={moved: "*.query.bias"}', "--set", "optimiser.weight_decay=0", *rate, updates=1
+        "avec_ao", "--set", 'drift={moved_drift: "*.query.bias"}', "--set", "optimiser.weight_decay=0", *rate, updates=1
     )
-    assert record["curves"]["moved"][-1] == pytest.approx(0.001, rel=0.01), "Adam's first step is its rate"
+    assert record["curves"]["moved_drift"][-1] == pytest.approx(0.001, rel=0.01), "Adam's first step is its rate"

@@ -46,6 +46,29 @@ def test_a_remedy_works_only_if_its_interval_is_clear_of_the_failures(report):
     ]
 
 
+UNLEARNED = {"learned": False}
+
+
+def test_staying_finite_is_no_cure_and_no_advice_until_some_run_shows_that_it_learns(report):
+    short = [*runs("reported", 5, **UNLEARNED), *runs("fixed", 0, **UNLEARNED)]
+    files = report(*short)
+    assert table(files, "remedy")[1][:2] == ["fixed", "stays finite, not shown to learn"]
+    assert item(files, "Use") == "nothing is shown to hold."
+    assert "not learned" in files["summary.txt"] and " ok" not in files["summary.txt"]
+    assert item(report(*short, {"precision": "fp16"}), "Use") == "fixed in fp16."
+
+
+def test_a_healthy_run_at_the_nominal_rate_does_not_vouch_for_a_stressed_one(report):
+    stressed = [*runs("reported", 5, stress=30, **UNLEARNED), *runs("fixed", 0, stress=30, **UNLEARNED)]
+    assert item(report(*stressed, {"precision": "fp16"}), "Use") == "nothing is shown to hold."
+
+
+def test_cpus_share_outcomes_and_wers_but_never_a_speed(report):
+    files = report({"hardware": "A, 1 thread"}, {"hardware": "B, 1 thread", "seed": 1})
+    assert all("Hardware: A, 1 thread; B, 1 thread." in files[name] for name in ("wer.md", "nan_incidence.md"))
+    assert "n=2" in files["wer.md"] and "A, 1 thread; B" not in files["throughput.md"] + files["throughput.csv"]
+
+
 def test_a_remedy_that_only_moves_the_failure_shows_when_and_where(report):
     def failing(variant, module, updates):
         cause = {"phase": "forward", "module": module, "op": "mm", "fails_in_fp32": False, "remedies": []}
@@ -165,7 +188,7 @@ def test_sections_of_one_size_and_corpus_are_told_apart_by_their_titles(report):
     first = {"hardware": "A, 1 thread"}
     assert titles() == ["tiny on grid"]
     assert titles({"hardware": "H100", "gpu": {}, "size": "paper"}) == ["paper on grid, H100", "tiny on grid"]
-    assert titles({"hardware": "B, 1 thread"}) == ["tiny on grid, A, 1 thread", "tiny on grid, B, 1 thread"]
+    assert titles({"hardware": "H100", "gpu": {}}) == ["tiny on grid, CPU", "tiny on grid, H100"]
     assert titles({"protocol": 3}) == ["tiny on grid, protocol 1", "tiny on grid, protocol 3"]
     splits = {name: {"utterances": 9, "seconds": 9, "lost": 0} for name in ("train", "test")}
     other_data = {"data": {"fingerprint": "ffff0000", "synthetic": False, "splits": splits}}

@@ -66,7 +66,8 @@ def _picture(family: Family) -> Figure:
     rows = 0.9 + 0.21 * len(family.judged)
     figure = Figure((6.2, 3.3 + rows), layout="constrained")
     top, bottom = figure.subfigures(2, 1, height_ratios=[3.3, rows], squeeze=False)[:, 0]
-    _course(*top.subplots(2, 1, sharex=True), family.parent, family)
+    loss, bits = top.subplots(2, 1, sharex=True)
+    _course(loss, bits, family.parent, family)
     _fates(bottom.subplots(), family.parent, family)
     return figure
 

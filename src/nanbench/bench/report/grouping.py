@@ -121,7 +121,7 @@ def _arithmetic(record: Record) -> str:
 
 
 def sections(records: list[Record], *, by_machine: bool = False) -> list[Section]:
-    def place(run: Record) -> tuple[str, ...]:
+    def place(run: Record) -> tuple[str, str, str, str]:
         return run.hardware if by_machine else _arithmetic(run), run.size, run.corpus, run.data.fingerprint
 
     groups = {

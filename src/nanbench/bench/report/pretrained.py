@@ -115,7 +115,7 @@ class Pretrained(Part):
 
     @property
     def caption(self) -> str:
-        gradients = f" Gradients are of {len(self.gradients.clips)} short clips." if self.gradients else ""
+        gradients = f" Short clips behind the gradients: {len(self.gradients.clips)}." if self.gradients else ""
         return (
             f"{self.model} ({self.parameters / 1e6:.0f}M parameters) on {self.utterances} of {self.listed} test "
             f"utterances of {self.corpus} ({self.seconds / 60:.1f} minutes), read greedily under "
