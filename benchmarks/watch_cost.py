@@ -116,7 +116,8 @@ def with_anomaly_mode(folder: Path) -> None:
 
 
 def with_hugging_face(folder: Path) -> None:
-    """Attached to each outermost module at its first call. It names a module, and is credited with all its lines."""
+    """Attached to each outermost module at its first call. The module that it names is credited with all the lines of
+    its `forward`, and with each line that led to its call."""
     from transformers.debug_utils import DebugUnderflowOverflow
 
     seen = set()
@@ -130,11 +131,9 @@ def with_hugging_face(folder: Path) -> None:
         if "inf/nan detected" in str(error):
             module = list(traceback.walk_tb(trace))[-1][0].f_locals["module"]
             lines, first = inspect.getsourcelines(type(module).forward)
-            print(
-                "ALARM",
-                *(f"{inspect.getfile(type(module).forward)}:{first + at} " for at in range(len(lines))),
-                file=sys.stderr,
-            )
+            own = [f"{inspect.getfile(type(module).forward)}:{first + at}" for at in range(len(lines))]
+            callers = [f"{frame.filename}:{frame.lineno}" for frame in traceback.extract_tb(trace)]
+            print("ALARM", *own, *callers, file=sys.stderr)
 
     nn.modules.module.register_module_forward_pre_hook(attach)
     sys.excepthook = name_lines

@@ -27,7 +27,7 @@ sizes:
       sound_channels: 8
       spec_augment: {band_masks: 0, time_masks: 0}
       sound: {widths: [48, 64], blocks: [1, 1], strides: [2]}
-    updates: 500
+    updates: 400
     optimiser: {learning_rate: 5.0e-3, clip: 10}
     schedule: {warmup: 0.1, hold: 0.4, decay: linear}
     batches: {seconds: 6}

@@ -21,7 +21,7 @@ sizes:
     batches: {seconds: 24, joined: 0.8}
   quick:
     model.config: quick.yaml
-    updates: 400
+    updates: 200
     decoding: {ctc_weight: 0.7, beam: 4, utterances: 12}
     optimiser.learning_rate: 5.0e-3
     schedule: {warmup: 0.1, hold: 0.4, decay: linear}

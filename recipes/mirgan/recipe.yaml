@@ -31,7 +31,7 @@ sizes:
        decoder_layers: 1, position_kernel: 16, position_groups: 4, ctc_weight: 0.5, front_end_gradient: 1, dropout: 0}
     model.adversary.widths: [16, 4]
     model.lips: {crop: [48, 72], shrink: 4, shift: 2, mask_frames: 0, stem_kernel: [3, 3], channels: [16, 32], blocks: 1}
-    updates: 400
+    updates: 250
     optimiser: {learning_rate: 3.0e-3, clip: 10}
     schedule: {warmup: 0.1, hold: 0.4, decay: linear}
     batches: {seconds: 6, babble: 0}

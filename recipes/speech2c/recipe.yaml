@@ -77,6 +77,11 @@ variants:
     about: Subtract the keys' mean over time, which does the same to all that they share.
     changes: nothing
     set: {model.attention.keys: centred}
+  qk_norm:
+    title: query-key norm
+    about: Give each query and key the length √depth, times a learned gain.
+    changes: model
+    set: {model.attention.query_key_norm: true}
   large_batch:
     title: a larger batch in pre-training
     about: Pre-train on eleven times the batch, as an author advised.

@@ -10,16 +10,42 @@ groups:
     precisions: [fp16]
     stress: [20]
     seeds: [0, 1, 2]
-    set: &recognition
-      {updates: 3000, ramp.window: 100, pretraining: null, batches.seconds: 12, batches.joined: 0.2, decoding.beam: 1,
-       decoding.utterances: 20}
+    set:
+      <<: &brief {updates: 3000, ramp.window: 100, decoding.beam: 1, decoding.utterances: 20}
+      pretraining: null
+      batches.seconds: 12
+      batches.joined: 0.2
     forks:
       - variants: [fixed, scale_first, no_key_bias, centred_keys, fp32_softmax, clip_asr, large_batch_asr, lower_lr_asr]
       - precisions: [bf16]
-  - <<: *ramp
+  - &speech2c
+    <<: *ramp
     recipes: [speech2c]
     size: quick
     stress: [15]
     forks:
       - variants: [fixed, wavlm, no_key_bias, centred_keys, clip_asr, large_batch_asr, lower_lr_asr]
       - precisions: [bf16]
+  - {<<: *speech2c, variants: [qk_norm], forks: []}
+  # At the size's own rate, which is twice this, it fails before it has learned.
+  - <<: *ramp
+    recipes: [mirgan]
+    size: quick
+    set: {<<: *brief, updates: 2000, ramp.hold: 0.4, optimiser.learning_rate: 1.5e-3, batches.seconds: 9, batches.joined: 0.2}
+    forks:
+      - variants: [fixed, autocast, lower_lr, frozen_discriminator]
+      - {variants: [reported, fixed], precisions: [bf16, fp32]}
+  - <<: *ramp
+    recipes: [voicebox]
+    size: quick
+    stress: [8]
+    set: {<<: *brief, batches.seconds: 6, labels.teacher.updates: 3000}
+    forks:
+      - variants: [fp32_branches, fp32_scores, lower_lr, clip, zero_nonfinite]
+      - precisions: [bf16]
+  - <<: *ramp
+    recipes: [espnet_conformer]
+    size: quick
+    stress: [30]
+    set: {<<: *brief, updates: 2000, batches.seconds: 9, batches.joined: 0.2}
+    forks: [{precisions: [bf16]}]

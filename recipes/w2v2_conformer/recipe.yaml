@@ -36,7 +36,7 @@ sizes:
     model.masks: {span: 2, pretraining: 0.25, finetuning: 0, channels: 0}
     updates: 500
     pretraining: {share: 0.1, batches: {seconds: 6}}
-    optimiser: {learning_rate: 4.0e-3, clip: 10}
+    optimiser: {learning_rate: 2.0e-3, clip: 10}
     schedule: {warmup: 0.1, hold: 0.4, decay: linear}
     batches: {seconds: 6}
   paper:

@@ -23,6 +23,7 @@ from nanbench.commands import (
     speed,
     targets,
     train,
+    verdicts,
     watch,
 )
 from nanbench.errors import IN_WORKFLOW, REFUSED, InputError, require_known
@@ -38,6 +39,7 @@ _COMMANDS = {
     "speed": speed,
     "score": score,
     "report": report,
+    "verdicts": verdicts,
     "explain": explain,
     "reproduce": reproduce,
     "pretrained": pretrained,
@@ -45,7 +47,7 @@ _COMMANDS = {
     "check-gpu": check_gpu,
     "measure-gpu": measure_gpu,
 }
-_TOOL_COMMANDS = ("watch", "explain")
+_TOOL_COMMANDS = ("watch", "explain", "verdicts")
 
 
 def _parser() -> argparse.ArgumentParser:

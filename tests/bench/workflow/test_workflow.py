@@ -1,4 +1,5 @@
 import io
+import json
 import re
 import subprocess
 import sys
@@ -28,7 +29,9 @@ def run(folder, *arguments, fails=False):
 def test_a_suite_runs_to_its_tables_and_a_second_run_does_nothing(tmp_path):
     (tmp_path / "mine.yaml").write_text(f"groups: [{GROUP % ('synthetic', 'avec_ao, avec_vo')}]")
     arguments = ["avec_ao", "--config", "suite=mine.yaml", "out=it's $HERE"]
-    assert re.search(r"avec_ao +reported .* DIVERGED 1/1", run(tmp_path, *arguments))
+    printed = run(tmp_path, *arguments)
+    assert re.search(r"avec_ao +reported .* DIVERGED 1/1", printed) and "report.html" in printed.splitlines()[-1]
+    assert len(printed.splitlines()) < 30 and "rule train" not in printed, "Snakemake's own output is in its log"
     report = tmp_path / "it's $HERE/report/mine-avec_ao"
     assert "synthetic" in (report / "wer.tex").read_text() and "add_" in (report / "causes.csv").read_text()
     assert "avec_vo" not in (report / "nan_incidence.csv").read_text()
@@ -66,13 +69,40 @@ def test_the_paper_suites_dry_run_lists_every_job_from_download_to_table(tmp_pat
     assert "BBC" in printed
 
 
+@pytest.mark.parametrize(
+    ("outcome", "learned", "forks"), [("diverged", True, 4), ("diverged", False, 0), ("finished", True, 0)]
+)
+def test_a_ramps_controls_and_remedies_are_planned_only_once_it_has_learned_and_failed(
+    tmp_path, outcome, learned, forks
+):
+    (tmp_path / "s.yaml").write_text(
+        "groups: [{corpus: synthetic, recipes: [avec_ao], variants: [reported], precisions: [fp16], stress: [9],\n"
+        "          set: {ramp.window: 10}, forks: [{variants: [fixed]}]}]"
+    )
+    plan, awaited = Plan({"suite": tmp_path / "s.yaml", "out": tmp_path}), []
+    (path,) = map(Path, plan.report["s"].inputs)
+    path.parent.mkdir(parents=True)
+    stored = json.loads(
+        min(HOME.glob("results/records/*/grid/*/reported-fp16-x20-seed0-*.json"), key=is_fork).read_text()
+    )
+    path.write_text(json.dumps(stored | {"outcome": outcome, "learned": learned}))
+    planned = plan.ramp_forks("s", awaited.append)
+    assert len(planned) == forks and str(path.parent).endswith(*awaited)
+
+
+def is_fork(path):
+    return bool(json.loads(path.read_text())["parent"])
+
+
 @pytest.mark.parametrize("name", suite_files())
 def test_every_suite_resolves(name):
     assert Plan({"suite": name, "published": "none"}).train
 
 
 def test_the_default_suite_has_every_recipe_with_and_without_its_fix_and_downloads_nothing():
-    cells = {(cell.recipe, cell.variant, cell.precision) for _, cell in find_suite("quick")[1].cells("")}
+    parents = find_suite("quick")[1].cells("")
+    everyone = (cell for group, parent in parents for cell in (parent, *group.forks_of(parent, "")))
+    cells = {(cell.recipe, cell.variant, cell.precision) for cell in everyone}
     assert len(cells) == 6 * len(FROM_SCRATCH) and not Plan({}).download
 
 

@@ -135,25 +135,25 @@ def verdict_text(verdict: Verdict) -> str:
     return markdown_blocks(bullets, _ladder_table(verdict), _remedy_table(verdict))
 
 
-def _forked(found: list[Study], section: Section, folder: str) -> tuple[str, list[Plot]]:
+def _forked(found: list[Study], section: Section) -> tuple[str, list[Plot]]:
     blocks, drawn = [], []
     for recipe, some in grouped(found, lambda study: study.first.recipe).items():
         if text := studies_text(some):
             pictures = [plot for study in some if (plot := ramp_plot(study))]
-            blocks += [f"#### {markdown_text(recipe)}\n", text, *(plot.markdown(folder) for plot in pictures)]
+            blocks += [f"#### {markdown_text(recipe)}\n", text, *(plot.markdown() for plot in pictures)]
             drawn += pictures
     quiet = [study.first.recipe for study in found if not (study.failures or study.first.is_ramp)]
     closing = f"No fork failed in fp16 of {', '.join(dict.fromkeys(quiet))}. " * bool(quiet) + section.caption
     return markdown_blocks(*blocks, f"{markdown_text(closing)}\n"), drawn
 
 
-def findings(parts: list[Section], folder: str) -> tuple[str, list[Plot]]:
-    """The page's first chapters, and the plots that they expect in `folder`. The best-stocked section comes first."""
+def findings(parts: list[Section]) -> tuple[str, list[Plot]]:
+    """The page's first chapters, and their plots. The best-stocked section comes first."""
     heads, details, drawn = ["## Verdicts\n"], list[str](), []
     for section in sorted(parts, key=lambda section: -len(section.records)):
         found, title = verdicts(section), markdown_text(section.title)
         if forked := studies(section):
-            text, pictures = _forked(forked, section, folder)
+            text, pictures = _forked(forked, section)
             heads += [f"### Ramps and forks: {title}\n", text]
             drawn += pictures
         if section.shows_only_wer and (table := accuracy_table(found)):
@@ -168,7 +168,7 @@ def findings(parts: list[Section], folder: str) -> tuple[str, list[Plot]]:
         details.append(f"## Evidence: {title}\n")
         for plot in plots(found, section.slug):
             drawn.append(plot)
-            details.append(plot.markdown(folder))
+            details.append(plot.markdown())
         details += [f"### {markdown_text(verdict.recipe)}\n\n{verdict_text(verdict)}" for verdict in found]
     rules = "".join(f"- {rule}\n" for rule in (*FORK_RULES, *RULES, ADVICE_RULE))
     return "\n".join([*heads, "### The rules\n", rules, *details]), drawn

@@ -40,7 +40,7 @@ class Plot:
     legend: str
     svg: str
 
-    def markdown(self, folder: str) -> str:
+    def markdown(self, folder: str = "") -> str:
         return f"![{markdown_text(self.legend)}]({folder}{self.name})\n\n{markdown_text(self.legend)}\n"
 
 

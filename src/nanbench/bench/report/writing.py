@@ -8,6 +8,7 @@ from nanbench.bench.records import Record
 from nanbench.bench.report import formats
 from nanbench.bench.report.findings import findings
 from nanbench.bench.report.grouping import Row, Section, machines, sections
+from nanbench.bench.report.matrix import remedy_matrix
 from nanbench.bench.report.speed import Speed, speed_tables
 from nanbench.bench.report.summary import section_summary
 from nanbench.bench.report.tables import TABLES, Entry, Table, with_header
@@ -17,29 +18,20 @@ from nanbench.files import write_text
 Entries = dict[str, list[Entry]]  # by precision
 
 
-def write_report(
-    records: list[Record],
-    out: Path,
-    speeds: Sequence[Speed] = (),
-    *,
-    command: str = "nanbench report RECORDS --out DIR",
-    opening: str = "# Results\n",
-    closing: str = "",
-    folder: str = "",
-) -> str:
-    """Writes README.md and report.html, and in `folder` their plots, each table in three formats, and last
-    summary.txt, which it returns."""
+def write_report(records: list[Record], out: Path, speeds: Sequence[Speed] = ()) -> str:
+    """Writes README.md, report.html, their plots, the tables, and last summary.txt, which it returns."""
     parts = sections(records)
-    chapter, plots = findings(parts, folder)
-    tables = write_tables(records, out / folder, speeds, command)
+    chapter, plots = findings(parts)
+    tables = write_tables(records, out, speeds, "nanbench report RECORDS --out DIR")
     for plot in plots:
-        write_text(out / folder / plot.name, plot.svg)
-    start = formats.markdown_blocks(opening, chapter, closing)
-    briefs = [page if table.on_first_page else _link(table, folder) for table, page in zip(TABLES, tables, strict=True)]
-    write_text(out / "README.md", "\n".join([start, *briefs]))
-    write_text(out / "report.html", web_page("\n".join([start, *tables]), plots, folder, parts))
+        write_text(out / plot.name, plot.svg)
+    start, matrix = f"# Results\n\n{chapter}", remedy_matrix(parts, linked=True)
+    briefs = [page if table.on_first_page else _link(table) for table, page in zip(TABLES, tables, strict=True)]
+    write_text(out / "README.md", formats.markdown_blocks(start, *briefs))
+    matrix = matrix and f"## Remedies\n\nEach cell leads to the curves of its runs.\n\n{matrix}"
+    write_text(out / "report.html", web_page(formats.markdown_blocks(start, matrix, *tables), plots, "", parts))
     summary = "\n".join(map(section_summary, parts))
-    write_text(out / folder / "summary.txt", summary)
+    write_text(out / "summary.txt", summary)
     return summary
 
 
@@ -52,8 +44,8 @@ def write_tables(records: list[Record], out: Path, speeds: Sequence[Speed], comm
     ]
 
 
-def _link(table: Table, folder: str) -> str:
-    return f"## {table.title}\n\n{formats.markdown_text(table.legend)} [The table]({folder}{table.name}.md).\n"
+def _link(table: Table) -> str:
+    return f"## {table.title}\n\n{formats.markdown_text(table.legend)} [The table]({table.name}.md).\n"
 
 
 def _shown(table: Table, rows: list[Row]) -> list[Row]:
