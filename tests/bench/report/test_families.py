@@ -102,3 +102,10 @@ def test_seeds_pool_though_their_forks_stop_at_different_updates_and_a_cure_must
     assert [line.count("\\[ramp\\]") for line in files["nan_incidence.md"].splitlines() if "| 2/2 (" in line] == [1]
     assert "AdamW: cures" in next(text for name, text in files.items() if name.startswith("ramp-"))
     assert "reproduced under stress" not in files["README.md"], "a ramp is no rung of the ladder"
+
+
+def test_a_cure_that_ends_at_the_limit_says_so_unless_that_value_is_held_in_fp32(verdicts):
+    near = {"curves": {"update": [1000], "attention_score": [60_000], "activation": [10]}}
+    in_fp32 = run("fp32_scores", model__attention__fp32_from="products")
+    found = verdicts(ramp(), run(precision="fp32"), run("adamw") | near, in_fp32 | near | {"overrides": {}})
+    assert (found["AdamW"], found["scores in fp32"]) == ("cures with under a bit left", "cures")

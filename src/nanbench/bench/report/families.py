@@ -74,6 +74,10 @@ class Judged(NamedTuple):
         curve = headroom_curve(self.run) if self.run.precision == "fp16" and self.delay is None else []
         return curve[-1] if curve else None
 
+    @property
+    def is_narrow(self) -> bool:
+        return self.bits is not None and self.bits < 1
+
 
 def last_loss(run: Record) -> float | None:
     return run.held_out.loss if run.held_out else None

@@ -7,9 +7,7 @@ from nanbench.bench.report.grouping import grouped
 from nanbench.bench.report.margins import tightest
 from nanbench.bench.report.words import births, span_text, variant_title
 
-BITS_LEGEND = (
-    "Bits are the doublings left to fp16's limit at a fork's end; below 0, the value is held in fp32 or need not fit."
-)
+BITS_LEGEND = "Bits are the doublings left to fp16's limit at a fork's end, for the values that it still holds in fp16."
 
 
 def rate_reached(ramp: Record) -> float:
@@ -22,8 +20,10 @@ def effect_text(judged: list[Judged]) -> str:
     parts, by_effect = [], grouped(judged, lambda each: each.effect)
     for effect in filter(by_effect.__contains__, Effect):
         some = by_effect[effect]
-        delay = f" by {span_text(each.delay or 0 for each in some)} updates" if effect == Effect.DELAYS else ""
-        parts.append(f"{effect}{delay}" + f" ({len(some)} of {len(judged)})" * (len(judged) > 1))
+        rider = f" by {span_text(each.delay or 0 for each in some)} updates" if effect == Effect.DELAYS else ""
+        if effect == Effect.CURES and all(each.is_narrow for each in some):
+            rider = " with under a bit left"
+        parts.append(f"{effect}{rider}" + f" ({len(some)} of {len(judged)})" * (len(judged) > 1))
     return "; ".join(parts)
 
 
@@ -66,7 +66,10 @@ def verdict_sentence(study: Study) -> str:
     if not study.counted:
         objection = next(family.objection for family in study.families if family.failure)
         return f"{start}. No remedy is judged, as {objection}"
-    cures = "; ".join(change.title(study.first.recipe) for change in study.cures)
+    cures = "; ".join(
+        change.title(study.first.recipe) + " (narrowly)" * any(each.is_narrow for each in study.remedies[change])
+        for change in study.cures
+    )
     return f"{start}. Cured by: {cures or 'nothing that was tried'}"
 
 

@@ -36,6 +36,23 @@ def tightest(peaks: Mapping[str, float | None]) -> Margin | None:
     return min((Margin(bits_left(peak, limit), name, peak, limit) for name, peak, limit in limited), default=None)
 
 
+def _held_in_fp32(run: Record) -> set[str]:
+    """The gauges that this run's settings have freed of fp16's limit."""
+    model = run.config.get("model", {})
+    attention, adversary = (
+        part if isinstance(part := model.get(name), dict) else {} for name in ("attention", "adversary")
+    )
+    freed = {
+        "attention_score": attention.get("fp32_from") == "products",
+        "discriminator_logit": adversary.get("loss_from") == "logits",
+        "activation": model.get("fp32_branches"),
+        "geglu_activation": model.get("fp32_branches"),
+    }
+    return {name for name, is_freed in freed.items() if is_freed}
+
+
 def headroom_curve(run: Record) -> list[float | None]:
-    points = (dict(zip(run.curves, values, strict=True)) for values in zip(*run.curves.values(), strict=False))
+    freed = _held_in_fp32(run)
+    curves = {name: values for name, values in run.curves.items() if name not in freed}
+    points = (dict(zip(curves, values, strict=True)) for values in zip(*curves.values(), strict=False))
     return [margin.bits if (margin := tightest(point)) else None for point in points]

@@ -142,8 +142,7 @@ _PLOTS: tuple[tuple[str, str, Callable[[list[Verdict]], Figure | None]], ...] = 
     (
         "run-up",
         "The run-up to each failure in fp16, with a line for each seed. A cross marks where a run ended. "
-        "A loss jumps where pre-training gives way to another objective, and headroom is negative where a fix holds "
-        "the value in fp32 or does not need it to fit.",
+        "A loss jumps where pre-training gives way to another objective.",
         _run_up,
     ),
     ("survival", "Survival in fp16 against stress, with 95% intervals. A gap is a rung that was not run.", _survival),

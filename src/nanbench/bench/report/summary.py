@@ -14,6 +14,7 @@ from nanbench.bench.report.statistics import comparable_errors
 from nanbench.bench.report.tables import with_header
 
 _WIDTH = 100
+_USELESS_WER = 50  # a CTC head may have learned while its decoder has not
 
 
 def _outcome(runs: list[Record]) -> str:
@@ -21,8 +22,9 @@ def _outcome(runs: list[Record]) -> str:
         return f"DIVERGED {diverged}/{len(runs)}"
     if stalled := sum(run.outcome == "stalled" for run in runs):
         return f"stalled {stalled}/{len(runs)}"
-    word = "ok" if all(run.has_learned for run in runs) else "not learned"
     wers = [errors.wer or 0 for errors in comparable_errors(runs)[1]]
+    word = "finite" if max(wers, default=0) > _USELESS_WER else "ok"
+    word = word if all(run.has_learned for run in runs) else "not learned"
     return f"{word}, WER {fmean(wers):.1f}%" if wers else word
 
 
@@ -31,7 +33,8 @@ def _outcomes(section: Section) -> list[dict[str, Any]]:
     lines: list[dict[str, Any]] = []
     for row in section.rows:
         first, last = row.first, lines[-1] if lines else {}
-        labels = row.labelled("") if first.config.get("ramp") else row.labels | {"variant": first.variant + row.twin}
+        note = "reshuffled" * first.config.get("reshuffled", False)
+        labels = row.labelled(note) if first.config.get("ramp") else row.labels | {"variant": first.variant + row.twin}
         outcomes = {name: _outcome(runs) for name, runs in row.runs.items()}
         if first.parent and labels.items() <= last.items() and last.keys().isdisjoint(outcomes):
             last |= outcomes

@@ -40,6 +40,8 @@ def _held_out_loss(model: System, batch: Batch) -> Tensor:
 def post_mortem(trainer: Trainer, held_out: Iterable[Batch], out: Path) -> Diagnosis:
     """If no update failed, the fault is in the state or in evaluation, and held-out batches show it."""
     cell, model, failure = trainer.cell, trainer.model, trainer.failure
+    if failure and not all(buffer.isfinite().all() for buffer in failure.buffers):
+        failure = None  # a buffer was spoilt earlier, and this update, perhaps a scaler's usual skip, only showed it
     with left_as_found(model):
         if failure:
             for buffer, before in zip(model.buffers(), failure.buffers, strict=True):
