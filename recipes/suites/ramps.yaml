@@ -26,11 +26,13 @@ groups:
     forks:
       - variants: [fixed, wavlm, no_key_bias, centred_keys, clip_asr, large_batch_asr, lower_lr_asr]
       - precisions: [bf16]
-  - {<<: *speech2c, variants: [qk_norm], forks: []}
+  - {<<: *speech2c, variants: [qk_norm], seeds: [0], forks: []}
+  - {<<: *speech2c, precisions: [bf16], seeds: [0], forks: []}
   # At the size's own rate, which is twice this, it fails before it has learned.
   - <<: *ramp
     recipes: [mirgan]
     size: quick
+    seeds: [0, 1, 2, 3, 4, 5, 6, 7, 8, 9]  # as many fail too early to count
     set: {<<: *brief, updates: 2000, ramp.hold: 0.4, optimiser.learning_rate: 1.5e-3, batches.seconds: 9, batches.joined: 0.2}
     forks:
       - variants: [fixed, autocast, lower_lr, frozen_discriminator]

@@ -19,7 +19,7 @@ sizes:
     batches: {seconds: 12, joined: 0.8, joined_clips: 2}
   quick:
     model: {width: 128, layers: 2, heads: 2, inner: 128, label_width: 32, registers: 4}
-    updates: 600
+    updates: 1400
     optimiser.learning_rate: 3.0e-3
     batches: {seconds: 4}
     decoding: {ode_steps: 2, utterances: 8, validation_utterances: 16}

@@ -108,4 +108,4 @@ def test_a_cure_that_ends_at_the_limit_says_so_unless_that_value_is_held_in_fp32
     near = {"curves": {"update": [1000], "attention_score": [60_000], "activation": [10]}}
     in_fp32 = run("fp32_scores", model__attention__fp32_from="products")
     found = verdicts(ramp(), run(precision="fp32"), run("adamw") | near, in_fp32 | near | {"overrides": {}})
-    assert (found["AdamW"], found["scores in fp32"]) == ("cures with under a bit left", "cures")
+    assert (found["AdamW"], found["scores in fp32"]) == ("cures with under 1 bit left", "cures")

@@ -76,7 +76,12 @@ class Judged(NamedTuple):
 
     @property
     def is_narrow(self) -> bool:
-        return self.bits is not None and self.bits < 1
+        return self.effect == Effect.CURES and self.bits is not None and self.bits < 1
+
+    @property
+    def rank(self) -> float:
+        """Lower is better."""
+        return list(Effect).index(self.effect) + 0.5 * self.is_narrow
 
 
 def last_loss(run: Record) -> float | None:
@@ -173,7 +178,7 @@ class Study:
         judged = {change: [each for _, each in some] for change, some in found.items()}
 
         def rank(change: Change) -> tuple[bool, float, Change]:
-            places = [list(Effect).index(each.effect) for each in judged[change]]
+            places = [each.rank for each in judged[change]]
             return change == UNCHANGED, sum(places) / len(places), change
 
         return {change: judged[change] for change in sorted(judged, key=rank)}

@@ -45,9 +45,7 @@ def _course(loss: Any, bits: Any, ramp: Record, family: Family) -> None:
 
 
 def _fates(axes: Any, ramp: Record, family: Family) -> None:
-    judged = sorted(
-        family.judged.items(), key=lambda item: (list(Effect).index(item[1].effect), -item[1].run.updates, item[0])
-    )
+    judged = sorted(family.judged.items(), key=lambda item: (item[1].rank, -item[1].run.updates, item[0]))
     for row, (_, each) in enumerate(judged):
         start, colour = each.run.parent.update if each.run.parent else 0, _ALIVE if each.delay is None else _FAILED
         axes.plot(

@@ -22,7 +22,7 @@ def effect_text(judged: list[Judged]) -> str:
         some = by_effect[effect]
         rider = f" by {span_text(each.delay or 0 for each in some)} updates" if effect == Effect.DELAYS else ""
         if effect == Effect.CURES and all(each.is_narrow for each in some):
-            rider = " with under a bit left"
+            rider = " with under 1 bit left"
         parts.append(f"{effect}{rider}" + f" ({len(some)} of {len(judged)})" * (len(judged) > 1))
     return "; ".join(parts)
 
@@ -40,13 +40,13 @@ def remedy_lines(study: Study) -> list[list[str]]:
 
 def _ramp_line(family: Family) -> list[str]:
     ramp, loss = family.parent, last_loss(family.parent)
-    margin = tightest(ramp.peaks)
+    margin = tightest(ramp.peaks) if ramp.precision == "fp16" else None
     return [
-        variant_title(ramp.recipe, ramp.variant),
+        f"{variant_title(ramp.recipe, ramp.variant)}, {ramp.precision}",
         str(ramp.seed),
         f"{ramp.updates} (×{rate_reached(ramp):.1f})",
         "" if loss is None else f"{loss:.2f}" + ("" if ramp.has_learned else ", not learned"),
-        births([ramp]) or ramp.reason or "" if family.failure else f"no NaN; {margin or 'no margin measured'}",
+        births([ramp]) or ramp.reason or "" if family.failure else "no NaN" + f"; {margin}" * bool(margin),
         f"no: {family.objection}" if family.objection else "yes",
     ]
 

@@ -42,6 +42,8 @@ def variant_title(recipe: str, name: str) -> str:
 
 def _birth(cause: Diagnosis) -> str:
     module = cause.module or "the top level"
+    if cause.phase == "state" and cause.spoilt == "buffers" and module.endswith("norm"):
+        return "a norm's running statistics"
     place = next((words for name, words in _PLACES.items() if name in module), module)
     if not cause.op:
         return f"the {cause.phase} of {place}"

@@ -1,0 +1,71 @@
+"""Everything that is published, read once, with the few ways in which the pages look it up."""
+
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+
+from nanbench.bench.records import Record
+from nanbench.bench.report.families import Study, studies
+from nanbench.bench.report.grouping import Section, sections
+from nanbench.bench.report.pretrained import Pretrained
+from nanbench.bench.report.reading import read_records, read_speeds
+from nanbench.bench.report.speed import Speed
+from nanbench.bench.report.verdicts import Verdict, verdicts
+from nanbench.errors import InputError
+
+FINETUNING = "w2v2_finetune"
+
+
+def claim(holds: object, words: str) -> None:
+    """A sentence that is written by hand stands only while the records bear it out."""
+    if not holds:
+        raise InputError(f'The records no longer show that "{words}". Rewrite that sentence in results/parts/.')
+
+
+@dataclass(frozen=True)
+class Evidence:
+    everything: list[Record]
+    speeds: list[Speed]
+    atlas: dict[str, Pretrained]  # every arm, on a few utterances
+    whole: dict[str, Pretrained]  # a few arms, on the whole test split
+
+    @classmethod
+    def read(cls, folder: Path) -> "Evidence":
+        atlas, whole = (
+            {path.stem: Pretrained.read(path) for path in sorted(folder.glob(f"{name}/*.json"))}
+            for name in ("atlas", "pretrained")
+        )
+        return cls(read_records([folder / "records"]), read_speeds([folder / "speed"]), atlas, whole)
+
+    @cached_property
+    def drift(self) -> list[Record]:
+        return [run for run in self.everything if run.config.get("drift")]
+
+    @cached_property
+    def records(self) -> list[Record]:
+        return [run for run in self.everything if not run.config.get("drift")]
+
+    @cached_property
+    def on_grid(self) -> list[Section]:
+        """The CPUs' first. Fine-tuning is of another model under the same size's name, so it stands apart."""
+        runs = [run for run in self.records if run.corpus == "grid"]
+        groups = [[run for run in runs if (run.recipe == FINETUNING) == apart] for apart in (False, True)]
+        return sorted((part for some in groups for part in sections(some)), key=lambda part: not part.records[0].on_cpu)
+
+    @cached_property
+    def from_scratch(self) -> dict[str, Verdict]:
+        """By recipe, from the CPU section that has most of its runs at the nominal rate."""
+        found = [each for part in self.on_grid if part.records[0].on_cpu for each in verdicts(part) if each.nominal]
+        found.sort(key=lambda verdict: len(verdict.nominal.reported) if verdict.nominal else 0)
+        return dict(sorted({verdict.recipe: verdict for verdict in found}.items()))
+
+    @cached_property
+    def ramps(self) -> dict[str, Study]:
+        """By recipe, as reported in fp16, on a CPU."""
+        found = [study for part in self.on_grid if part.records[0].on_cpu for study in studies(part)]
+        found.sort(key=lambda study: len(study.counted))
+        return {
+            study.first.recipe: study
+            for study in found
+            if (study.first.variant, study.first.precision) == ("reported", "fp16")
+        }
