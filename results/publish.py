@@ -4,35 +4,37 @@ import argparse
 import re
 import shutil
 import sys
-from collections import Counter, defaultdict
-from functools import partial
-from itertools import chain
+import textwrap
 from pathlib import Path
 
-import atlas
+import answers
+import cited
 import real_size
+from evidence import FINETUNING, Evidence
 
-from nanbench.bench.config.protocol import PRECISIONS, PROTOCOL
-from nanbench.bench.config.suites import find_suite
 from nanbench.bench.records import RECORD_FILE, Record
-from nanbench.bench.report.findings import accuracy_table, headline, verdict_text
-from nanbench.bench.report.formats import markdown_blocks, markdown_table, markdown_text
+from nanbench.bench.report.families import studies
+from nanbench.bench.report.family_plot import ramp_plot
+from nanbench.bench.report.family_tables import studies_text
+from nanbench.bench.report.findings import accuracy_table, verdict_text
+from nanbench.bench.report.formats import markdown_blocks, markdown_text
 from nanbench.bench.report.gpu_checks import CHECKS_FILE, GpuChecks
-from nanbench.bench.report.grouping import Section, sections
-from nanbench.bench.report.plots import as_svg
-from nanbench.bench.report.pretrained import Arm, Pretrained
-from nanbench.bench.report.reading import read_records, read_speeds
+from nanbench.bench.report.grouping import grouped
+from nanbench.bench.report.matrix import remedy_matrix
+from nanbench.bench.report.plots import Plot
 from nanbench.bench.report.speed import SPEED_FILE, Speed
 from nanbench.bench.report.verdicts import verdicts
-from nanbench.bench.report.writing import write_report
+from nanbench.bench.report.web import web_page
+from nanbench.bench.report.writing import write_tables
 from nanbench.errors import InputError
+from nanbench.files import write_text
 
 RESULTS = Path(__file__).parent
-MEASURED = (
-    "atlas",
-    "pretrained",
-)  # the folders of pretrained.json files: every arm on a sample, and a few on the whole
-COMMAND = "snakemake --cores all --config suite=reference corpora=DIR"
+_BETWEEN = re.compile(r"(?<=<!-- figures -->\n).*?(?=<!-- /figures -->)", re.DOTALL)
+_NO_GPU = (
+    "**No GPU was measured**, and a CPU's speed says nothing about one. "
+    "`nanbench measure-gpu --data DIR --out DIR` would fill this table.\n"
+)
 
 
 def add(place: Path) -> None:
@@ -48,129 +50,88 @@ def part(name: str) -> str:
     return (RESULTS / "parts" / f"{name}.md").read_text()
 
 
-def machines(records: list[Record], cells: set[tuple[str, str]]) -> str:
-    counts = Counter(record.hardware for record in records if (record.corpus, record.key) in cells)
-    if len(counts) == 1:
-        return ""
-    shares = markdown_text("; ".join(f"{count} on {hardware}" for hardware, count in counts.most_common()))
-    return f" Each kind of machine has tables of its own, and is never compared with another: {shares}."
+def recipe_blocks(evidence: Evidence) -> tuple[dict[str, str], list[Plot]]:
+    """What each recipe's page shows of it, and the pictures there."""
+    blocks: list[tuple[str, str]] = []
+    plots: list[Plot] = []
+    for section in sorted(evidence.on_grid, key=lambda section: not studies(section)):
+        for recipe, some in grouped(studies(section), lambda study: study.first.recipe).items():
+            plots += (drawn := [plot for study in some if (plot := ramp_plot(study))])
+            pictures = [plot.markdown("../../results/tables/") for plot in drawn]
+            caption = f"{markdown_text(section.of(recipe).caption)}\n"
+            blocks += [(recipe, text) for text in ("### Ramps\n", studies_text(some), *pictures, caption)]
+        for verdict in verdicts(section):
+            is_only_word = verdict.failing or verdict.recipe not in evidence.ramps
+            texts = [verdict_text(verdict) if is_only_word else "", accuracy_table([verdict])]
+            texts = ["### At the nominal rate\n", *texts, f"{markdown_text(section.of(verdict.recipe).caption)}\n"]
+            blocks += [(verdict.recipe, text) for text in texts]
+    by_recipe = grouped(blocks, lambda block: block[0])
+    return {recipe: markdown_blocks(*(text for _, text in some)) for recipe, some in by_recipe.items()}, plots
 
 
-def coverage(records: list[Record]) -> str:
-    published = {(record.corpus, record.key) for record in records}
-    cells = {(group.corpus, cell.key): cell for group, cell in find_suite("reference")[1].cells("reference")}
-    missing = [cell for key, cell in cells.items() if key not in published]
-    if not missing:
-        return f"All {len(cells)} cells of the `reference` suite are here.{machines(records, set(cells))}"
-    dated = sum(not record.holds_under(PROTOCOL) for record in records)
-    return (
-        f"**The suite is not complete under protocol {PROTOCOL}.** {len(cells) - len(missing)} of its {len(cells)} "
-        f"cells are here. {dated} half-precision runs in these tables are of protocol 1, whose "
-        f"[sums were not quite CUDA's](../docs/protocol.md#which-records-hold).{machines(records, set(cells))}"
-    )
+def as_plain_text(markdown: str) -> str:
+    items = re.sub(r"\[([^]]*)\]\([^)]*\)", r"\1", markdown).replace("**", "").split("\n- ")
+    return "".join(f"{textwrap.fill(' '.join(item.removeprefix('- ').split()), 100)}\n\n" for item in items)
 
 
-def opening(records: list[Record]) -> str:
-    gpus = sorted({record.hardware for record in records if record.precision != "fp32" and not record.emulated})
-    speed = f"Only the speeds under {markdown_text('; '.join(gpus))} are a GPU's" if gpus else "No GPU was measured"
-    return part("opening").format(speed=speed, coverage=coverage(records))
-
-
-def figures(parts: list[Section]) -> dict[Path, str]:
-    """What goes between the two `figures` comments of each page, from the checkout's top."""
-    on_grid = [section for section in parts if section.labels["corpus"] == "grid"]
-    on_grid.sort(key=lambda section: -len(section.records))
-    pages = defaultdict[Path, list[str]](list)
-    for section in on_grid:
-        found, title = verdicts(section), f"### {markdown_text(section.title)}\n"
-        for verdict in found:
-            judged = "" if section.shows_only_wer else verdict_text(verdict)
-            blocks = [title, judged, accuracy_table([verdict]), f"{markdown_text(section.caption)}\n"]
-            pages[Path("recipes", verdict.recipe, "README.md")] += blocks
-        if section.shows_only_wer:
-            continue
-        tables = headline(found, section.caption)
-        picture = f"![NaN incidence by recipe and precision](results/tables/incidence-{section.slug}.svg)\n"
-        pages[Path("README.md")] += [tables, picture] if section is on_grid[0] else [title, tables]
-    return {page: markdown_blocks(*blocks) for page, blocks in pages.items()}
-
-
-def write_real_size(records: list[Record], out: Path) -> str:
-    """Writes real-size.md and what it links to. Returns the table of fine-tuning."""
-    tables, measured = (
-        out / "tables",
-        {path: Pretrained.read(path) for path in sorted(RESULTS.glob("*/*.json")) if path.parent.name in MEASURED},
-    )
-    pages = {path: f"{'atlas-' * (path.parent.name == 'atlas')}{path.stem}.md" for path in measured}
-    for path, each in measured.items():
-        (tables / pages[path]).write_text(f"# {markdown_text(each.model)}\n\n{each.page()}")
-    mapped, whole = ([path for path in measured if path.parent.name == folder] for folder in MEASURED)
-    checkpoints = [measured[path] for path in mapped]
-    (tables / "atlas.svg").write_text(as_svg(partial(atlas.picture, checkpoints)))
-    finetuning = []
-    for section in sections([record for record in records if record.recipe == real_size.FINETUNING]):
-        (tables / f"held-out-{section.slug}.svg").write_text(as_svg(partial(real_size.held_out_curves, section)))
-        finetuning.append(
-            (
-                real_size.finetuning_table(section),
-                f"![The held-out loss of each run](tables/held-out-{section.slug}.svg)\n",
-            )
-        )
-    drift = map(
-        real_size.drift_table, sections([record for record in records if record.recipe != real_size.FINETUNING])
-    )
-    lines = [
-        [
-            atlas.short_name(each),
-            f"{each.utterances} of {each.listed}",
-            *(each.wer_text(Arm(precision)) for precision in PRECISIONS),
-            f"{each.hardware}; protocol {each.protocol}",
-        ]
-        for each in map(measured.__getitem__, whole)
-    ]
-    page = part("real-size").format(
-        atlas=atlas.table(checkpoints),
-        links=", ".join(f"[{path.stem}](tables/{pages[path]})" for path in mapped),
-        whole=markdown_table([["checkpoint", "utterances", *PRECISIONS, "hardware"], *lines]),
-        whole_links=", ".join(f"[{path.stem}](tables/{pages[path]})" for path in whole),
-        finetuning=markdown_blocks(*chain(*finetuning)),
-        drift=markdown_blocks(*drift),
-    )
-    (out / "real-size.md").write_text(page)
-    return markdown_blocks(*(table for table, _ in finetuning))
-
-
-def generate(top: Path) -> None:
+def generate(top: Path, web: Path | None = None) -> None:
     """Writes every generated file under `top`, at the place that it has in the checkout."""
-    records, out = read_records([RESULTS / "records"]), top / "results"
-    shutil.rmtree(out / "tables", ignore_errors=True)
-    (out / "tables").mkdir(parents=True)
-    real, records = (
-        [each for each in records if real_size.belongs(each)],
-        [each for each in records if not real_size.belongs(each)],
-    )
-    finetuning = write_real_size(real, out)
-    speeds = read_speeds([RESULTS / "speed"])
+    evidence, out = Evidence.read(RESULTS), top / "results"
+    figures = answers.figures(evidence)
+    shutil.rmtree(tables := out / "tables", ignore_errors=True)
+
+    write_tables(evidence.records, tables / "every-cell", evidence.speeds, "results/publish.py")
+    for path in [*tables.glob("every-cell/*.md"), *tables.glob("every-cell/*.tex")]:
+        path.unlink()  # hundreds of rows are for a spreadsheet
+    three = {
+        "nan_incidence": [cited.incidence(evidence)],
+        "throughput": cited.throughput(evidence),
+        "wer": [cited.wer(evidence)],
+    }
+    for name, some in three.items():
+        write_text(
+            tables / f"{name}.tex", "% Needs \\usepackage{booktabs,longtable}.\n" + "".join(each.latex for each in some)
+        )
+        figures[name] = markdown_blocks(*(each.markdown for each in some))
+
+    blocks, plots = recipe_blocks(evidence)
+    real, real_plots, pages = real_size.page_parts(evidence)
+    for name, text in (pages | {plot.name: plot.svg for plot in (*plots, *real_plots)}).items():
+        write_text(tables / name, text)
+    write_text(out / "real-size.md", part("real-size").format_map(figures | real))
+
+    picture = ramp_plot(evidence.ramps["w2v2_conformer"])
+    assert picture
     checks = [
         f"{markdown_text(str(GpuChecks.read(path)))}\n" for path in sorted(RESULTS.glob(f"checks/*/{CHECKS_FILE}"))
     ]
-    closing = "\n".join([part("pretrained"), *checks, part("quoted"), part("citing")])
-    write_report(records, out, speeds, command=COMMAND, opening=opening(records), closing=closing, folder="tables/")
-    between = re.compile(r"(?<=<!-- figures -->\n).*?(?=<!-- /figures -->)", re.DOTALL)
-    blocks = figures(sections(records)) | {Path("recipes", real_size.FINETUNING, "README.md"): finetuning}
-    for page, block in blocks.items():
-        text = between.sub(lambda _, block=block: block, (RESULTS.parent / page).read_text())
-        (top / page).parent.mkdir(parents=True, exist_ok=True)
-        (top / page).write_text(text)
+    figures["gpu"] = markdown_blocks(*checks) if any(speed.gpu is not None for speed in evidence.speeds) else _NO_GPU
+    figures["picture"] = picture.markdown("tables/")
+    matrix = remedy_matrix(evidence.on_grid, linked=False, fewest=3)
+    write_text(out / "README.md", part("results").format_map(figures | {"matrix": matrix}))
+    if web:
+        page = part("results").format_map(figures | {"matrix": remedy_matrix(evidence.on_grid, linked=True)})
+        write_text(web, web_page(page, [*plots, *real_plots], "tables/", evidence.on_grid))
+
+    findings = part("findings").format_map(figures)
+    write_text(out / "verdicts.txt", as_plain_text(findings).rstrip() + "\n")
+    filled = {
+        Path("recipes", recipe, "README.md"): block
+        for recipe, block in (blocks | {FINETUNING: real["finetuning"]}).items()
+    }
+    for path, block in (filled | {Path("README.md"): f"{picture.markdown('results/tables/')}\n{findings}"}).items():
+        write_text(top / path, _BETWEEN.sub(lambda _, block=block: block, (RESULTS.parent / path).read_text()))
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("records", nargs="*", type=Path, help="records, or folders of cells such as out/cells/grid")
+    parser.add_argument("--web", action="store_true", help="also write results/report.html, which is not committed")
+    options = parser.parse_args()
     try:
-        for place in parser.parse_args().records:
+        for place in options.records:
             add(place)
-        generate(RESULTS.parent)
+        generate(RESULTS.parent, RESULTS / "report.html" if options.web else None)
     except InputError as error:
         sys.exit(f"nanbench: {error}")
 

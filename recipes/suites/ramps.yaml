@@ -9,7 +9,7 @@ groups:
     variants: [reported]
     precisions: [fp16]
     stress: [20]
-    seeds: [0, 1, 2]
+    seeds: [0, 1, 2, 3]
     set:
       <<: &brief {updates: 3000, ramp.window: 100, decoding.beam: 1, decoding.utterances: 20}
       pretraining: null
@@ -40,8 +40,9 @@ groups:
   - <<: *ramp
     recipes: [voicebox]
     size: quick
-    stress: [8]
-    set: {<<: *brief, batches.seconds: 6, labels.teacher.updates: 3000}
+    stress: [8, 20]
+    seeds: [0]
+    set: {<<: *brief, batches.seconds: 6, labels.teacher.updates: 1200}
     forks:
       - variants: [fp32_branches, fp32_scores, lower_lr, clip, zero_nonfinite]
       - precisions: [bf16]
@@ -49,5 +50,6 @@ groups:
     recipes: [espnet_conformer]
     size: quick
     stress: [30]
+    seeds: [0]
     set: {<<: *brief, updates: 2000, batches.seconds: 9, batches.joined: 0.2}
     forks: [{precisions: [bf16]}]

@@ -3,7 +3,7 @@
 import json
 from collections import Counter, defaultdict
 from collections.abc import Callable, Hashable, Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from itertools import zip_longest
 from typing import Any
@@ -57,6 +57,10 @@ class Section:
         first = self.records[0]
         names = {"hardware": machines(self.records), "size": first.size, "corpus": first.corpus}
         return {"protocol": self.protocol, **names, "synthetic": first.data.synthetic}
+
+    def of(self, recipe: str) -> "Section":
+        rows = [row for row in self.rows if row.first.recipe == recipe]
+        return replace(self, rows=rows, records=[record for record in self.records if record.recipe == recipe])
 
     @property
     def shows_only_wer(self) -> bool:
@@ -170,7 +174,7 @@ def _row_key(run: Record) -> tuple[Any, ...]:
     # Where a fork stops depends on its parent's seed.
     settings = json.dumps(run.config | {"stop_at": None}, sort_keys=True) if run.parent else run.settings_key
     variant = _FIRST_VARIANTS.get(run.variant, 2), run.variant
-    return run.recipe, -run.budget, variant, run.stress, bool(run.parent), _overrides(run), settings
+    return run.recipe, -run.budget, variant, run.stress, bool(run.parent), run.config.get("reshuffled", False), settings
 
 
 def _rows(records: list[Record]) -> list[Row]:
@@ -202,7 +206,7 @@ def _overrides(record: Record) -> str:
     """Those that change what is trained. Budgets and the extent of scoring have their own columns."""
     shown = [
         f"{key}={json.dumps(value)}"
-        for key, value in record.overrides.items()
+        for key, value in sorted(record.overrides.items())
         if not key.endswith("updates") and not key.startswith("decoding")
     ]
     return ", ".join(shown)

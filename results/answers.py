@@ -1,0 +1,111 @@
+"""The figures in the sentences of results/parts/, and the checks that those sentences still hold."""
+
+from collections import Counter
+from statistics import median
+
+from evidence import FINETUNING, Evidence, claim
+
+from nanbench.bench.report.families import IN_FP32, RESTART, Change, Effect, Judged
+from nanbench.bench.report.family_tables import rate_reached
+from nanbench.bench.report.pretrained import Arm
+from nanbench.bench.report.verdicts import Difference, count_text, failures
+from nanbench.bench.report.words import births, span_text
+
+BASE = "wav2vec2-base-960h"
+_BY_SCORES = ("w2v2_conformer", "speech2c")  # whose ramps end in the attention scores
+
+
+def _share(judged: list[Judged], effect: Effect) -> str:
+    return f"{sum(each.effect == effect for each in judged)} of {len(judged)}"
+
+
+def _failed(judged: list[Judged]) -> str:
+    return f"{sum(each.delay is not None for each in judged)} of {len(judged)}"
+
+
+def _bits(judged: list[Judged]) -> list[float]:
+    return [each.bits for each in judged if each.bits is not None]
+
+
+def _ramps(evidence: Evidence) -> dict[str, str]:
+    words = {}
+    for recipe, study in evidence.ramps.items():
+        learned = [run for run in study.failures if run.has_learned]
+        words |= {
+            f"{recipe}_ramps": f"{len(learned)} of {len(study.families)}",
+            f"{recipe}_updates": span_text((run.updates for run in learned), ","),
+            f"{recipe}_rate": span_text(map(rate_reached, learned), ".0f"),
+            f"{recipe}_born": births(learned),
+        }
+    return words
+
+
+def _score_remedies(evidence: Evidence) -> dict[str, str]:
+    def forks(*changes: Change) -> list[Judged]:
+        studies = (evidence.ramps[recipe] for recipe in _BY_SCORES)
+        return [each for study in studies for change in changes for each in study.remedies.get(change, [])]
+
+    scaled, wide, bf16 = (
+        forks(Change("scale_first"), Change("wavlm")),
+        forks(Change("fixed")),
+        forks(Change("", "bf16")),
+    )
+    folklore = forks(Change("clip_asr"), Change("large_batch_asr"))
+    keys = forks(Change("no_key_bias"), Change("centred_keys"))
+    claim(all(each.delay is None for each in scaled + wide + bf16), "scaling, fp32 scores and bf16 all stay finite")
+    claim(min(_bits(scaled)) > max(_bits(folklore)), "scaling leaves more headroom than clipping or a larger batch")
+    return {
+        "counted": str(len(forks(IN_FP32))),
+        "scaled_cures": _share(scaled, Effect.CURES),
+        "scaled_bits": span_text(_bits(scaled), ".0f"),
+        "wide_cures": _share(wide, Effect.CURES),
+        "bf16_hides": _share(bf16, Effect.HIDES),
+        "folklore_fails": _failed(folklore),
+        "folklore_bits": f"{median(_bits(folklore)):.1f}",
+        "restart_fails": _failed(forks(RESTART)),
+        "keys_fail": _failed(keys),
+    }
+
+
+def _saturation(evidence: Evidence) -> dict[str, str]:
+    remedies = evidence.ramps["mirgan"].remedies
+    return {
+        "logits_cures": _share(remedies[Change("fixed")], Effect.CURES),
+        "mirgan_bf16_fails": _failed(remedies[Change("", "bf16")]),
+    }
+
+
+def _from_scratch(evidence: Evidence) -> dict[str, str]:
+    avec = evidence.from_scratch["avec_ao"].nominal
+    assert avec
+    verdicts = [verdict for recipe, verdict in evidence.from_scratch.items() if recipe != FINETUNING]
+    costs = Counter(verdict.wer_cost("fixed", half).finding for verdict in verdicts for half in ("bf16", "fp16"))
+    claim(not costs[Difference.WORSE], "with the fix, half precision is not shown to cost words")
+    claim(max(run.updates for run in failures(avec.reported)) == 0, "AVEC fails on its first update")
+    return {
+        "avec_fails": count_text(avec.reported, stalls=False).replace("/", " of "),
+        "avec_fixed_fails": count_text(avec.runs("fixed", "fp16"), stalls=False).replace("/", " of "),
+        "same_wer": f"{costs[Difference.NONE_SHOWN]} of {costs.total()}",
+    }
+
+
+def _checkpoints(evidence: Evidence) -> dict[str, str]:
+    base, whole, mended = evidence.atlas[BASE], evidence.whole[BASE], evidence.whole[f"{BASE}-mended"]
+    unsafe = [name for name, each in evidence.atlas.items() if each.readings["fp16"].nonfinite]
+    claim(unsafe == ["parakeet-ctc-0.6b", BASE], "Parakeet and wav2vec2-base are the two that are NaN in fp16")
+    claim(not base.readings["fp16 fused"].nonfinite, "fused attention keeps wav2vec2-base finite")
+    claim(not any(each.readings["bf16"].nonfinite for each in evidence.atlas.values()), "all are finite in bf16")
+    return {
+        "checkpoints": str(len(evidence.atlas)),
+        "base_bf16": base.cosine_text(Arm("bf16")),
+        "base_bf16_mended": base.cosine_text(Arm("bf16", mended=True)),
+        "base_fp16_mended": base.cosine_text(Arm("fp16", mended=True)),
+        "base_fp32_wer": whole.wer_text(Arm("fp32"), interval=False),
+        "base_mended_wer": mended.wer_text(Arm("fp16"), interval=False),
+        "base_utterances": str(mended.utterances),
+    }
+
+
+def figures(evidence: Evidence) -> dict[str, str]:
+    parts = (_ramps, _score_remedies, _saturation, _from_scratch, _checkpoints)
+    return {name: text for part in parts for name, text in part(evidence).items()}
