@@ -12,7 +12,8 @@ from nanbench.errors import REFUSED
 
 _QUIET_SECONDS = 60  # after which the running jobs say how far they are
 _MOST_LINES = 20  # of one job's log
-_PROGRESS = re.compile(r": (\d+/\d+( |$)|going on from update)")
+# A job's own progress, and what ESPnet says whenever it is imported.
+_CHATTER = re.compile(r": (\d+/\d+( |$)|going on from update)|^Failed to import Flash Attention")
 
 
 def _lines(logs: Iterable[str]) -> list[str]:
@@ -20,7 +21,7 @@ def _lines(logs: Iterable[str]) -> list[str]:
 
 
 def _last_words(logs: Iterable[str]) -> list[str]:
-    return [line for line in _lines(logs) if line.strip() and not _PROGRESS.search(line)][-_MOST_LINES:]
+    return [line for line in _lines(logs) if line.strip() and not _CHATTER.search(line)][-_MOST_LINES:]
 
 
 class _Console(logging.Filter):
