@@ -53,6 +53,7 @@ def _score_remedies(evidence: Evidence) -> dict[str, str]:
     folklore = forks(Change("clip_asr"), Change("large_batch_asr"))
     keys = forks(Change("no_key_bias"), Change("centred_keys"))
     claim(all(each.delay is None for each in scaled + wide + bf16), "scaling, fp32 scores and bf16 all stay finite")
+    claim(not any(each.run.has_learned for each in bf16 if each.effect == Effect.HIDES), "it lost what it had learned")
     claim(min(_bits(scaled)) > max(_bits(folklore)), "scaling leaves more headroom than clipping or a larger batch")
     return {
         "counted": str(len(forks(IN_FP32))),
@@ -80,12 +81,15 @@ def _from_scratch(evidence: Evidence) -> dict[str, str]:
     assert avec
     verdicts = [verdict for recipe, verdict in evidence.from_scratch.items() if recipe != FINETUNING]
     costs = Counter(verdict.wer_cost("fixed", half).finding for verdict in verdicts for half in ("bf16", "fp16"))
-    claim(not costs[Difference.WORSE], "with the fix, half precision is not shown to cost words")
+    claim(
+        costs.keys() <= {Difference.NONE_SHOWN, Difference.BETTER},
+        "with the fix, half precision is not shown to cost words",
+    )
     claim(max(run.updates for run in failures(avec.reported)) == 0, "AVEC fails on its first update")
     return {
         "avec_fails": count_text(avec.reported, stalls=False).replace("/", " of "),
         "avec_fixed_fails": count_text(avec.runs("fixed", "fp16"), stalls=False).replace("/", " of "),
-        "same_wer": f"{costs[Difference.NONE_SHOWN]} of {costs.total()}",
+        "comparisons": str(costs.total()),
     }
 
 

@@ -15,6 +15,7 @@ from nanbench.bench.report.verdicts import count_text, incidence_interval, wer_t
 from nanbench.bench.report.words import recipe_title
 
 SUITE = "snakemake --cores all --config suite=reference corpora=DIR"
+_TIMED_UPDATES = 20  # as in the cells that the suite runs alone
 _DATED = "* Of protocol 1, whose half-precision sums were not quite CUDA's."
 
 
@@ -52,7 +53,9 @@ def incidence(evidence: Evidence) -> Cited:
     for recipe, verdict in evidence.from_scratch.items():
         assert verdict.nominal
         cells = [verdict.nominal.runs(*arm) for arm in arms]
-        lines.append([recipe_title(recipe), str(verdict.nominal.setting[0]), *(text(runs) for runs in cells)])
+        lines.append(
+            [recipe_title(recipe), str(verdict.nominal.setting[0]), *(text(runs) if runs else "" for runs in cells)]
+        )
         used += [run for runs in cells for run in runs]
     legend = "Runs that diverged at the nominal rate, with the 95% Wilson interval in percent."
     return Cited(lines, f"{legend} Runs so short show early failures only. {_source(used)}")
@@ -81,20 +84,14 @@ def throughput(evidence: Evidence) -> list[Cited]:
     timed = [
         run
         for run in timed_alone(evidence.records)
-        if run.on_cpu and run.precision == "fp32" and run.overrides.get("updates") == 20
+        if run.on_cpu and (run.variant, run.precision, run.budget) == ("fixed", "fp32", _TIMED_UPDATES)
     ]
     for runs in grouped(timed, lambda run: run.hardware).values():
-        lines = [["recipe, in fp32", "as reported", "fixed"]]
+        lines = [["recipe, fixed, in fp32", "speech, s/s"]]
         for recipe, some in sorted(grouped(runs, lambda run: run.recipe).items()):
-            speeds = [
-                [run.audio_seconds_per_second or 0 for run in some if run.variant == variant]
-                for variant in ("reported", "fixed")
-            ]
-            texts = (
-                f"{median(each):.0f} ({min(each):.0f}–{max(each):.0f}), n={len(each)}" if each else ""
-                for each in speeds
-            )
-            lines.append([recipe_title(recipe), *texts])
+            speeds = [run.audio_seconds_per_second or 0 for run in some]
+            text = f"{median(speeds):.0f} ({min(speeds):.0f}–{max(speeds):.0f}), n={len(speeds)}"
+            lines.append([recipe_title(recipe), text])
         legend = "Seconds of speech trained on per second, on an idle CPU: the median of n runs, and their range."
         tables.append(Cited(lines, f"{legend} {_source(runs)}"))
     return tables

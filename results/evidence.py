@@ -63,7 +63,7 @@ class Evidence:
     def ramps(self) -> dict[str, Study]:
         """By recipe, as reported in fp16, on a CPU."""
         found = [study for part in self.on_grid if part.records[0].on_cpu for study in studies(part)]
-        found.sort(key=lambda study: len(study.counted))
+        found.sort(key=lambda study: (len(study.counted), sum(run.has_learned for run in study.failures)))
         return {
             study.first.recipe: study
             for study in found

@@ -107,7 +107,7 @@ def generate(top: Path, web: Path | None = None) -> None:
     ]
     figures["gpu"] = markdown_blocks(*checks) if any(speed.gpu is not None for speed in evidence.speeds) else _NO_GPU
     figures["picture"] = picture.markdown("tables/")
-    matrix = remedy_matrix(evidence.on_grid, linked=False, fewest=3)
+    matrix = remedy_matrix(evidence.on_grid, linked=False, fewest=2, without=["avec_av"])  # avec_ao's bug again
     write_text(out / "README.md", part("results").format_map(figures | {"matrix": matrix}))
     if web:
         page = part("results").format_map(figures | {"matrix": remedy_matrix(evidence.on_grid, linked=True)})

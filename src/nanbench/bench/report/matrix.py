@@ -1,7 +1,7 @@
 """Every remedy against every recipe that failed, in one table."""
 
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from typing import NamedTuple
 from urllib.parse import quote
 
@@ -39,10 +39,10 @@ def _trialled(section: Section) -> Iterator[Trialled]:
                 yield Trialled(verdict.recipe, change.title(verdict.recipe), words, runs)
 
 
-def remedy_matrix(parts: list[Section], *, linked: bool, fewest: int = 1) -> str:
+def remedy_matrix(parts: list[Section], *, linked: bool, fewest: int = 1, without: Collection[str] = ()) -> str:
     """Of the remedies that were tried on at least `fewest` recipes. A link names its runs, for the web page."""
     cells: dict[str, dict[str, list[str]]] = defaultdict(lambda: defaultdict(list))
-    for each in (each for section in parts for each in _trialled(section)):
+    for each in (each for section in parts for each in _trialled(section) if each.recipe not in without):
         text, keys = markdown_text(each.verdict), ",".join(quote(run.key, safe="") for run in each.runs)
         cells[each.remedy][each.recipe].append(f"[{text}](#runs={keys})" if linked else text)
     remedies = sorted(
