@@ -6,7 +6,14 @@ import sys
 from pathlib import Path
 
 import pytest
+from cells import FROM_SCRATCH
 
+from nanbench.bench.config.cell import Cell
+from nanbench.bench.config.forking import is_worth_forking
+from nanbench.bench.config.recipes import find_recipe
+from nanbench.bench.report.families import UNCHANGED, studies
+from nanbench.bench.report.grouping import sections
+from nanbench.bench.report.reading import read_records
 from nanbench.bench.report.statistics import wilson_interval
 
 RESULTS = Path(__file__).parents[3] / "results"
@@ -92,14 +99,40 @@ def test_a_users_text_stays_text_in_the_web_page_which_fetches_nothing(report):
     assert "&lt;/script&gt;&lt;img src=x&gt; $a$" in next(text for name, text in page.items() if name.endswith(".svg"))
 
 
-def test_everything_published_is_what_the_published_records_give(tmp_path):
+def test_everything_published_is_what_the_published_records_give(tmp_path, cli):
     import publish
 
-    publish.generate(tmp_path)
-    made = {path.relative_to(tmp_path): path.read_text() for path in tmp_path.rglob("*.*")}
+    publish.generate(top := tmp_path / "top", tmp_path / "report.html")
+    made = {path.relative_to(top): path.read_text() for path in top.rglob("*.*")}
     assert [str(name) for name, text in made.items() if (RESULTS.parent / name).read_text() != text] == []
-    assert {path.relative_to(RESULTS.parent) for path in RESULTS.glob("tables/*")} <= set(made)
+    assert {path.relative_to(RESULTS.parent) for path in RESULTS.glob("tables/**/*.*")} <= set(made)
     assert sum(name.name == "README.md" for name in made) == 11
+    assert cli("verdicts") == made[Path("results/verdicts.txt")]
+
+    page = (tmp_path / "report.html").read_text()
+    linked = {key for keys in re.findall(r'href="#runs=([^"]*)', page) for key in keys.split(",")}
+    assert linked and linked <= set(re.findall(r'{"key":"(\w+)"', page)), "each cell of the matrix leads to its runs"
+
+
+@pytest.fixture(scope="module")
+def published():
+    return read_records([RESULTS / "records"])
+
+
+def test_every_published_ramp_that_learned_and_failed_has_an_unchanged_fork_that_fails_with_it(published):
+    families = [family for part in sections(published) for study in studies(part) for family in study.families]
+    forked = [family for family in families if is_worth_forking(family.parent)]
+    assert forked
+    for family in forked:
+        again, ramp = family.changed[UNCHANGED], family.parent
+        assert (again.outcome, again.updates, again.reason) == ("diverged", ramp.updates, ramp.reason)
+
+
+@pytest.mark.parametrize("recipe", FROM_SCRATCH)
+def test_a_recipes_healthy_loss_is_that_of_its_published_full_run(published, recipe):
+    cell = Cell.of(recipe, "fixed")
+    losses = [run.held_out.loss for run in published if (run.corpus, run.key) == ("grid", cell.key)]
+    assert losses == [pytest.approx(find_recipe(recipe)[1].healthy_loss["training"], abs=0.001)]
 
 
 def test_a_report_takes_its_list_from_stdin_and_loads_no_torch(tmp_path):

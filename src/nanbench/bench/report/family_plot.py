@@ -8,7 +8,7 @@ from matplotlib.figure import Figure
 from nanbench.bench.config.learning import LEARNED_SHARE
 from nanbench.bench.records import Record, slug_of
 from nanbench.bench.report.families import Effect, Family, Study
-from nanbench.bench.report.family_tables import effect_text
+from nanbench.bench.report.family_tables import effect_text, rate_reached
 from nanbench.bench.report.margins import headroom_curve
 from nanbench.bench.report.plots import COLOURS, Plot, as_svg
 from nanbench.bench.report.words import recipe_title
@@ -41,7 +41,7 @@ def _course(loss: Any, bits: Any, ramp: Record, family: Family) -> None:
     bits.plot(ramp.updates, 0, "X", color=_FAILED, markersize=9)
     loss.set(ylabel="held-out loss", title="The run learns, while its headroom runs out")
     loss.tick_params(labelbottom=False)
-    bits.set(ylabel="headroom, bits", xlabel="update, at a rising learning rate")
+    bits.set(ylabel="headroom, bits", xlabel="update" + ", at a rising learning rate" * (rate_reached(ramp) > 1))
 
 
 def _fates(axes: Any, ramp: Record, family: Family) -> None:
