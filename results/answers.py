@@ -1,13 +1,15 @@
 """The figures in the sentences of results/parts/, and the checks that those sentences still hold."""
 
 from collections import Counter
-from statistics import median
+from statistics import fmean, median
 
 from evidence import FINETUNING, Evidence, claim
 
 from nanbench.bench.report.families import IN_FP32, RESTART, Change, Effect, Judged
 from nanbench.bench.report.family_tables import rate_reached
+from nanbench.bench.report.grouping import grouped
 from nanbench.bench.report.pretrained import Arm
+from nanbench.bench.report.statistics import comparable_errors, wer_over_seeds
 from nanbench.bench.report.verdicts import Difference, count_text, failures
 from nanbench.bench.report.words import births, span_text
 
@@ -51,12 +53,14 @@ def _score_remedies(evidence: Evidence) -> dict[str, str]:
         forks(Change("", "bf16")),
     )
     folklore = forks(Change("clip_asr"), Change("large_batch_asr"))
+    families = [family for recipe in _BY_SCORES for family in evidence.ramps[recipe].families]
     keys = forks(Change("no_key_bias"), Change("centred_keys"))
     claim(all(each.delay is None for each in scaled + wide + bf16), "scaling, fp32 scores and bf16 all stay finite")
     claim(not any(each.run.has_learned for each in bf16 if each.effect == Effect.HIDES), "it lost what it had learned")
     claim(min(_bits(scaled)) > max(_bits(folklore)), "scaling leaves more headroom than clipping or a larger batch")
     return {
         "counted": str(len(forks(IN_FP32))),
+        "wrecked": str(sum(bool(family.forks and family.objection) for family in families)),
         "scaled_cures": _share(scaled, Effect.CURES),
         "scaled_bits": span_text(_bits(scaled), ".0f"),
         "wide_cures": _share(wide, Effect.CURES),
@@ -110,6 +114,30 @@ def _checkpoints(evidence: Evidence) -> dict[str, str]:
     }
 
 
+def _check_finetuning(evidence: Evidence) -> None:
+    verdict = evidence.from_scratch[FINETUNING]
+    arms = {
+        arm: comparable_errors(verdict.full_runs(*arm))[1]
+        for arm in (("reported", "fp32"), ("reported", "bf16"), ("fixed", "bf16"), ("fixed", "fp16"))
+    }
+    _, lows, highs = zip(*map(wer_over_seeds, arms.values()), strict=True)
+    claim(max(lows) < min(highs), "the intervals of all the arms that trained overlap")
+    pairs = zip(arms["reported", "bf16"], arms["fixed", "bf16"], strict=True)
+    claim(all(bent.wer > mended.wer for bent, mended in pairs), "bf16 as published had the higher WER in each seed")
+
+
+def _check_drift(evidence: Evidence) -> None:
+    runs = grouped(evidence.drift, lambda run: (run.config["optimiser"]["epsilon"] > 1e-6, run.precision))
+    key, query = (
+        {arm: fmean(run.curves[f"{name}_bias_drift"][-1] for run in some) for arm, some in runs.items()}
+        for name in ("key", "query")
+    )
+    claim(all(key[False, half] > query[False, half] for half in ("bf16", "fp16")), "it moves further than a true bias")
+    claim(100 * key[True, "fp32"] < key[True, "fp16"] < key[True, "bf16"] < key[False, "bf16"], "epsilon slows it")
+
+
 def figures(evidence: Evidence) -> dict[str, str]:
+    _check_finetuning(evidence)
+    _check_drift(evidence)
     parts = (_ramps, _score_remedies, _saturation, _from_scratch, _checkpoints)
     return {name: text for part in parts for name, text in part(evidence).items()}
