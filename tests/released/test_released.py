@@ -35,12 +35,16 @@ def test_its_corpus_and_its_export_hold_the_same_clips():
     assert flat.test.texts == corpus.test.texts and np.array_equal(flat.test.sound(2), corpus.test.sound(2))
 
 
+def within(new, old):
+    """`new`, without the keys that were added since."""
+    return {key: within(new[key], old[key]) for key in old} if isinstance(old, dict) else new
+
+
 def test_its_records_and_incidents_open_whole(cli):
     for name in ("finished", "diverged"):
         Record.read(Path(name, "record.json")).write(Path("again.json"))
         stored, again = (json.loads(path.read_text()) for path in (Path(name, "record.json"), Path("again.json")))
-        (again["diagnosis"] or {"cures": []}).pop("cures")
-        assert {key: again[key] for key in stored} == stored
+        assert within(again, stored) == stored
     assert "DIVERGED 1/1" in cli("report", "finished", "diverged", "--out", "report")
     assert "remedy 2  use bf16" in cli("explain", "diverged") and "log(0)" in cli("explain", "watched/step2")
 

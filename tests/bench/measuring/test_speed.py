@@ -42,7 +42,7 @@ def test_a_side_that_takes_twice_as_long_on_a_drifting_clock_has_half_the_speed(
 
 def test_a_side_whose_updates_are_skipped_gets_no_speed(cli, tmp_path):
     arguments = ["--out", tmp_path, "--variants", "fixed", "reported", "--precisions", "fp16", "--seconds", 0]
-    lines = cli("speed", "avec_ao", *arguments, "--set", "batches.seconds=2.978")  # 149 frames.splitlines()
+    lines = cli("speed", "avec_ao", *arguments, "--set", "batches.seconds=2.978").splitlines()  # 149 frames
     assert "†" in lines[-2] and "not finite" in lines[-1]
 
 

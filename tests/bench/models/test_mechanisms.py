@@ -151,6 +151,8 @@ def test_a_variant_that_changes_nothing_equals_reported_in_fp64(recipe, variant)
             results.append(
                 (loss, {name: weight.grad for name, weight in model.named_parameters() if weight.grad is not None})
             )
+        for name, gradient in results[0][1].items():  # a weight that the variant drops must have had no gradient
+            results[1][1].setdefault(name, torch.zeros_like(gradient))
         torch.testing.assert_close(*results, rtol=1e-8, atol=1e-9)
 
 

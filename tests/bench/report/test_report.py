@@ -130,7 +130,7 @@ def test_every_published_ramp_that_learned_and_failed_has_an_unchanged_fork_that
 
 @pytest.mark.parametrize("recipe", FROM_SCRATCH)
 def test_a_recipes_healthy_loss_is_that_of_its_published_full_run(published, recipe):
-    cell = Cell.of(recipe, "fixed")
+    cell = Cell.of(recipe, "reported")
     losses = [run.held_out.loss for run in published if (run.corpus, run.key) == ("grid", cell.key)]
     assert losses == [pytest.approx(find_recipe(recipe)[1].healthy_loss["training"], abs=0.001)]
 

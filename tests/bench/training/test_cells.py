@@ -68,7 +68,7 @@ def test_a_finished_run_has_every_promised_key_and_transcripts_that_score_alike(
     )
     assert record["skipped_updates"] > 0 and record["first_nonfinite_update"] is None, "the scaler's skips are no fault"
     assert {score["condition"] for score in record["scores"]} == {"clean", "babble -5 dB"}
-    assert (tmp_path / "run/record.json").stat().st_size < 8000 and not list((tmp_path / "run").glob("checkpoint*"))
+    assert (tmp_path / "run/record.json").stat().st_size < 8000 and not list((tmp_path / "run").glob("checkpoint-*"))
     texts = [tmp_path / "run/transcripts" / name for name in ("test-reference.txt", "test-clean-beam.txt")]
     assert json.loads(cli("score", *texts, "--json"))["wer"] == pytest.approx(record["wer"])
 

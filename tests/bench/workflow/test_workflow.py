@@ -30,7 +30,9 @@ def test_a_suite_runs_to_its_tables_and_a_second_run_does_nothing(tmp_path):
     (tmp_path / "mine.yaml").write_text(f"groups: [{GROUP % ('synthetic', 'avec_ao, avec_vo')}]")
     arguments = ["avec_ao", "--config", "suite=mine.yaml", "out=it's $HERE"]
     printed = run(tmp_path, *arguments)
-    assert re.search(r"avec_ao +reported .* DIVERGED 1/1", printed) and "report.html" in printed.splitlines()[-1]
+    assert (
+        re.search(r"avec_ao +reported .* DIVERGED 1/1", printed) and "report.html" in printed.strip().splitlines()[-1]
+    )
     assert len(printed.splitlines()) < 30 and "rule train" not in printed, "Snakemake's own output is in its log"
     report = tmp_path / "it's $HERE/report/mine-avec_ao"
     assert "synthetic" in (report / "wer.tex").read_text() and "add_" in (report / "causes.csv").read_text()

@@ -61,12 +61,15 @@ def _fates(axes: Any, ramp: Record, family: Family) -> None:
 
 def _picture(family: Family) -> Figure:
     """In one column, so that a phone can show it."""
-    rows = 0.9 + 0.21 * len(family.judged)
-    figure = Figure((6.2, 3.3 + rows), layout="constrained")
-    top, bottom = figure.subfigures(2, 1, height_ratios=[3.3, rows], squeeze=False)[:, 0]
-    loss, bits = top.subplots(2, 1, sharex=True)
-    _course(loss, bits, family.parent, family)
-    _fates(bottom.subplots(), family.parent, family)
+    rows = 0.21 * len(family.judged)
+    figure = Figure((6.4, height := 4.2 + rows))
+
+    def panel(left: float, bottom: float, tall: float, **options: Any) -> Any:
+        return figure.add_axes((left, bottom / height, 0.98 - left, tall / height), **options)
+
+    bits = panel(0.1, rows + 1.4, 1.15)
+    _course(panel(0.1, rows + 2.7, 1.15, sharex=bits), bits, family.parent, family)
+    _fates(panel(0.58, 0.5, rows), family.parent, family)
     return figure
 
 

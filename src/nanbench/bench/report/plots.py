@@ -11,6 +11,7 @@ import matplotlib
 from matplotlib.figure import Figure
 from matplotlib.lines import Line2D
 from matplotlib.ticker import MaxNLocator
+from matplotlib.transforms import Bbox
 
 from nanbench.bench.config.protocol import PRECISIONS
 from nanbench.bench.records import Record
@@ -149,12 +150,21 @@ _PLOTS: tuple[tuple[str, str, Callable[[list[Verdict]], Figure | None]], ...] = 
 )
 
 
+def _fix_layout(figure: Figure) -> None:
+    """The layout's solver gives other last digits in each process."""
+    figure.draw_without_rendering()
+    figure.set_layout_engine("none")
+    for axes in figure.axes:
+        axes.set_position(Bbox(axes.get_position().get_points().round(3)))
+
+
 def as_svg(draw: Callable[[], Figure | None]) -> str:
     with matplotlib.rc_context():
         matplotlib.rcdefaults()
         matplotlib.rcParams.update(_STYLE)
         if (figure := draw()) is None:
             return ""
+        _fix_layout(figure)
         figure.savefig(text := io.StringIO(), format="svg", metadata={"Date": None, "Creator": None})
     return text.getvalue()
 
