@@ -30,6 +30,8 @@ def _bits(judged: list[Judged]) -> list[float]:
 
 
 def _ramps(evidence: Evidence) -> dict[str, str]:
+    espnet = births(evidence.ramps["espnet_conformer"].failures)
+    claim("the attention" in espnet, "under a ramp ESPnet's Conformer overflows in its attention")
     words = {}
     for recipe, study in evidence.ramps.items():
         learned = [run for run in study.failures if run.has_learned]

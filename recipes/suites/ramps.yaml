@@ -49,7 +49,7 @@ groups:
   - <<: *ramp
     recipes: [espnet_conformer]
     size: quick
-    stress: [30]
+    stress: [10, 30]
     seeds: [0]
     set: {<<: *brief, updates: 2000, batches.seconds: 9, batches.joined: 0.2}
     forks: [{precisions: [bf16]}]

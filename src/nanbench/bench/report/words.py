@@ -20,6 +20,8 @@ _OPERATIONS = {
 }
 _PLACES = {
     "attention": "the attention",
+    "self_attn": "the attention",
+    "skip": "a skip connection",
     "feed_forward": "a feed-forward layer",
     "front_end": "the front end",
     "discriminator": "the discriminator",
