@@ -37,6 +37,8 @@ def test_its_corpus_and_its_export_hold_the_same_clips():
 
 def within(new, old):
     """`new`, without the keys that were added since."""
+    if isinstance(old, list):
+        return [within(*pair) for pair in zip(new, old, strict=True)]
     return {key: within(new[key], old[key]) for key in old} if isinstance(old, dict) else new
 
 

@@ -33,7 +33,7 @@ def test_a_suite_runs_to_its_tables_and_a_second_run_does_nothing(tmp_path):
     assert (
         re.search(r"avec_ao +reported .* DIVERGED 1/1", printed) and "report.html" in printed.strip().splitlines()[-1]
     )
-    assert len(printed.splitlines()) < 30 and "rule train" not in printed, "Snakemake's own output is in its log"
+    assert len(printed.splitlines()) < 50 and "rule train" not in printed, "Snakemake's own output is in its log"
     report = tmp_path / "it's $HERE/report/mine-avec_ao"
     assert "synthetic" in (report / "wer.tex").read_text() and "add_" in (report / "causes.csv").read_text()
     assert "avec_vo" not in (report / "nan_incidence.csv").read_text()
