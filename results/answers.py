@@ -30,8 +30,9 @@ def _bits(judged: list[Judged]) -> list[float]:
 
 
 def _ramps(evidence: Evidence) -> dict[str, str]:
-    espnet = births(evidence.ramps["espnet_conformer"].failures)
-    claim("the attention" in espnet, "under a ramp ESPnet's Conformer overflows in its attention")
+    espnet = [run for run in evidence.records if run.recipe == "espnet_conformer" and run.is_ramp]
+    claim("the attention" in births(espnet), "under a fast ramp ESPnet's Conformer overflows in its attention")
+    claim(not any(run.has_learned for run in failures(espnet)), "ESPnet's Conformer did not fail once it had learned")
     words = {}
     for recipe, study in evidence.ramps.items():
         learned = [run for run in study.failures if run.has_learned]
@@ -55,6 +56,12 @@ def _score_remedies(evidence: Evidence) -> dict[str, str]:
         forks(Change("", "bf16")),
     )
     folklore = forks(Change("clip_asr"), Change("large_batch_asr"))
+    ramps = [run for run in evidence.records if run.recipe == "speech2c" and run.is_ramp]
+    (normed,), (in_bf16,) = (
+        [run for run in ramps if word in (run.variant, run.precision)] for word in ("qk_norm", "bf16")
+    )
+    claim(normed.outcome == "finished" and normed.has_learned, "with query-key norm it reached the ramp's end")
+    claim(in_bf16.outcome == "stalled", "in bf16 from the start it stayed finite and collapsed")
     families = [family for recipe in _BY_SCORES for family in evidence.ramps[recipe].families]
     keys = forks(Change("no_key_bias"), Change("centred_keys"))
     claim(all(each.delay is None for each in scaled + wide + bf16), "scaling, fp32 scores and bf16 all stay finite")
@@ -63,6 +70,8 @@ def _score_remedies(evidence: Evidence) -> dict[str, str]:
     return {
         "counted": str(len(forks(IN_FP32))),
         "wrecked": str(sum(bool(family.forks and family.objection) for family in families)),
+        "normed_score": f"{normed.peaks['attention_score']:.0f}",
+        "normed_rate": f"{rate_reached(normed):.0f}",
         "scaled_cures": _share(scaled, Effect.CURES),
         "scaled_bits": span_text(_bits(scaled), ".0f"),
         "wide_cures": _share(wide, Effect.CURES),

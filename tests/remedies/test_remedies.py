@@ -87,6 +87,7 @@ def test_a_half_model_keeps_its_half_weights_which_get_fp32s_gradients():
 
 @pytest.mark.parametrize("remedy", [InFp32(("suspect",)), UsePrecision("bf16")])
 def test_it_applies_to_a_model_that_is_compiled_and_has_run(remedy):
+    torch.compiler.reset()  # torch 2.5 can crash on what other tests have compiled
     case = build(faults.score_overflow)
     model = torch.compile(own_autocast(case.model), backend="eager")
     assert not is_finite(model, case, nullcontext)
