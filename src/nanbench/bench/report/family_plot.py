@@ -37,7 +37,7 @@ def _course(loss: Any, bits: Any, ramp: Record, family: Family) -> None:
     if span := ramp.span:
         _level(loss, span.at(LEARNED_SHARE), "learned, below this", 0.45)
         loss.set_ylim(0, 1.1 * span.baseline)
-    _level(bits, 0, "fp16 overflows", 0.02)
+    _level(bits, 0, "fp16's limit", 0.02)
     bits.plot(ramp.updates, 0, "X", color=_FAILED, markersize=9)
     loss.set(ylabel="held-out loss", title="The run learns, while its headroom runs out")
     loss.tick_params(labelbottom=False)
