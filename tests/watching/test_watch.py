@@ -235,8 +235,8 @@ def test_a_step_is_run_again_in_the_arithmetic_that_it_had_and_is_never_called_h
 
 
 def test_diagnose_traces_an_exception_to_its_birth_and_raises_any_other():
-    model, batch = (
-        Net(Apply(lambda x: torch.distributions.Normal(x.float().log(), 1).rsample())),
+    model, batch = (  # torch.compile turns the default check off for the whole process
+        Net(Apply(lambda x: torch.distributions.Normal(x.float().log(), 1, validate_args=True).rsample())),
         (torch.randn(4, 12, 8),),
     )
     report = nanbench.diagnose(model, mean_square, batch)
