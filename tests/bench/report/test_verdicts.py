@@ -1,8 +1,13 @@
 """Each rule of a verdict, on records that are made up to sit on either side of it."""
 
+import json
+from pathlib import Path
+
 import pytest
 
 from nanbench.bench.report.verdicts import ENOUGH_SEEDS
+
+RECORDS = Path(__file__).parents[3] / "results/records"
 
 
 def runs(variant, failed, of=5, precision="fp16", **changes):
@@ -120,6 +125,12 @@ def test_a_survivor_shows_its_margin(report):
     )
     assert item(files, "NaN in fp16").startswith("not reproduced up to ×30")
     assert item(files, "Margin") == "attention score 2,047 of 65,504 (5.0 bits)."
+
+
+def test_a_score_that_is_held_in_fp32_is_no_margin(report):
+    config = json.loads(next(RECORDS.glob("*/grid/w2v2_conformer/fixed-fp32-*")).read_text())["config"]
+    files = report(*runs("reported", 0, config=config, peaks={"attention_score": 1e6, "activation": 2047}))
+    assert item(files, "Margin") == "activation 2,047 of 65,504 (5.0 bits)."
 
 
 @pytest.mark.parametrize(

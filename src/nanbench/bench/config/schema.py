@@ -105,6 +105,11 @@ class Ramp(Settings):
     hold: ProperShare = 0  # of the updates stay at the recipe's own rate first, so that the run can learn
     window: PositiveInt = 200  # a fork starts at least so many updates before the failure, and ends so many after it
 
+    def rise(self, stress: float, update: int, updates: int) -> float:
+        """The rate at this update, as a multiple of the recipe's own."""
+        held = self.hold * updates
+        return 1 + (stress - 1) * max(0.0, update - held) / (updates - held)
+
 
 class Config(Stage):
     system: str

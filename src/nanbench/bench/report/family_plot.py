@@ -27,7 +27,8 @@ def _level(axes: Any, value: float, words: str, place: float) -> None:
     axes.annotate(words, (place, value), (0, 3), ("axes fraction", "data"), "offset points", color="#555555")
 
 
-def _course(loss: Any, bits: Any, ramp: Record, family: Family) -> None:
+def _course(loss: Any, bits: Any, family: Family) -> None:
+    ramp = family.parent
     for fork in family.forks:
         start = fork.parent.update if fork.parent else 0
         if fork.outcome != "diverged":
@@ -44,7 +45,8 @@ def _course(loss: Any, bits: Any, ramp: Record, family: Family) -> None:
     bits.set(ylabel="headroom, bits", xlabel="update" + ", at a rising learning rate" * (rate_reached(ramp) > 1))
 
 
-def _fates(axes: Any, ramp: Record, family: Family) -> None:
+def _fates(axes: Any, family: Family) -> None:
+    ramp = family.parent
     judged = sorted(family.judged.items(), key=lambda item: (item[1].rank, -item[1].run.updates, item[0]))
     for row, (_, each) in enumerate(judged):
         start, colour = each.run.parent.update if each.run.parent else 0, _ALIVE if each.delay is None else _FAILED
@@ -68,9 +70,13 @@ def _picture(family: Family) -> Figure:
         return figure.add_axes((left, bottom / height, 0.98 - left, tall / height), **options)
 
     bits = panel(0.1, rows + 1.4, 1.15)
-    _course(panel(0.1, rows + 2.7, 1.15, sharex=bits), bits, family.parent, family)
-    _fates(panel(0.58, 0.5, rows), family.parent, family)
+    _course(panel(0.1, rows + 2.7, 1.15, sharex=bits), bits, family)
+    _fates(panel(0.58, 0.5, rows), family)
     return figure
+
+
+def ramp_plot_name(ramp: Record) -> str:
+    return f"ramp-{slug_of(f'{ramp.recipe} {ramp.key}')}.svg"
 
 
 def ramp_plot(study: Study) -> Plot | None:
@@ -84,4 +90,4 @@ def ramp_plot(study: Study) -> Plot | None:
         f"{ramp.size}, with seed {ramp.seed}. The thick line is the ramp, and the thin ones are its forks. "
         "A cross is a NaN."
     )
-    return Plot(f"ramp-{slug_of(f'{ramp.recipe} {ramp.key}')}.svg", legend, as_svg(lambda: _picture(family)))
+    return Plot(ramp_plot_name(ramp), legend, as_svg(lambda: _picture(family)))

@@ -1,5 +1,6 @@
 """Ramps, and the verdicts on their forks, as tables."""
 
+from nanbench.bench.config.schema import Ramp
 from nanbench.bench.records import Record
 from nanbench.bench.report.families import Effect, Family, Judged, Study, last_loss
 from nanbench.bench.report.formats import markdown_blocks, markdown_table, markdown_text
@@ -11,9 +12,7 @@ BITS_LEGEND = "Bits are the doublings left to fp16's limit at a fork's end, for 
 
 
 def rate_reached(ramp: Record) -> float:
-    """As a multiple of the recipe's own rate."""
-    held = ramp.config["ramp"]["hold"] * ramp.budget
-    return 1 + (ramp.stress - 1) * max(0, ramp.updates - held) / (ramp.budget - held)
+    return Ramp(hold=ramp.config["ramp"]["hold"]).rise(ramp.stress, ramp.updates, ramp.budget)
 
 
 def effect_text(judged: list[Judged]) -> str:
@@ -40,7 +39,7 @@ def remedy_lines(study: Study) -> list[list[str]]:
 
 def _ramp_line(family: Family) -> list[str]:
     ramp, loss = family.parent, last_loss(family.parent)
-    margin = tightest(ramp.peaks) if ramp.precision == "fp16" else None
+    margin = tightest(ramp) if ramp.precision == "fp16" else None
     return [
         f"{variant_title(ramp.recipe, ramp.variant)}, {ramp.precision}",
         str(ramp.seed),

@@ -1,6 +1,7 @@
 """The verdicts and plots, in Markdown."""
 
 from collections import Counter
+from collections.abc import Iterator
 
 from nanbench.bench.config.protocol import PRECISIONS
 from nanbench.bench.records import Record
@@ -135,13 +136,19 @@ def verdict_text(verdict: Verdict) -> str:
     return markdown_blocks(bullets, _ladder_table(verdict), _remedy_table(verdict))
 
 
-def _forked(found: list[Study], section: Section) -> tuple[str, list[Plot]]:
-    blocks, drawn = [], []
+def forks_by_recipe(found: list[Study], plots_folder: str = "") -> Iterator[tuple[str, str, list[Plot]]]:
+    """Each recipe that has something to show, with its tables and pictures as Markdown, and those pictures."""
     for recipe, some in grouped(found, lambda study: study.first.recipe).items():
         if text := studies_text(some):
             pictures = [plot for study in some if (plot := ramp_plot(study))]
-            blocks += [f"#### {markdown_text(recipe)}\n", text, *(plot.markdown() for plot in pictures)]
-            drawn += pictures
+            yield recipe, markdown_blocks(text, *(plot.markdown(plots_folder) for plot in pictures)), pictures
+
+
+def _forked(found: list[Study], section: Section) -> tuple[str, list[Plot]]:
+    blocks, drawn = [], []
+    for recipe, text, pictures in forks_by_recipe(found):
+        blocks += [f"#### {markdown_text(recipe)}\n", text]
+        drawn += pictures
     quiet = [study.first.recipe for study in found if not (study.failures or study.first.is_ramp)]
     closing = f"No fork failed in fp16 of {', '.join(dict.fromkeys(quiet))}. " * bool(quiet) + section.caption
     return markdown_blocks(*blocks, f"{markdown_text(closing)}\n"), drawn

@@ -29,12 +29,16 @@ def markdown_blocks(*blocks: str) -> str:
     return "\n".join(filter(None, blocks))
 
 
-def markdown_table(lines: list[list[str]]) -> str:
-    """The first line is the header. A header alone gives nothing."""
+def marked_up_table(lines: list[list[str]]) -> str:
+    """Of cells that are Markdown already. The first line is the header, and a header alone gives nothing."""
     if len(lines) < 2:
         return ""
-    header, *body = ["| " + " | ".join(map(markdown_text, line)) + " |\n" for line in lines]
+    header, *body = [f"| {' | '.join(line)} |\n" for line in lines]
     return "".join([header, "|" + "---|" * len(lines[0]) + "\n", *body])
+
+
+def markdown_table(lines: list[list[str]]) -> str:
+    return marked_up_table([list(map(markdown_text, line)) for line in lines])
 
 
 def latex_table(caption: str, lines: list[list[str]]) -> str:

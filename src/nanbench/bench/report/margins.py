@@ -31,8 +31,10 @@ def _limit(name: str) -> float | None:
     return FP16_LIMIT if name.endswith(("score", "activation")) else None
 
 
-def tightest(peaks: Mapping[str, float | None]) -> Margin | None:
-    limited = ((name, peak, limit) for name, peak in peaks.items() if peak and (limit := _limit(name)))
+def _tightest(peaks: Mapping[str, float | None], freed: set[str]) -> Margin | None:
+    limited = (
+        (name, peak, limit) for name, peak in peaks.items() if peak and name not in freed and (limit := _limit(name))
+    )
     return min((Margin(bits_left(peak, limit), name, peak, limit) for name, peak, limit in limited), default=None)
 
 
@@ -51,8 +53,11 @@ def _held_in_fp32(run: Record) -> set[str]:
     return {name for name, is_freed in freed.items() if is_freed}
 
 
+def tightest(run: Record) -> Margin | None:
+    return _tightest(run.peaks, _held_in_fp32(run))
+
+
 def headroom_curve(run: Record) -> list[float | None]:
     freed = _held_in_fp32(run)
-    curves = {name: values for name, values in run.curves.items() if name not in freed}
-    points = (dict(zip(curves, values, strict=True)) for values in zip(*curves.values(), strict=False))
-    return [margin.bits if (margin := tightest(point)) else None for point in points]
+    points = (dict(zip(run.curves, values, strict=True)) for values in zip(*run.curves.values(), strict=False))
+    return [margin.bits if (margin := _tightest(point, freed)) else None for point in points]

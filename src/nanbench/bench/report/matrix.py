@@ -8,7 +8,7 @@ from urllib.parse import quote
 from nanbench.bench.records import Record
 from nanbench.bench.report.families import UNCHANGED, Change, studies
 from nanbench.bench.report.family_tables import effect_text
-from nanbench.bench.report.formats import markdown_text
+from nanbench.bench.report.formats import markdown_text, marked_up_table
 from nanbench.bench.report.grouping import Section
 from nanbench.bench.report.verdicts import Judgement, failures, verdicts
 from nanbench.bench.report.words import recipe_title
@@ -51,7 +51,6 @@ def remedy_matrix(parts: list[Section], *, linked: bool, fewest: int = 1, withou
     recipes = sorted({recipe for name in remedies for recipe in cells[name]})
     lines = [
         ["remedy", *(markdown_text(recipe_title(recipe)) for recipe in recipes)],
-        ["---"] * (1 + len(recipes)),
         *([markdown_text(name), *(" / ".join(cells[name][recipe]) for recipe in recipes)] for name in remedies),
     ]
-    return "".join(f"| {' | '.join(line)} |\n" for line in lines) if remedies else ""
+    return marked_up_table(lines)

@@ -8,7 +8,7 @@ from typing import Any
 from nanbench.bench.records import Record
 from nanbench.bench.report.families import studies
 from nanbench.bench.report.family_tables import verdict_sentence
-from nanbench.bench.report.formats import plain_table
+from nanbench.bench.report.formats import markdown_blocks, plain_table
 from nanbench.bench.report.grouping import Section, grouped
 from nanbench.bench.report.statistics import comparable_errors
 from nanbench.bench.report.tables import with_header
@@ -52,4 +52,4 @@ def _verdicts(section: Section) -> Iterator[str]:
 
 def section_summary(section: Section) -> str:
     caption, table = textwrap.fill(section.caption, _WIDTH), plain_table(with_header(_outcomes(section)))
-    return "\n".join(filter(None, [f"{caption}\n", table, "".join(_verdicts(section))]))
+    return markdown_blocks(f"{caption}\n", table, "".join(_verdicts(section)))

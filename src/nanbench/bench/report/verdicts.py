@@ -52,6 +52,10 @@ def incidence_interval(runs: list[Record]) -> tuple[float, float]:
     return wilson_interval(len(failures(runs)), len(runs))
 
 
+def incidence_text(runs: list[Record]) -> str:
+    return "{} ({:.0f}–{:.0f})".format(count_text(runs, stalls=False), *incidence_interval(runs))
+
+
 def count_text(runs: list[Record], *, stalls: bool = True) -> str:
     stalled = sum(run.outcome == "stalled" for run in runs) if stalls else 0
     return f"{len(failures(runs))}/{len(runs)}" + (f", {stalled} stalled" if stalled else "")
@@ -168,7 +172,7 @@ class Verdict:
     def margin(self) -> Margin | None:
         """Of the `reported` runs that survived in fp16 at the nominal rate."""
         runs = [run for trial in self.tried if trial.stress == 1 for run in trial.reported]
-        return min(filter(None, (tightest(run.peaks) for run in runs if run.outcome != "diverged")), default=None)
+        return min(filter(None, (tightest(run) for run in runs if run.outcome != "diverged")), default=None)
 
     def learns(self, runs: list[Record]) -> bool:
         """Runs at the nominal rate may be too short to show it themselves."""

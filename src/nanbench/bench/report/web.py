@@ -31,7 +31,7 @@ def _view(run: Record, overrides: str) -> dict[str, Any]:
         "diagnosis": cause and cause.explanation,
         "made that step finite": cause and "; ".join(cause.remedies),
         "WER": errors and f"{errors.wer:.1f}% of {errors.words} words" + ("" if run.is_full else ", short or stressed"),
-        "nearest to fp16's limit": str(tightest(run.peaks) or ""),
+        "nearest to fp16's limit": str(tightest(run) or ""),
         "settings": overrides,
         "run": f"{run.key}; {run.size}; {run.hardware}{', emulated' if run.emulated else ''}; protocol {run.protocol}",
     }

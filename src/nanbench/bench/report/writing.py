@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from nanbench.bench.records import Record
 from nanbench.bench.report import formats
@@ -16,13 +16,15 @@ from nanbench.bench.report.web import web_page
 from nanbench.files import write_text
 
 Entries = dict[str, list[Entry]]  # by precision
+_COMMAND = "nanbench report RECORDS --out DIR"
 
 
 def write_report(records: list[Record], out: Path, speeds: Sequence[Speed] = ()) -> str:
     """Writes README.md, report.html, their plots, the tables, and last summary.txt, which it returns."""
-    parts = sections(records)
+    filled = filled_tables(records, parts := sections(records))
     chapter, plots = findings(parts)
-    tables = write_tables(records, out, speeds, "nanbench report RECORDS --out DIR")
+    write_csvs(filled, speeds, out)
+    tables = [_write_table(each, out, speeds if each.table.name == "throughput" else ()) for each in filled]
     for plot in plots:
         write_text(out / plot.name, plot.svg)
     start, matrix = f"# Results\n\n{chapter}", remedy_matrix(parts, linked=True)
@@ -35,13 +37,41 @@ def write_report(records: list[Record], out: Path, speeds: Sequence[Speed] = ())
     return summary
 
 
-def write_tables(records: list[Record], out: Path, speeds: Sequence[Speed], command: str) -> list[str]:
-    """Each table with a row for every cell, in three formats. Returns their Markdown."""
-    parts = {by_machine: sections(records, by_machine=by_machine) for by_machine in (False, True)}
+class Filled(NamedTuple):
+    table: Table
+    parts: list[tuple[Section, dict[Row, Entries]]]
+
+
+def filled_tables(records: list[Record], pooled: list[Section]) -> list[Filled]:
+    """`pooled` are the records' sections in which CPUs stand together."""
+
+    def entries(table: Table, section: Section) -> dict[Row, Entries]:
+        return {row: {name: list(table.entries(runs)) for name, runs in row.runs.items()} for row in section.rows}
+
+    apart = sections(records, by_machine=True)
     return [
-        _write_table(table, parts[table.by_machine], out, command, speeds if table.name == "throughput" else ())
+        Filled(table, [(section, entries(table, section)) for section in (apart if table.by_machine else pooled)])
         for table in TABLES
     ]
+
+
+def write_csvs(filled: list[Filled], speeds: Sequence[Speed], out: Path) -> None:
+    """With a row for every cell, whether or not it can be cited."""
+    for table, parts in filled:
+        rows = [
+            section.labels
+            | row.labelled(row.overrides)
+            | {"precision": precision, "hardware": machines(row.runs[precision])}
+            | entry.labels
+            | entry.values
+            for section, entries in parts
+            for row, found in entries.items()
+            for precision, some in found.items()
+            for entry in some
+        ]
+        write_text(out / f"{table.name}.csv", formats.csv_table(rows))
+    if speeds:
+        write_text(out / "speed.csv", formats.csv_table([row for speed in speeds for row in speed.rows()]))
 
 
 def _link(table: Table) -> str:
@@ -55,19 +85,13 @@ def _shown(table: Table, rows: list[Row]) -> list[Row]:
     return [row for row, fit in zip(rows, citable, strict=True) if fit or row.first.recipe not in recipes]
 
 
-def _write_table(table: Table, parts: list[Section], out: Path, command: str, speeds: Sequence[Speed]) -> str:
-    markdown, latex, rows = (
-        [f"## {table.title}\n", f"{formats.markdown_text(table.legend)} Made by `{command}`.\n"],
-        [],
-        [],
-    )
+def _write_table(filled: Filled, out: Path, speeds: Sequence[Speed]) -> str:
+    """As Markdown, which it returns, and as LaTeX."""
+    table, markdown, latex = filled.table, [], []
     for caption, lines_of_speeds in speed_tables(speeds):
         markdown += [formats.markdown_text(caption) + "\n", formats.markdown_table(lines_of_speeds)]
         latex.append(formats.latex_table(f"{table.title}. {caption}", lines_of_speeds))
-    if speeds:
-        write_text(out / "speed.csv", formats.csv_table([row for speed in speeds for row in speed.rows()]))
-    for section in parts:
-        entries = {row: {name: list(table.entries(runs)) for name, runs in row.runs.items()} for row in section.rows}
+    for section, entries in filled.parts:
         shown = [row for row in _shown(table, section.rows) if any(entries[row].values())]
         lines = [
             line for row in shown for line in _lines(table, row.labelled(section.notes[row.overrides]), entries[row])
@@ -77,23 +101,13 @@ def _write_table(table: Table, parts: list[Section], out: Path, command: str, sp
             caption = " ".join([section.caption, *(f"{section.notes[text].capitalize()}: {text}." for text in used)])
             markdown += [formats.markdown_text(caption) + "\n", formats.markdown_table(with_header(lines))]
             latex.append(formats.latex_table(f"{table.title}. {table.legend} {caption}", with_header(lines)))
-        rows += [
-            section.labels
-            | row.labelled(row.overrides)
-            | {"precision": precision, "hardware": machines(row.runs[precision])}
-            | entry.labels
-            | entry.values
-            for row, found in entries.items()
-            for precision, some in found.items()
-            for entry in some
-        ]
-    page = "\n".join(markdown if rows or speeds else [*markdown, "No run has any.\n"])
+    legend = f"{formats.markdown_text(table.legend)} Made by `{_COMMAND}`.\n"
+    page = formats.markdown_blocks(f"## {table.title}\n", legend, *markdown or ["No run has any.\n"])
     write_text(out / f"{table.name}.md", page)
     write_text(
         out / f"{table.name}.tex",
-        f"% Made by {command}\n% Needs \\usepackage{{booktabs,longtable}}.\n" + "\n".join(latex),
+        f"% Made by {_COMMAND}\n% Needs \\usepackage{{booktabs,longtable}}.\n" + "\n".join(latex),
     )
-    write_text(out / f"{table.name}.csv", formats.csv_table(rows))
     return page
 
 

@@ -10,8 +10,7 @@ _RAMP_WARM_UP = 50  # updates
 
 def ramp_factor(ramp: Ramp, stress: float, update: int, updates: int) -> float:
     """What multiplies the recipe's own peak rate at this update, counted from 1."""
-    held = ramp.hold * updates
-    return min(1.0, update / _RAMP_WARM_UP) * (1 + (stress - 1) * max(0.0, update - held) / (updates - held))
+    return min(1.0, update / _RAMP_WARM_UP) * ramp.rise(stress, update, updates)
 
 
 def rate_share(schedule: Schedule, update: int, updates: int) -> float:

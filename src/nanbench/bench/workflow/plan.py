@@ -96,7 +96,7 @@ class Plan:
         self.targets: dict[str, Job] = {}
         self.train: dict[str, Job] = {}
         self.own_code: dict[str, tuple[str, str]] = {}  # a cell's recipe, and its Python file
-        self._ramps: dict[str, dict[str, list[str]]] = defaultdict(dict)  # by report and ramp, its forks' records
+        self._ramps: dict[str, dict[str, dict[str, None]]] = defaultdict(dict)  # by report and ramp, its forks' records
         records: dict[str, dict[str, None]] = defaultdict(dict)
         published = self._published()
         for group, cell in self._suite.cells(self._path):
@@ -107,7 +107,7 @@ class Plan:
                 done = [self._record_of(name)]
                 later = [self._record_of(self._add_cell(group.corpus, fork, resources, parent=name)) for fork in forks]
                 for scope in scopes if cell.config.ramp and forks else ():
-                    self._ramps[scope].setdefault(name, []).extend(later)
+                    self._ramps[scope].setdefault(name, {}).update(dict.fromkeys(later))
                 done += [] if cell.config.ramp else later
             for scope in scopes:
                 records[scope] |= dict.fromkeys(done)
@@ -115,12 +115,12 @@ class Plan:
 
     def ramp_forks(self, scope: str, await_end: Callable[[str], object]) -> list[str]:
         """`await_end` raises until that ramp has ended, which is how Snakemake learns to ask again."""
-        inputs = []
+        inputs: list[str] = []
         for name, forks in self._ramps[scope].items():
             await_end(name)
             if (record := Path(self._record_of(name))).exists() and is_worth_forking(Record.read(record)):
                 inputs += forks
-        return list(dict.fromkeys(inputs))
+        return inputs
 
     def ramp_ends(self, scope: str) -> list[str]:
         """Named at once, so that no ramp waits for another to be found."""
