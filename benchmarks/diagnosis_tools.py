@@ -14,14 +14,15 @@ import faults
 import torch
 import torchaudio
 from faults import Case
+from keeping import keep
 from timing import median_seconds
 from transformers.debug_utils import DebugUnderflowOverflow
 
 import nanbench
-from nanbench.bench.report.formats import markdown_table
 from nanbench.bench.runtime import machine
 from nanbench.diagnosis.reruns import graph_nodes
 
+ROUNDS = 60
 SAMPLE_EVERY = 200  # the watch's default
 
 
@@ -136,7 +137,7 @@ def main() -> None:
     optimiser = torch.optim.Adam(model.parameters(), 1e-5, fused=True)
     with tempfile.TemporaryDirectory() as folder:
         seconds = median_seconds(
-            {tool: healthy_update(tool, model, optimiser, folder) for tool in ("none", "sampling", *TOOLS)}, rounds=60
+            {tool: healthy_update(tool, model, optimiser, folder) for tool in ("none", "sampling", *TOOLS)}, ROUNDS
         )
     seconds["nanbench"] += (seconds["sampling"] - seconds["nanbench"]) / SAMPLE_EVERY
 
@@ -149,8 +150,12 @@ def main() -> None:
         ["false alarms", *count("false alarm", len(faults.HEALTHY))],
     ]
     lines.append(["added to a healthy update", *(f"{seconds[tool] / seconds['none'] - 1:.1%}" for tool in TOOLS)])
-    print(f"{machine.hardware(torch.device('cpu'))}; a bare update takes {1000 * seconds['none']:.0f} ms.\n")
-    print(markdown_table(lines))
+    size = sum(weight.numel() for weight in model.parameters()) / 1e6
+    note = (
+        f"The cost is the median of {ROUNDS} rounds, for torchaudio's Conformer with {size:.1f}M parameters in fp32, "
+        f"whose bare update takes {1000 * seconds['none']:.0f} ms."
+    )
+    keep("diagnosis", lines, note)
 
 
 if __name__ == "__main__":

@@ -9,9 +9,10 @@ import time
 from collections import Counter
 from pathlib import Path
 
+from keeping import keep
+
 from nanbench.bench.config.recipes import recipe_files
 from nanbench.bench.home import HOME
-from nanbench.bench.report.formats import markdown_table
 
 SUITE = "groups: [{{corpus: synthetic, recipes: {}, precisions: [fp16], stress: [1, 3, 10, 30, 100], seeds: {}}}]"
 CELLS_PER_SEED = 10 * len(recipe_files())
@@ -49,7 +50,7 @@ def main() -> None:
             dry = seconds(folder, "run", "--dry-run", "--config", "suite=many.yaml")
             report = seconds(folder, "report", "records", "--out", "report")
         lines.append([f"{seeds * CELLS_PER_SEED:,}", f"{dry:.1f}", f"{report:.1f}"])
-    print(markdown_table(lines))
+    keep("many-cells", lines, every_core=True)
 
 
 if __name__ == "__main__":

@@ -8,13 +8,21 @@ import tempfile
 import time
 from pathlib import Path
 
-from nanbench.bench.report.formats import markdown_table
+from keeping import keep
+
+from nanbench.files import read_json
+
+GRID_CLIPS = 100  # as finding the faces is slow
 
 
 def enlarge(kind: str, source: Path, folder: Path, copies: int) -> None:
     """The same files again under other speakers' names, as links."""
     for copy in range(copies):
-        for path in source.rglob("*.mp4") if kind == "grid" else ():
+        for path in (
+            sorted(path for path in source.rglob("*") if path.suffix in (".mp4", ".mpg"))[:GRID_CLIPS]
+            if kind == "grid"
+            else ()
+        ):
             (folder / f"s{copy + 1}").mkdir(parents=True, exist_ok=True)
             (folder / f"s{copy + 1}" / path.name).symlink_to(path.resolve())
         for path in source.glob("*/*/*/*") if kind == "librispeech" else ():
@@ -27,15 +35,16 @@ def enlarge(kind: str, source: Path, folder: Path, copies: int) -> None:
                 target.symlink_to(path.resolve())
 
 
-def measure(kind: str, source: Path, copies: int) -> tuple[float, float]:
-    """Seconds, and the megabytes of the largest process."""
+def measure(kind: str, source: Path, copies: int) -> tuple[float, float, float, float]:
+    """Utterances, their minutes, the seconds taken, and the megabytes of the largest process."""
     with tempfile.TemporaryDirectory() as scratch:
         enlarge(kind, source, Path(scratch, "source"), copies)
         command = [sys.executable, "-m", "nanbench", "prepare", kind, f"{scratch}/source", "--out", f"{scratch}/out"]
         started, process = time.perf_counter(), subprocess.Popen(command, stdout=sys.stderr)
         _, status, usage = os.wait4(process.pid, 0)
         assert status == 0
-        return time.perf_counter() - started, usage.ru_maxrss / 1024
+        taken, summary = time.perf_counter() - started, read_json(Path(scratch, "out/summary.json"))
+        return summary["utterances"], summary["seconds"] / 60, taken, usage.ru_maxrss / 1024
 
 
 def main() -> None:
@@ -45,9 +54,10 @@ def main() -> None:
     options = parser.parse_args()
     once, tenfold = (measure(options.kind, options.source, copies) for copies in (1, 10))
     lines = [[options.kind, "once", "tenfold", "ratio"]]
-    for name, small, large in zip(("seconds", "peak MB"), once, tenfold, strict=True):
-        lines.append([name, f"{small:.1f}", f"{large:.1f}", f"{large / small:.2f}"])
-    print(markdown_table(lines))
+    styles = {"utterances": ",.0f", "minutes of speech": ".0f", "seconds to prepare": ".1f", "peak MB": ".0f"}
+    for (name, style), small, large in zip(styles.items(), once, tenfold, strict=True):
+        lines.append([name, format(small, style), format(large, style), f"{large / small:.2f}"])
+    keep(f"prepare-{options.kind}", lines, every_core=True)
 
 
 if __name__ == "__main__":

@@ -6,6 +6,8 @@ from pathlib import Path
 
 import av
 import numpy as np
+import torch
+from keeping import keep
 
 from nanbench.bench.corpora.prepare import prepare
 from nanbench.bench.corpora.sources import manifest
@@ -36,7 +38,14 @@ def seconds_to_prepare(ending: str, minutes: int) -> float:
         return time.perf_counter() - started
 
 
-if __name__ == "__main__":
+def main() -> None:
+    lines = [["seconds to prepare", "2 minutes", "20 minutes", "ratio"]]
     for ending in CODECS:
         short, long = (seconds_to_prepare(ending, minutes) for minutes in (2, 20))
-        print(f"{ending}: 2 minutes in {short:.1f} s, 20 minutes in {long:.1f} s: {long / short:.1f} times")
+        lines.append([ending, f"{short:.1f}", f"{long:.1f}", f"{long / short:.1f}"])
+    torch.set_num_threads(1)
+    keep("segments", lines, "Noise, cut into segments of 5 s by one process.")
+
+
+if __name__ == "__main__":
+    main()

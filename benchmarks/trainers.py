@@ -17,6 +17,7 @@ from pathlib import Path
 from statistics import median
 
 import torch
+from keeping import keep
 from timing import median_seconds
 
 from nanbench.bench.config.cell import Cell
@@ -27,7 +28,6 @@ from nanbench.bench.corpora.store import Corpus
 from nanbench.bench.data.batching import TrainingBatches
 from nanbench.bench.data.targets import load_targets
 from nanbench.bench.models.system import Batch, Step
-from nanbench.bench.report.formats import markdown_table
 from nanbench.bench.runtime import machine
 from nanbench.bench.training.loop import Trainer
 from nanbench.bench.training.run import make_trainer
@@ -158,7 +158,7 @@ def main() -> None:
     parser.add_argument(
         "--start-up", type=Path, metavar="DATA", help="also time each recipe's start, on one with video"
     )
-    parser.add_argument("--rounds", type=int, default=9)
+    parser.add_argument("--rounds", type=int, default=11)
     options = parser.parse_args()
     torch.set_num_threads(1)
     contestants = {
@@ -174,11 +174,11 @@ def main() -> None:
     for name, taken in seconds.items():
         ratios = f"{seconds["ESPnet's trainer"] / taken:.2f}", f"{seconds['the bare step'] / taken:.0%}"
         lines.append([name, f"{speech / taken:.0f}", *ratios])
-    print(f"{machine.hardware(CPU)}; {corpus.summary['corpus']}; the median of {options.rounds} rounds.\n")
-    print(markdown_table(lines))
+    note = f"The median of {options.rounds} rounds, on {corpus.summary['corpus']}."
     for size in (trainer.cell.config.batches.seconds, 150):
         shares = [padding(corpus, Batches(seconds=size, order=order)) for order in ("bucketed", "shuffled")]
-        print("Padding in batches of {:g} s: {:.1f}% bucketed, {:.1f}% shuffled.".format(size, *shares))
+        note += " Padding in batches of {:g} s: {:.1f}% bucketed, {:.1f}% shuffled.".format(size, *shares)
+    keep("loop", lines, note)
     if options.start_up:
         with tempfile.TemporaryDirectory() as scratch:
             times = {
@@ -186,10 +186,7 @@ def main() -> None:
                 for name in recipe_files()
                 if name != "w2v2_finetune"
             }
-        print(
-            "\n"
-            + markdown_table([["recipe", "start-up, s"], *([name, f"{taken:.1f}"] for name, taken in times.items())])
-        )
+        keep("start-up", [["recipe", "start-up, s"], *([name, f"{taken:.1f}"] for name, taken in times.items())])
 
 
 if __name__ == "__main__":

@@ -16,7 +16,7 @@ import field
 import torch
 from torch import nn
 
-SCRIPTS = Path(__file__).with_name("scripts")
+SCRIPTS = Path(__file__).resolve().with_name("scripts")
 
 
 def conformer(clips=8):
@@ -85,7 +85,7 @@ def updating(make):
 def cost_table(switch: Switch, rounds: int) -> list[list[str]]:
     from nanbench.bench.report.speed import median_interval
 
-    lines = [["model", "parameters", "an update, ms", "added by the watch (95% interval)"]]
+    lines = [["model", "parameters", "rounds", "an update, ms", "added by the watch (95% interval)"]]
     for make, count in ((conformer, 10 * rounds), (wav2vec2_base, rounds)):
         update, parameters = updating(make)
         pairs = [
@@ -95,7 +95,13 @@ def cost_table(switch: Switch, rounds: int) -> list[list[str]]:
         added = [ratio - 1 for ratio in median_interval([pair[True] / pair[False] for pair in pairs])]
         bare = 1000 * median(pair[False] for pair in pairs)
         lines.append(
-            [make.__name__, f"{parameters / 1e6:.1f}M", f"{bare:.0f}", "{:.1%} ({:.1%} to {:.1%})".format(*added)]
+            [
+                make.__name__,
+                f"{parameters / 1e6:.1f}M",
+                str(count),
+                f"{bare:.0f}",
+                "{:.1%} ({:.1%} to {:.1%})".format(*added),
+            ]
         )
     return lines
 
@@ -106,9 +112,8 @@ def memory_line(steps: int) -> str:
         update()
         if step in (steps // 10, steps):
             sizes[step] = int(Path("/proc/self/statm").read_text().split()[1]) * resource.getpagesize() / 2**20
-    return "Memory of the watched Conformer: " + ", and ".join(
-        f"{size:.0f} MB after {step:,} updates" for step, size in sizes.items()
-    )
+    held = ", and ".join(f"{size:.0f} MB after {step:,} updates" for step, size in sizes.items())
+    return f"The watched Conformer held {held}."
 
 
 def with_anomaly_mode(folder: Path) -> None:
@@ -176,8 +181,17 @@ def answer_table(folder: Path) -> list[list[str]]:
     return lines
 
 
+def first_finding(folder: Path) -> str:
+    """As the watch prints it, for the README."""
+    from nanbench.watching.findings import FINDINGS_FILE, Findings
+
+    field.run(SCRIPTS / "wrapped_autocast.py", folder)
+    return str(Findings.read(folder / FINDINGS_FILE).findings[0]).replace(f"{SCRIPTS.parents[1]}/", "")
+
+
 def main() -> None:
-    from nanbench.bench.report.formats import markdown_table
+    from keeping import keep
+
     from nanbench.bench.runtime import machine
 
     parser = argparse.ArgumentParser(description=__doc__)
@@ -185,15 +199,16 @@ def main() -> None:
     parser.add_argument("--rounds", type=int, default=16)
     options = parser.parse_args()
     torch.set_num_threads(1)
-    print(f"{machine.hardware(torch.device('cpu'))}.\n")
     with tempfile.TemporaryDirectory() as scratch:
         if "answers" in options.parts:
-            print(markdown_table(answer_table(Path(scratch))))
+            keep("watch-answers", answer_table(Path(scratch)))
+            keep("watch-report", [], printed=first_finding(Path(scratch)))
         switch = Switch(Path(scratch))
-        if "cost" in options.parts:
-            print(markdown_table(cost_table(switch, options.rounds)))
         if "memory" in options.parts:
-            print(memory_line(2000))
+            keep("watch-memory", [], memory_line(2000))
+        if "cost" in options.parts:
+            machine.keep_freed_memory()  # as a GPU's allocator does; page faults would drown the difference
+            keep("watch-cost", cost_table(switch, options.rounds))
         assert not switch.recorder.broken
         switch.recorder.broken = True  # its folder is about to go
 

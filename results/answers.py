@@ -1,5 +1,6 @@
 """The figures in the sentences of results/parts/, and the checks that those sentences still hold."""
 
+import math
 from collections import Counter
 from statistics import fmean, median
 
@@ -33,6 +34,12 @@ def _ramps(evidence: Evidence) -> dict[str, str]:
     espnet = [run for run in evidence.records if run.recipe == "espnet_conformer" and run.is_ramp]
     claim("the attention" in births(espnet), "under a fast ramp ESPnet's Conformer overflows in its attention")
     claim(not any(run.has_learned for run in failures(espnet)), "ESPnet's Conformer did not fail once it had learned")
+    voicebox = [run for run in evidence.records if run.recipe == "voicebox" and run.is_ramp]
+    claim({run.seed for run in espnet + voicebox} == {0}, "the ramps of Voicebox and ESPnet have one seed")
+    claim(not max(voicebox, key=lambda run: run.stress).has_learned, "Voicebox's faster ramp failed before it learned")
+    mirgan = grouped(evidence.ramps["mirgan"].families, lambda family: family.parent.has_learned)
+    claim(all(family.failure for family in mirgan[False]), "MIR-GAN's other ramps failed before they had learned")
+    claim(all(rate_reached(run) == 1 for run in evidence.ramps["mirgan"].failures), "MIR-GAN fails at a held rate")
     words = {}
     for recipe, study in evidence.ramps.items():
         learned = [run for run in study.failures if run.has_learned]
@@ -57,12 +64,14 @@ def _score_remedies(evidence: Evidence) -> dict[str, str]:
     )
     folklore = forks(Change("clip_asr"), Change("large_batch_asr"))
     ramps = [run for run in evidence.records if run.recipe == "speech2c" and run.is_ramp]
-    (normed,), (in_bf16,) = (
-        [run for run in ramps if word in (run.variant, run.precision)] for word in ("qk_norm", "bf16")
-    )
-    claim(normed.outcome == "finished" and normed.has_learned, "with query-key norm it reached the ramp's end")
-    claim(in_bf16.outcome == "stalled", "in bf16 from the start it stayed finite and collapsed")
+    normed, in_bf16 = ([run for run in ramps if word in (run.variant, run.precision)] for word in ("qk_norm", "bf16"))
+    learned = [run for run in normed if run.outcome == "finished" and run.has_learned]
+    collapsed = [run for run in in_bf16 if run.outcome != "diverged" and not run.has_learned]
+    claim(learned, "with query-key norm it reached the ramp's end")
+    claim(collapsed, "in bf16 from the start it stayed finite but collapsed")
     families = [family for recipe in _BY_SCORES for family in evidence.ramps[recipe].families]
+    counted = [family.failure for family in families if not family.objection]
+    claim(all("in the attention" in births([run]) for run in counted), "those that count are all in the attention")
     keys = forks(Change("no_key_bias"), Change("centred_keys"))
     claim(all(each.delay is None for each in scaled + wide + bf16), "scaling, fp32 scores and bf16 all stay finite")
     claim(not any(each.run.has_learned for each in bf16 if each.effect == Effect.HIDES), "it lost what it had learned")
@@ -70,8 +79,11 @@ def _score_remedies(evidence: Evidence) -> dict[str, str]:
     return {
         "counted": str(len(forks(IN_FP32))),
         "wrecked": str(sum(bool(family.forks and family.objection) for family in families)),
-        "normed_score": f"{normed.peaks['attention_score']:.0f}",
-        "normed_rate": f"{rate_reached(normed):.0f}",
+        "normed_score": f"{math.ceil(max(run.peaks['attention_score'] for run in learned))}",
+        "normed_rate": span_text(map(rate_reached, learned), ".0f"),
+        "normed_learned": f"{len(learned)} of {len(normed)}",
+        "bf16_collapses": f"{len(collapsed)} of {len(in_bf16)}",
+        "fork_updates": span_text(each.run.updates - each.run.parent.update for each in scaled),
         "scaled_cures": _share(scaled, Effect.CURES),
         "scaled_bits": span_text(_bits(scaled), ".0f"),
         "wide_cures": _share(wide, Effect.CURES),
@@ -100,6 +112,8 @@ def _from_scratch(evidence: Evidence) -> dict[str, str]:
         costs.keys() <= {Difference.NONE_SHOWN, Difference.BETTER},
         "with the fix, half precision is not shown to cost words",
     )
+    seeds = [len(verdict.full_runs("fixed", half)) for verdict in verdicts for half in ("bf16", "fp16")]
+    claim(median(seeds) == 1, "most WERs rest on one seed")
     claim(max(run.updates for run in failures(avec.reported)) == 0, "AVEC fails on its first update")
     return {
         "avec_fails": count_text(avec.reported, stalls=False).replace("/", " of "),
@@ -147,8 +161,21 @@ def _check_drift(evidence: Evidence) -> None:
     claim(100 * key[True, "fp32"] < key[True, "fp16"] < key[True, "bf16"] < key[False, "bf16"], "epsilon slows it")
 
 
+def _check_recipe_pages(evidence: Evidence) -> None:
+    def interval(recipe: str, variant: str, precision: str = "fp32") -> tuple[float, float]:
+        return wer_over_seeds(comparable_errors(evidence.from_scratch[recipe].full_runs(variant, precision))[1])[1:]
+
+    for recipe in _BY_SCORES:
+        lows, highs = zip(interval(recipe, "fixed"), interval(recipe, "no_pretraining"), strict=True)
+        claim(max(lows) < min(highs), f"pre-training {recipe} is not shown to matter")
+    claim(interval("voicebox", "reported")[0] > interval("voicebox", "fixed")[1], "Voicebox's fix helps in fp32 too")
+    forks = [fork for family in evidence.ramps["speech2c"].families for fork in family.forks]
+    claim(all(fork.wer > 100 for fork in forks if fork.wer), "the joint search's WER in Speech2C's forks is over 100%")
+
+
 def figures(evidence: Evidence) -> dict[str, str]:
     _check_finetuning(evidence)
     _check_drift(evidence)
+    _check_recipe_pages(evidence)
     parts = (_ramps, _score_remedies, _saturation, _from_scratch, _checkpoints)
     return {name: text for part in parts for name, text in part(evidence).items()}

@@ -11,11 +11,15 @@ from nanbench.bench.report.formats import latex_table, markdown_blocks, markdown
 from nanbench.bench.report.grouping import grouped, machines
 from nanbench.bench.report.speed import speed_tables
 from nanbench.bench.report.tables import timed_alone
-from nanbench.bench.report.verdicts import count_text, incidence_interval, wer_text
+from nanbench.bench.report.verdicts import incidence_text, wer_text
 from nanbench.bench.report.words import recipe_title
 
 SUITE = "snakemake --cores all --config suite=reference corpora=DIR"
 _TIMED_UPDATES = 20  # as in the cells that the suite runs alone
+_NO_GPU = (
+    "**No GPU's speed was measured**, and a CPU's says nothing about one. "
+    "`nanbench measure-gpu --data DIR --out DIR` would fill this table.\n"
+)
 _DATED = "* Of protocol 1, whose half-precision sums were not quite CUDA's."
 
 
@@ -45,17 +49,13 @@ def _source(runs: list[Record]) -> str:
 
 
 def incidence(evidence: Evidence) -> Cited:
-    def text(runs: list[Record]) -> str:
-        return "{} ({:.0f}–{:.0f}){}".format(count_text(runs, stalls=False), *incidence_interval(runs), _mark(runs))
-
     arms = [*(("reported", precision) for precision in PRECISIONS), ("fixed", "fp16")]
     lines, used = [["recipe", "updates", *PRECISIONS, "fp16, fixed"]], []
     for recipe, verdict in evidence.from_scratch.items():
         assert verdict.nominal
         cells = [verdict.nominal.runs(*arm) for arm in arms]
-        lines.append(
-            [recipe_title(recipe), str(verdict.nominal.setting[0]), *(text(runs) if runs else "" for runs in cells)]
-        )
+        texts = [incidence_text(runs) + _mark(runs) if runs else "" for runs in cells]
+        lines.append([recipe_title(recipe), str(verdict.nominal.setting[0]), *texts])
         used += [run for runs in cells for run in runs]
     legend = "Runs that diverged at the nominal rate, with the 95% Wilson interval in percent."
     return Cited(lines, f"{legend} Runs so short show early failures only. {_source(used)}")
@@ -75,6 +75,12 @@ def wer(evidence: Evidence) -> Cited:
         "intervals. Voicebox's is that of a recogniser listening to its samples."
     )
     return Cited(lines, f"{legend} {_source(used)}")
+
+
+def of_gpus(evidence: Evidence) -> str:
+    """What stands above the throughput tables."""
+    is_timed = any(speed.gpu is not None for speed in evidence.speeds)
+    return markdown_blocks("" if is_timed else _NO_GPU, *(f"{markdown_text(str(each))}\n" for each in evidence.checks))
 
 
 def throughput(evidence: Evidence) -> list[Cited]:

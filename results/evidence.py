@@ -5,7 +5,9 @@ from functools import cached_property
 from pathlib import Path
 
 from nanbench.bench.records import Record
+from nanbench.bench.report.benchmark import Benchmark
 from nanbench.bench.report.families import Study, studies
+from nanbench.bench.report.gpu_checks import CHECKS_FILE, GpuChecks
 from nanbench.bench.report.grouping import Section, sections
 from nanbench.bench.report.pretrained import Pretrained
 from nanbench.bench.report.reading import read_records, read_speeds
@@ -19,13 +21,15 @@ FINETUNING = "w2v2_finetune"
 def claim(holds: object, words: str) -> None:
     """A sentence that is written by hand stands only while the records bear it out."""
     if not holds:
-        raise InputError(f'The records no longer show that "{words}". Rewrite that sentence in results/parts/.')
+        raise InputError(f'The records no longer show that "{words}". Rewrite that sentence, and its check.')
 
 
 @dataclass(frozen=True)
 class Evidence:
     everything: list[Record]
     speeds: list[Speed]
+    checks: list[GpuChecks]
+    benchmarks: list[Benchmark]
     atlas: dict[str, Pretrained]  # every arm, on a few utterances
     whole: dict[str, Pretrained]  # a few arms, on the whole test split
 
@@ -35,7 +39,10 @@ class Evidence:
             {path.stem: Pretrained.read(path) for path in sorted(folder.glob(f"{name}/*.json"))}
             for name in ("atlas", "pretrained")
         )
-        return cls(read_records([folder / "records"]), read_speeds([folder / "speed"]), atlas, whole)
+        checks = list(map(GpuChecks.read, sorted(folder.glob(f"checks/*/{CHECKS_FILE}"))))
+        benchmarks = list(map(Benchmark.read, sorted(folder.glob("benchmarks/*.json"))))
+        records, speeds = read_records([folder / "records"]), read_speeds([folder / "speed"])
+        return cls(records, speeds, checks, benchmarks, atlas, whole)
 
     @cached_property
     def drift(self) -> list[Record]:

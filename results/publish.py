@@ -9,38 +9,40 @@ from pathlib import Path
 
 import answers
 import cited
+import costs
 import real_size
 from evidence import FINETUNING, Evidence
 
 from nanbench.bench.records import RECORD_FILE, Record
+from nanbench.bench.report.benchmark import BENCHMARK_FILE, Benchmark
 from nanbench.bench.report.families import studies
-from nanbench.bench.report.family_plot import ramp_plot
-from nanbench.bench.report.family_tables import studies_text
-from nanbench.bench.report.findings import accuracy_table, verdict_text
+from nanbench.bench.report.family_plot import ramp_plot_name
+from nanbench.bench.report.findings import accuracy_table, forks_by_recipe, verdict_text
 from nanbench.bench.report.formats import markdown_blocks, markdown_text
 from nanbench.bench.report.gpu_checks import CHECKS_FILE, GpuChecks
-from nanbench.bench.report.grouping import grouped
+from nanbench.bench.report.grouping import grouped, sections
 from nanbench.bench.report.matrix import remedy_matrix
 from nanbench.bench.report.plots import Plot
 from nanbench.bench.report.speed import SPEED_FILE, Speed
 from nanbench.bench.report.verdicts import verdicts
 from nanbench.bench.report.web import web_page
-from nanbench.bench.report.writing import write_tables
+from nanbench.bench.report.writing import filled_tables, write_csvs
 from nanbench.errors import InputError
 from nanbench.files import write_text
 
 RESULTS = Path(__file__).parent
-_BETWEEN = re.compile(r"(?<=<!-- figures -->\n).*?(?=<!-- /figures -->)", re.DOTALL)
-_NO_GPU = (
-    "**No GPU was measured**, and a CPU's speed says nothing about one. "
-    "`nanbench measure-gpu --data DIR --out DIR` would fill this table.\n"
-)
+_MARKED = re.compile(r"(<!-- figures(?:: ([\w-]+))? -->\n).*?(?=<!-- /figures -->)", re.DOTALL)
+_KINDS = {
+    RECORD_FILE: ("records", Record),
+    SPEED_FILE: ("speed", Speed),
+    CHECKS_FILE: ("checks", GpuChecks),
+    BENCHMARK_FILE: ("benchmarks", Benchmark),
+}
 
 
 def add(place: Path) -> None:
-    kinds = {RECORD_FILE: ("records", Record), SPEED_FILE: ("speed", Speed), CHECKS_FILE: ("checks", GpuChecks)}
-    for path in sorted(path for name in kinds for path in place.rglob(name)) if place.is_dir() else [place]:
-        folder, kind = kinds.get(path.name, kinds[RECORD_FILE])
+    for path in sorted(path for name in _KINDS for path in place.rglob(name)) if place.is_dir() else [place]:
+        folder, kind = _KINDS.get(path.name, _KINDS[RECORD_FILE])
         target = RESULTS / folder / kind.read(path).published_path  # reading refuses a damaged one
         target.parent.mkdir(parents=True, exist_ok=True)
         shutil.copyfile(path, target)
@@ -55,11 +57,10 @@ def recipe_blocks(evidence: Evidence) -> tuple[dict[str, str], list[Plot]]:
     blocks: list[tuple[str, str]] = []
     plots: list[Plot] = []
     for section in sorted(evidence.on_grid, key=lambda section: not studies(section)):
-        for recipe, some in grouped(studies(section), lambda study: study.first.recipe).items():
-            plots += (drawn := [plot for study in some if (plot := ramp_plot(study))])
-            pictures = [plot.markdown("../../results/tables/") for plot in drawn]
+        for recipe, forks, drawn in forks_by_recipe(studies(section), "../../results/tables/"):
+            plots += drawn
             caption = f"{markdown_text(section.of(recipe).caption)}\n"
-            blocks += [(recipe, text) for text in ("### Ramps\n", studies_text(some), *pictures, caption)]
+            blocks += [(recipe, text) for text in ("### Ramps\n", forks, caption)]
         for verdict in verdicts(section):
             is_only_word = verdict.failing or verdict.recipe not in evidence.ramps
             texts = [verdict_text(verdict) if is_only_word else "", accuracy_table([verdict])]
@@ -74,15 +75,24 @@ def as_plain_text(markdown: str) -> str:
     return "".join(f"{textwrap.fill(' '.join(item.removeprefix('- ').split()), 100)}\n\n" for item in items)
 
 
+def fill(page: Path, blocks: dict[str, str], top: Path) -> None:
+    """Between each pair of marks in a page that is otherwise written by hand. A mark without a name takes `""`."""
+
+    def filled(mark: re.Match[str]) -> str:
+        if (name := mark[2] or "") not in blocks:
+            raise InputError(f"{page}: nothing named {name} is published. Run that benchmark, and publish it.")
+        return mark[1] + blocks[name]
+
+    write_text(top / page, _MARKED.sub(filled, (RESULTS.parent / page).read_text()))
+
+
 def generate(top: Path, web: Path | None = None) -> None:
     """Writes every generated file under `top`, at the place that it has in the checkout."""
     evidence, out = Evidence.read(RESULTS), top / "results"
     figures = answers.figures(evidence)
     shutil.rmtree(tables := out / "tables", ignore_errors=True)
 
-    write_tables(evidence.records, tables / "every-cell", evidence.speeds, "results/publish.py")
-    for path in [*tables.glob("every-cell/*.md"), *tables.glob("every-cell/*.tex")]:
-        path.unlink()  # hundreds of rows are for a spreadsheet
+    write_csvs(filled_tables(evidence.records, sections(evidence.records)), evidence.speeds, tables / "every-cell")
     three = {
         "nan_incidence": [cited.incidence(evidence)],
         "throughput": cited.throughput(evidence),
@@ -100,12 +110,9 @@ def generate(top: Path, web: Path | None = None) -> None:
         write_text(tables / name, text)
     write_text(out / "real-size.md", part("real-size").format_map(figures | real))
 
-    picture = ramp_plot(evidence.ramps["w2v2_conformer"])
-    assert picture
-    checks = [
-        f"{markdown_text(str(GpuChecks.read(path)))}\n" for path in sorted(RESULTS.glob(f"checks/*/{CHECKS_FILE}"))
-    ]
-    figures["gpu"] = markdown_blocks(*checks) if any(speed.gpu is not None for speed in evidence.speeds) else _NO_GPU
+    shown = ramp_plot_name(evidence.ramps["w2v2_conformer"].counted[0].parent)
+    picture = next(plot for plot in plots if plot.name == shown)
+    figures |= {"gpu": cited.of_gpus(evidence), "costs": costs.remedy_costs(evidence)}
     figures["picture"] = picture.markdown("tables/")
     matrix = remedy_matrix(evidence.on_grid, linked=False, fewest=2, without=["avec_av"])  # avec_ao's bug again
     write_text(out / "README.md", part("results").format_map(figures | {"matrix": matrix}))
@@ -115,12 +122,11 @@ def generate(top: Path, web: Path | None = None) -> None:
 
     findings = part("findings").format_map(figures)
     write_text(out / "verdicts.txt", as_plain_text(findings).rstrip() + "\n")
-    filled = {
-        Path("recipes", recipe, "README.md"): block
-        for recipe, block in (blocks | {FINETUNING: real["finetuning"]}).items()
-    }
-    for path, block in (filled | {Path("README.md"): f"{picture.markdown('results/tables/')}\n{findings}"}).items():
-        write_text(top / path, _BETWEEN.sub(lambda _, block=block: block, (RESULTS.parent / path).read_text()))
+    for recipe, block in (blocks | {FINETUNING: real["finetuning"]}).items():
+        fill(Path("recipes", recipe, "README.md"), {"": block}, top)
+    measured = {each.name: each.markdown for each in evidence.benchmarks}
+    fill(Path("README.md"), measured | {"": f"{picture.markdown('results/tables/')}\n{findings}"}, top)
+    fill(Path("docs/benchmarks.md"), measured, top)
 
 
 def main() -> None:

@@ -13,7 +13,8 @@ from nanbench.bench.report.formats import markdown_blocks, markdown_table, markd
 from nanbench.bench.report.grouping import Section, grouped, sections
 from nanbench.bench.report.plots import COLOURS, Plot, as_svg
 from nanbench.bench.report.pretrained import Arm
-from nanbench.bench.report.statistics import comparable_errors, wer_over_seeds, wilson_interval
+from nanbench.bench.report.statistics import comparable_errors, wer_over_seeds
+from nanbench.bench.report.verdicts import incidence_text
 from nanbench.bench.report.words import variant_title
 
 _DASHES = {"fp32": "-", "bf16": "--", "fp16": ":"}
@@ -23,13 +24,13 @@ def finetuning_table(section: Section) -> str:
     lines = [["variant", "precision", "diverged (95% interval, %)", "held-out loss", "WER by seed, %", "WER, %"]]
     for row in section.rows:
         for precision, runs in row.runs.items():
-            failed, errors = sum(run.outcome == "diverged" for run in runs), comparable_errors(runs)[1]
+            errors = comparable_errors(runs)[1]
             losses = [run.held_out.loss for run in runs if run.held_out and run.held_out.loss is not None]
             lines.append(
                 [
                     variant_title(FINETUNING, row.first.variant),
                     precision,
-                    "{}/{} ({:.0f}–{:.0f})".format(failed, len(runs), *wilson_interval(failed, len(runs))),
+                    incidence_text(runs),
                     f"{fmean(losses):.2f}" if losses else "",
                     ", ".join(f"{some.wer:.1f}" for some in errors),
                     "{:.1f} ({:.1f}–{:.1f})".format(*wer_over_seeds(errors)) if errors else "",

@@ -24,6 +24,7 @@ _NOT_RECORDS = {
         "speed",
         "gpu-checks",
         "findings",
+        "benchmark",
     )
 }
 
