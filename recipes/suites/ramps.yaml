@@ -9,7 +9,7 @@ groups:
     variants: [reported]
     precisions: [fp16]
     stress: [20]
-    seeds: [0, 1, 2, 3]
+    seeds: [0, 1, 2, 3, 4, 5]
     set:
       <<: &brief {updates: 3000, ramp.window: 100, decoding.beam: 1, decoding.utterances: 20}
       pretraining: null
@@ -23,11 +23,12 @@ groups:
     recipes: [speech2c]
     size: quick
     stress: [15]
+    seeds: [0, 1, 2, 3, 4, 5, 6, 7]
     forks:
       - variants: [fixed, wavlm, no_key_bias, centred_keys, clip_asr, large_batch_asr, lower_lr_asr]
       - precisions: [bf16]
-  - {<<: *speech2c, variants: [qk_norm], seeds: [0], forks: []}
-  - {<<: *speech2c, precisions: [bf16], seeds: [0], forks: []}
+  - {<<: *speech2c, variants: [qk_norm], seeds: [0, 1, 2], forks: []}
+  - {<<: *speech2c, precisions: [bf16], seeds: [0, 1, 2], forks: []}
   # At the size's own rate, which is twice this, it fails before it has learned.
   - <<: *ramp
     recipes: [mirgan]
