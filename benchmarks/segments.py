@@ -6,7 +6,6 @@ from pathlib import Path
 
 import av
 import numpy as np
-import torch
 from keeping import keep
 
 from nanbench.bench.corpora.prepare import prepare
@@ -43,8 +42,7 @@ def main() -> None:
     for ending in CODECS:
         short, long = (seconds_to_prepare(ending, minutes) for minutes in (2, 20))
         lines.append([ending, f"{short:.1f}", f"{long:.1f}", f"{long / short:.1f}"])
-    torch.set_num_threads(1)
-    keep("segments", lines, "Noise, cut into segments of 5 s by one process.")
+    keep("segments", lines, "Noise, cut into segments of 5 s by one process.", every_core=True)
 
 
 if __name__ == "__main__":

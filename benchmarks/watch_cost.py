@@ -14,6 +14,7 @@ from statistics import median
 
 import field
 import torch
+from keeping import keep
 from torch import nn
 
 SCRIPTS = Path(__file__).resolve().with_name("scripts")
@@ -190,8 +191,6 @@ def first_finding(folder: Path) -> str:
 
 
 def main() -> None:
-    from keeping import keep
-
     from nanbench.bench.runtime import machine
 
     parser = argparse.ArgumentParser(description=__doc__)
