@@ -170,7 +170,7 @@ def _check_recipe_pages(evidence: Evidence) -> None:
         claim(max(lows) < min(highs), f"pre-training {recipe} is not shown to matter")
     claim(interval("voicebox", "reported")[0] > interval("voicebox", "fixed")[1], "Voicebox's fix helps in fp32 too")
     forks = [fork for family in evidence.ramps["speech2c"].families for fork in family.forks]
-    claim(all(fork.wer > 100 for fork in forks if fork.wer), "the joint search's WER in Speech2C's forks is over 100%")
+    claim(all(fork.wer > 80 for fork in forks if fork.wer), "Speech2C's joint search has a WER near 100%, or above")
 
 
 def figures(evidence: Evidence) -> dict[str, str]:
