@@ -3,7 +3,7 @@
 from statistics import median
 from typing import NamedTuple
 
-from evidence import FINETUNING, Evidence
+from evidence import FINETUNING, INCIDENCE_ARMS, Evidence
 
 from nanbench.bench.config.protocol import PRECISIONS, PROTOCOL
 from nanbench.bench.records import Record
@@ -49,11 +49,10 @@ def _source(runs: list[Record]) -> str:
 
 
 def incidence(evidence: Evidence) -> Cited:
-    arms = [*(("reported", precision) for precision in PRECISIONS), ("fixed", "fp16")]
     lines, used = [["recipe", "updates", *PRECISIONS, "fp16, fixed"]], []
     for recipe, verdict in evidence.from_scratch.items():
         assert verdict.nominal
-        cells = [verdict.nominal.runs(*arm) for arm in arms]
+        cells = [verdict.nominal.runs(*arm) for arm in INCIDENCE_ARMS]
         texts = [incidence_text(runs) + _mark(runs) if runs else "" for runs in cells]
         lines.append([recipe_title(recipe), str(verdict.nominal.setting[0]), *texts])
         used += [run for runs in cells for run in runs]

@@ -4,6 +4,7 @@ from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
 
+from nanbench.bench.config.protocol import PRECISIONS
 from nanbench.bench.records import Record
 from nanbench.bench.report.benchmark import Benchmark
 from nanbench.bench.report.families import Study, studies
@@ -16,12 +17,20 @@ from nanbench.bench.report.verdicts import Verdict, verdicts
 from nanbench.errors import InputError
 
 FINETUNING = "w2v2_finetune"
+INCIDENCE_ARMS = [*(("reported", precision) for precision in PRECISIONS), ("fixed", "fp16")]
 
 
 def claim(holds: object, words: str) -> None:
     """A sentence that is written by hand stands only while the records bear it out."""
     if not holds:
         raise InputError(f'The records no longer show that "{words}". Rewrite that sentence, and its check.')
+
+
+def _fullness(verdict: Verdict) -> tuple[int, int]:
+    """Of its rows in the cited tables: the WERs, and then the runs that the incidence counts."""
+    assert verdict.nominal
+    wers = sum(bool(verdict.full_runs("fixed", precision)) for precision in PRECISIONS)
+    return wers, sum(len(verdict.nominal.runs(*arm)) for arm in INCIDENCE_ARMS)
 
 
 @dataclass(frozen=True)
@@ -61,10 +70,9 @@ class Evidence:
 
     @cached_property
     def from_scratch(self) -> dict[str, Verdict]:
-        """By recipe, from the CPU section that has most of its runs at the nominal rate."""
+        """By recipe, from its fullest CPU section. So a newer protocol takes over once all its cells are published."""
         found = [each for part in self.on_grid if part.records[0].on_cpu for each in verdicts(part) if each.nominal]
-        found.sort(key=lambda verdict: len(verdict.nominal.reported) if verdict.nominal else 0)
-        return dict(sorted({verdict.recipe: verdict for verdict in found}.items()))
+        return dict(sorted({verdict.recipe: verdict for verdict in sorted(found, key=_fullness)}.items()))
 
     @cached_property
     def ramps(self) -> dict[str, Study]:

@@ -9,7 +9,9 @@ import publish
 import pytest
 from evidence import Evidence
 
+from nanbench.bench.config.protocol import PROTOCOL
 from nanbench.bench.report.gpu_checks import Check, GpuChecks
+from nanbench.bench.report.reading import read_records
 from nanbench.bench.report.speed import Speed, Timing
 from nanbench.errors import InputError
 
@@ -54,3 +56,19 @@ def test_a_page_is_not_written_with_a_benchmark_that_is_missing(tmp_path):
     with pytest.raises(InputError, match="nothing named loop is published"):
         publish.fill(Path("docs/benchmarks.md"), {}, tmp_path)
     assert not list(tmp_path.iterdir())
+
+
+def test_a_newer_protocol_takes_over_a_recipes_cited_rows_only_once_it_has_them_all():
+    runs = [run for run in read_records(list(publish.RESULTS.glob("records/*/grid/mirgan"))) if run.size == "tiny"]
+    old = [run.model_copy(update={"protocol": 1}) for run in runs]
+    new = [run.model_copy(update={"protocol": PROTOCOL}) for run in runs if run.precision != "fp32"]
+
+    def rows(published):
+        evidence = replace(NOTHING, everything=old + published)
+        return [*cited.incidence(evidence).lines[1], *cited.wer(evidence).lines[1]]
+
+    starred = rows([])
+    assert "*" in "".join(starred) and all(starred)
+    assert rows([run for run in new if run.is_short]) == starred
+    assert rows([run for run in new if run.seed == 0]) == starred
+    assert rows(new) == [text.rstrip("*") for text in starred]
