@@ -15,6 +15,7 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 import nanbench
+from nanbench.diagnosis.findings import Diagnosis
 
 
 def diagnosed(make):
@@ -237,3 +238,16 @@ def test_wrong_arguments_are_refused_in_words():
         nanbench.diagnose(model, lambda model, x: model(x), x)
     with pytest.raises(ValueError, match='Did you mean "fp16"'):
         nanbench.diagnose(model, lambda model, x: F.mse_loss(model(x), x), x, "FP_16")
+
+
+@pytest.mark.parametrize(
+    ("phase", "op", "module", "where"),
+    [
+        ("forward", "to", "", "a cast in the model's top level or the loss function"),
+        ("forward", "mul", "1", "mul in module 1"),
+        ("backward", "log", "layers.1", "log in layers.1"),
+        ("forward", "log", None, "log"),
+    ],
+)
+def test_the_place_of_birth_is_printed_in_words(phase, op, module, where):
+    assert f"  where     {where}\n" in str(Diagnosis(False, "fp16", "It overflows.", phase, module, op))

@@ -61,15 +61,20 @@ class Diagnosis:
         )
         return f"{what} in {self.precision}. {born.get(self.phase, f'It was born in the {self.phase} pass')}."
 
+    def _where(self) -> str:
+        """torch calls a cast `to`, and a Sequential's children by their numbers: neither reads as a name."""
+        place = f"module {self.module}" if self.module and self.module.isdigit() else self.module
+        if place == "" and self.phase not in ("input", None):
+            place = "the model's top level or the loss function"
+        return " in ".join(filter(None, ("a cast" if self.op == "to" else self.op, place)))
+
     def report(self, heading: str, samples: Sequence[object] | None = None) -> str:
         """`samples` are their names, where those are known."""
-        place = self.module or ("" if self.phase in ("input", None) else "the model's top level or the loss function")
-        place = "" if self.module is None else place
         fp32 = {True: "fails too, so precision is not the cause", False: "holds, so precision is the cause"}
         if self.phase == "state" and self.remedies:
             fp32[True] = "fails too, as the damage is done; the step that did it may not"
         rows = [
-            ("where", " in ".join(filter(None, (self.op, place)))),
+            ("where", self._where()),
             ("line", self.location),
             ("why", self.explanation),
             ("samples", ", ".join(map(str, self.samples if samples is None else samples))),

@@ -1,5 +1,6 @@
 """Each kind of remedy, from the smallest to the largest."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
@@ -110,7 +111,11 @@ class LeaveOutSamples(Remedy):
     samples: tuple[int, ...]
 
     def __str__(self) -> str:
-        return f"leave out sample{'s' * (len(self.samples) > 1)} {', '.join(map(str, self.samples))}"
+        return self.naming(self.samples)
+
+    @staticmethod
+    def naming(names: Sequence[object]) -> str:
+        return f"leave out sample{'s' * (len(names) > 1)} {', '.join(map(str, names))}"
 
 
 KINDS: dict[str, type[Remedy]] = {kind.kind: kind for kind in Remedy.__subclasses__()}

@@ -133,11 +133,7 @@ def case_of(replay: Replay, rerun: Rerun, ending: Ending, provenance: Provenance
         )
         follows = not (birth and birth.is_uninitialised)
     proven, names = _proven(rerun, diagnosis, replay) if mend else None, _sample_names(replay, diagnosis.samples)
-    by_name = f"leave out {', '.join(map(str, names))}"
-    sentences = [
-        by_name if isinstance(cure, LeaveOutSamples) and cure.samples != names else str(cure)
-        for cure in diagnosis.cures
-    ]
+    sentences = [cure.naming(names) if isinstance(cure, LeaveOutSamples) else str(cure) for cure in diagnosis.cures]
     return Case(_stage(diagnosis, replay), replace(diagnosis, remedies=sentences), replay, names, proven, follows)
 
 
