@@ -4,7 +4,7 @@ import difflib
 from collections.abc import Iterable
 
 # Where this variable is set, a refusal ends with this line, by which the workflow knows not to submit the job again.
-IN_WORKFLOW, REFUSED = "NANBENCH_IN_WORKFLOW", "The input must change, so this job is not tried again."
+IN_WORKFLOW, REFUSED = "NANBENCH_IN_WORKFLOW", "This job is not tried again in this run."
 
 
 class InputError(ValueError):
