@@ -4,7 +4,7 @@ import math
 import re
 from collections import defaultdict
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any, Literal, Self
 
 from pydantic import BaseModel, ConfigDict, NonNegativeInt, PositiveInt, field_serializer, field_validator
 
@@ -23,6 +23,20 @@ _EXACT = ("stress", "data", "overrides", "config")  # what repeats a run is neve
 
 class Part(BaseModel):
     model_config = ConfigDict(frozen=True, allow_inf_nan=False, defer_build=True, arbitrary_types_allowed=True)
+
+
+class Stored(Part):
+    """A whole file. Each kind gives `format` its own version as the default."""
+
+    format: int
+
+    @classmethod
+    def read(cls, path: Path) -> Self:
+        require_format(path, stored := read_json(path), cls.model_fields["format"].default)
+        return validated(cls, stored, path)
+
+    def write(self, path: Path) -> None:
+        write_json(path, self.model_dump(mode="json"))
 
 
 class Score(Part):
@@ -75,7 +89,7 @@ class Teacher(Part):
     training_seconds: float | None
 
 
-class Record(Part):
+class Record(Stored):
     format: int = FORMAT
     protocol: int
     recipe: str
@@ -137,11 +151,6 @@ class Record(Part):
     @field_serializer("diagnosis")
     def _write_diagnosis(self, value: Diagnosis | None) -> dict[str, Any] | None:
         return value.to_dict() if value else None
-
-    @classmethod
-    def read(cls, path: Path) -> "Record":
-        require_format(path, stored := read_json(path), FORMAT)
-        return validated(cls, stored, path)
 
     def write(self, path: Path) -> None:
         values = self.model_dump(mode="json")

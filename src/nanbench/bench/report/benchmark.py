@@ -4,16 +4,14 @@ from pathlib import Path
 
 from pydantic import Field
 
-from nanbench.bench.config.settings import validated
-from nanbench.bench.records import Part
+from nanbench.bench.records import Stored
 from nanbench.bench.report.formats import markdown_blocks, markdown_table, markdown_text
-from nanbench.files import read_json, require_format, write_json
 
 FORMAT = 1
 BENCHMARK_FILE = "benchmark.json"
 
 
-class Benchmark(Part):
+class Benchmark(Stored):
     format: int = FORMAT
     name: str = Field(pattern=r"^[a-z]+(-[a-z]+)*$")
     lines: list[list[str]]  # of its table
@@ -22,14 +20,6 @@ class Benchmark(Part):
     hardware: str
     versions: dict[str, str]
     commit: str | None
-
-    @classmethod
-    def read(cls, path: Path) -> "Benchmark":
-        require_format(path, stored := read_json(path), FORMAT)
-        return validated(cls, stored, path)
-
-    def write(self, path: Path) -> None:
-        write_json(path, self.model_dump(mode="json"))
 
     @property
     def published_path(self) -> Path:

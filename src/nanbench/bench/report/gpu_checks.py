@@ -2,9 +2,7 @@
 
 from pathlib import Path
 
-from nanbench.bench.config.settings import validated
-from nanbench.bench.records import Part, slug_of
-from nanbench.files import read_json, require_format, write_json
+from nanbench.bench.records import Part, Stored, slug_of
 
 FORMAT = 1
 CHECKS_FILE = "gpu-checks.json"
@@ -25,19 +23,11 @@ class Check(Part):
         return f"FAILED  {self.name}: {self.found}, not {self.expected}"
 
 
-class GpuChecks(Part):
+class GpuChecks(Stored):
     format: int = FORMAT
     hardware: str
     versions: dict[str, str]
     checks: list[Check]
-
-    @classmethod
-    def read(cls, path: Path) -> "GpuChecks":
-        require_format(path, stored := read_json(path), FORMAT)
-        return validated(cls, stored, path)
-
-    def write(self, path: Path) -> None:
-        write_json(path, self.model_dump(mode="json"))
 
     @property
     def published_path(self) -> Path:

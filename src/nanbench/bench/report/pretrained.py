@@ -1,18 +1,15 @@
 """pretrained.json, and the page of one published checkpoint."""
 
 from itertools import product
-from pathlib import Path
 from typing import Any, Literal, NamedTuple
 
 from pydantic import PositiveFloat
 
 from nanbench.bench.config.protocol import PRECISIONS
-from nanbench.bench.config.settings import validated
-from nanbench.bench.records import Part
+from nanbench.bench.records import Part, Stored
 from nanbench.bench.report.formats import markdown_blocks, markdown_table, markdown_text
 from nanbench.bench.report.margins import bits_left
 from nanbench.bench.scoring.wer import BY_CHARACTER, Unit, WordErrors
-from nanbench.files import read_json, require_format, write_json
 
 # Format 1 is this with CTC models alone, as published and with eager attention, and without gradients.
 FORMAT = 2
@@ -57,7 +54,7 @@ class Gradients(Part):
     cosines: dict[str, float | None]  # by arm; None where the step is not finite
 
 
-class Pretrained(Part):
+class Pretrained(Stored):
     format: int = FORMAT
     protocol: int
     model: str
@@ -80,14 +77,6 @@ class Pretrained(Part):
     gradients: Gradients | None = None
     versions: dict[str, str] = {}
     commit: str | None = None
-
-    @classmethod
-    def read(cls, path: Path) -> "Pretrained":
-        require_format(path, stored := read_json(path), FORMAT)
-        return validated(cls, stored, path)
-
-    def write(self, path: Path) -> None:
-        write_json(path, self.model_dump(mode="json"))
 
     def layers_of(self, *, mended: bool) -> list[Layer]:
         # A stored file may hold our own check of the logits, as an `abs` outside every layer.

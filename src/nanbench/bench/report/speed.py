@@ -8,9 +8,8 @@ from typing import Any, NamedTuple
 
 from pydantic import Field, PositiveFloat
 
-from nanbench.bench.config.settings import validated
-from nanbench.bench.records import Part, file_name, rounded, slug_of
-from nanbench.files import read_json, require_format, write_json
+from nanbench.bench.records import Part, Stored, file_name, rounded, slug_of
+from nanbench.files import write_json
 
 FORMAT = 1
 SPEED_FILE = "speed.json"
@@ -49,7 +48,7 @@ class Timing(Part):
         return median_interval(self.ratios)
 
 
-class Speed(Part):
+class Speed(Stored):
     """The first timing is the baseline against a copy of itself, which shows the noise."""
 
     format: int = FORMAT
@@ -64,11 +63,6 @@ class Speed(Part):
     timings: list[Timing]
     versions: dict[str, str]
     commit: str | None
-
-    @classmethod
-    def read(cls, path: Path) -> "Speed":
-        require_format(path, stored := read_json(path), FORMAT)
-        return validated(cls, stored, path)
 
     def write(self, path: Path) -> None:
         write_json(path, rounded(self.model_dump(mode="json")) | {"overrides": self.overrides})
