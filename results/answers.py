@@ -10,7 +10,7 @@ from nanbench.bench.report.families import IN_FP32, RESTART, Change, Effect, Jud
 from nanbench.bench.report.family_tables import rate_reached
 from nanbench.bench.report.grouping import grouped
 from nanbench.bench.report.pretrained import Arm
-from nanbench.bench.report.statistics import comparable_errors, wer_over_seeds
+from nanbench.bench.report.statistics import comparable_errors, wer_over_seeds, wilson_interval
 from nanbench.bench.report.verdicts import Difference, count_text, failures
 from nanbench.bench.report.words import births, span_text
 
@@ -43,7 +43,9 @@ def _ramps(evidence: Evidence) -> dict[str, str]:
     words = {}
     for recipe, study in evidence.ramps.items():
         learned = [run for run in study.failures if run.has_learned]
+        in_attention = sum("in the attention" in births([run]) for run in learned)
         words |= {
+            f"{recipe}_in_attention": f"{in_attention} of {len(study.families)}",
             f"{recipe}_ramps": f"{len(learned)} of {len(study.families)}",
             f"{recipe}_updates": span_text((run.updates for run in learned), ","),
             f"{recipe}_rate": span_text(map(rate_reached, learned), ".0f"),
@@ -62,7 +64,7 @@ def _score_remedies(evidence: Evidence) -> dict[str, str]:
         forks(Change("fixed")),
         forks(Change("", "bf16")),
     )
-    folklore = forks(Change("clip_asr"), Change("large_batch_asr"))
+    clipped, larger = forks(Change("clip_asr")), forks(Change("large_batch_asr"))
     ramps = [run for run in evidence.records if run.recipe == "speech2c" and run.is_ramp]
     normed, in_bf16 = ([run for run in ramps if word in (run.variant, run.precision)] for word in ("qk_norm", "bf16"))
     learned = [run for run in normed if run.outcome == "finished" and run.has_learned]
@@ -74,8 +76,10 @@ def _score_remedies(evidence: Evidence) -> dict[str, str]:
     claim(all("in the attention" in births([run]) for run in counted), "those that count are all in the attention")
     keys = forks(Change("no_key_bias"), Change("centred_keys"))
     claim(all(each.delay is None for each in scaled + wide + bf16), "scaling, fp32 scores and bf16 all stay finite")
-    claim(not any(each.run.has_learned for each in bf16 if each.effect == Effect.HIDES), "it lost what it had learned")
-    claim(min(_bits(scaled)) > max(_bits(folklore)), "scaling leaves more headroom than clipping or a larger batch")
+    claim(max(_bits(clipped + larger)) < 1, "clipping and a larger batch leave the scores at the limit")
+    cures = [wilson_interval(sum(each.effect == Effect.CURES for each in some), len(some)) for some in (wide, scaled)]
+    claim(cures[0][1] > cures[1][0], "the intervals of scaling and of scores in fp32 overlap")
+    claim(all(run.precision != "fp32" for run in ramps), "no ramp of Speech2C was in fp32 from its start")
     return {
         "counted": str(len(forks(IN_FP32))),
         "wrecked": str(sum(bool(family.forks and family.objection) for family in families)),
@@ -88,8 +92,10 @@ def _score_remedies(evidence: Evidence) -> dict[str, str]:
         "scaled_bits": span_text(_bits(scaled), ".0f"),
         "wide_cures": _share(wide, Effect.CURES),
         "bf16_hides": _share(bf16, Effect.HIDES),
-        "folklore_fails": _failed(folklore),
-        "folklore_bits": f"{median(_bits(folklore)):.1f}",
+        "bf16_unlearns": f"{sum(not each.run.has_learned for each in bf16)} of {len(bf16)}",
+        "clipped_cures": _share(clipped, Effect.CURES),
+        "clipped_bits": f"{median(_bits(clipped)):.1f}",
+        "larger_fails": _failed(larger),
         "restart_fails": _failed(forks(RESTART)),
         "keys_fail": _failed(keys),
     }
@@ -170,7 +176,7 @@ def _check_recipe_pages(evidence: Evidence) -> None:
         claim(max(lows) < min(highs), f"pre-training {recipe} is not shown to matter")
     claim(interval("voicebox", "reported")[0] > interval("voicebox", "fixed")[1], "Voicebox's fix helps in fp32 too")
     forks = [fork for family in evidence.ramps["speech2c"].families for fork in family.forks]
-    claim(all(fork.wer > 80 for fork in forks if fork.wer), "Speech2C's joint search has a WER near 100%, or above")
+    claim(median(fork.wer for fork in forks if fork.wer) > 90, "Speech2C's joint search mostly has a WER near 100%")
 
 
 def figures(evidence: Evidence) -> dict[str, str]:
