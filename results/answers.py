@@ -82,6 +82,7 @@ def _score_remedies(evidence: Evidence) -> dict[str, str]:
     claim(all(run.precision != "fp32" for run in ramps), "no ramp of Speech2C was in fp32 from its start")
     return {
         "counted": str(len(forks(IN_FP32))),
+        "conformer_counted": str(len(evidence.ramps["w2v2_conformer"].counted)),
         "wrecked": str(sum(bool(family.forks and family.objection) for family in families)),
         "normed_score": f"{math.ceil(max(run.peaks['attention_score'] for run in learned))}",
         "normed_rate": span_text(map(rate_reached, learned), ".0f"),
