@@ -153,7 +153,10 @@ def _check_finetuning(evidence: Evidence) -> None:
         for arm in (("reported", "fp32"), ("reported", "bf16"), ("fixed", "bf16"), ("fixed", "fp16"))
     }
     _, lows, highs = zip(*map(wer_over_seeds, arms.values()), strict=True)
-    claim(max(lows) < min(highs), "the intervals of all the arms that trained overlap")
+    claim(max(lows) < min(highs), "the intervals of the other arms that trained overlap")
+    for variant in ("fused", "fp32_scores"):
+        errors = comparable_errors(verdict.full_runs(variant, "fp16"))[1]
+        claim(len(errors) == 1 and wer_over_seeds(errors)[1] > highs[0], f"in one seed {variant} is worse than fp32")
     pairs = zip(arms["reported", "bf16"], arms["fixed", "bf16"], strict=True)
     claim(all(bent.wer > mended.wer for bent, mended in pairs), "bf16 as published had the higher WER in each seed")
 
