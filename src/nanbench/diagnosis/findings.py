@@ -14,6 +14,11 @@ from nanbench.remedies.remedy import Remedy
 INCIDENT_FILE, INCIDENT_FORMAT = "incident.json", 1
 
 
+def operation_words(op: str | None) -> str:
+    """torch calls a cast `to`, which does not read as a name."""
+    return "a cast" if op == "to" else op or ""
+
+
 @dataclass(frozen=True)
 class Diagnosis:
     ok: bool
@@ -62,11 +67,11 @@ class Diagnosis:
         return f"{what} in {self.precision}. {born.get(self.phase, f'It was born in the {self.phase} pass')}."
 
     def _where(self) -> str:
-        """torch calls a cast `to`, and a Sequential's children by their numbers: neither reads as a name."""
+        """A Sequential's children have numbers, which do not read as names."""
         place = f"module {self.module}" if self.module and self.module.isdigit() else self.module
         if place == "" and self.phase not in ("input", None):
             place = "the model's top level or the loss function"
-        return " in ".join(filter(None, ("a cast" if self.op == "to" else self.op, place)))
+        return " in ".join(filter(None, (operation_words(self.op), place)))
 
     def report(self, heading: str, samples: Sequence[object] | None = None) -> str:
         """`samples` are their names, where those are known."""

@@ -11,6 +11,7 @@ import torch
 from torch import nn
 
 from nanbench.diagnosis.batches import copied
+from nanbench.diagnosis.findings import operation_words
 from nanbench.diagnosis.ranges import ForecastingMeter, ModuleRange
 from nanbench.diagnosis.reruns import LossFunction, Rerun, backward_into, convert, scalar_loss
 from nanbench.diagnosis.state import is_finite, left_as_found
@@ -65,9 +66,8 @@ class Headroom:
         )
         for name, module in list(self.modules.items())[:_SHOWN]:
             underflow = "" if module.underflow is None else f"{module.underflow:.1%}"
-            lines.append(
-                f"{module.bits:6.1f} {module.largest:10.4g} {underflow:>10}  {name or '(top level)'}: {module.op}"
-            )
+            place = f"{name or '(top level)'}: {operation_words(module.op)}"
+            lines.append(f"{module.bits:6.1f} {module.largest:10.4g} {underflow:>10}  {place}")
         return "\n".join(lines)
 
 

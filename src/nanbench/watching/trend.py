@@ -3,6 +3,7 @@
 from collections import deque
 from statistics import linear_regression
 
+from nanbench.diagnosis.findings import operation_words
 from nanbench.diagnosis.headroom import SAFE_BITS
 from nanbench.diagnosis.ranges import ModuleRange
 
@@ -26,7 +27,7 @@ class Trend:
             return None
         name, module = new[0], ranges[new[0]]
         others = f" So may {len(new) - 1} other module(s)." if len(new) > 1 else ""
-        room = f"{module.bits:.1f} bits of headroom in {module.op}"
+        room = f"{module.bits:.1f} bits of headroom in {operation_words(module.op)}"
         return f"{name or 'The top level'} has {room}, and {forecasts[name]}.{others}"
 
     def _forecast(self, name: str) -> str | None:

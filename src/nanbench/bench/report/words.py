@@ -5,7 +5,7 @@ from collections.abc import Iterable
 
 from nanbench.bench.config.recipes import Recipe, find_recipe, recipe_files
 from nanbench.bench.records import Record
-from nanbench.diagnosis.findings import Diagnosis
+from nanbench.diagnosis.findings import Diagnosis, operation_words
 
 _OPERATIONS = {
     "add": "a sum",
@@ -49,7 +49,8 @@ def _birth(cause: Diagnosis) -> str:
     place = next((words for name, words in _PLACES.items() if name in module), module)
     if not cause.op:
         return f"the {cause.phase} of {place}"
-    return f"{'the gradient of ' * (cause.phase == 'backward')}{_OPERATIONS.get(cause.op, cause.op)} in {place}"
+    operation = _OPERATIONS.get(cause.op) or operation_words(cause.op)
+    return f"{'the gradient of ' * (cause.phase == 'backward')}{operation} in {place}"
 
 
 def births(runs: Iterable[Record]) -> str:
