@@ -2,28 +2,43 @@
 
 import math
 from collections import Counter
+from collections.abc import Iterable
 from statistics import fmean, median
 
 from evidence import FINETUNING, Evidence, claim
 
+from nanbench.bench.records import Record
 from nanbench.bench.report.families import IN_FP32, RESTART, Change, Effect, Judged
 from nanbench.bench.report.family_tables import rate_reached
 from nanbench.bench.report.grouping import grouped
 from nanbench.bench.report.pretrained import Arm
 from nanbench.bench.report.statistics import comparable_errors, wer_over_seeds, wilson_interval
-from nanbench.bench.report.verdicts import Difference, count_text, failures
+from nanbench.bench.report.verdicts import Difference, failures
 from nanbench.bench.report.words import births, span_text
 
 BASE = "wav2vec2-base-960h"
 _BY_SCORES = ("w2v2_conformer", "speech2c")  # whose ramps end in the attention scores
 
 
+def _how_many(outcomes: Iterable[bool]) -> str:
+    counts = Counter(outcomes)
+    return f"{counts[True]} of {counts.total()}"
+
+
 def _share(judged: list[Judged], effect: Effect) -> str:
-    return f"{sum(each.effect == effect for each in judged)} of {len(judged)}"
+    return _how_many(each.effect == effect for each in judged)
 
 
 def _failed(judged: list[Judged]) -> str:
-    return f"{sum(each.delay is not None for each in judged)} of {len(judged)}"
+    return _how_many(each.delay is not None for each in judged)
+
+
+def _diverged(runs: list[Record]) -> str:
+    return _how_many(run.outcome == "diverged" for run in runs)
+
+
+def _failed_in_attention(run: Record) -> bool:
+    return "in the attention" in births([run])
 
 
 def _bits(judged: list[Judged]) -> list[float]:
@@ -32,7 +47,7 @@ def _bits(judged: list[Judged]) -> list[float]:
 
 def _ramps(evidence: Evidence) -> dict[str, str]:
     espnet = [run for run in evidence.records if run.recipe == "espnet_conformer" and run.is_ramp]
-    claim("the attention" in births(espnet), "under a fast ramp ESPnet's Conformer overflows in its attention")
+    claim(any(map(_failed_in_attention, espnet)), "under a fast ramp ESPnet's Conformer overflows in its attention")
     claim(not any(run.has_learned for run in failures(espnet)), "ESPnet's Conformer did not fail once it had learned")
     voicebox = [run for run in evidence.records if run.recipe == "voicebox" and run.is_ramp]
     claim({run.seed for run in espnet + voicebox} == {0}, "the ramps of Voicebox and ESPnet have one seed")
@@ -43,10 +58,10 @@ def _ramps(evidence: Evidence) -> dict[str, str]:
     words = {}
     for recipe, study in evidence.ramps.items():
         learned = [run for run in study.failures if run.has_learned]
-        in_attention = sum("in the attention" in births([run]) for run in learned)
+        ends = [family.failure or family.parent for family in study.families]
         words |= {
-            f"{recipe}_in_attention": f"{in_attention} of {len(study.families)}",
-            f"{recipe}_ramps": f"{len(learned)} of {len(study.families)}",
+            f"{recipe}_in_attention": _how_many(run in learned and _failed_in_attention(run) for run in ends),
+            f"{recipe}_ramps": _how_many(run in learned for run in ends),
             f"{recipe}_updates": span_text((run.updates for run in learned), ","),
             f"{recipe}_rate": span_text(map(rate_reached, learned), ".0f"),
             f"{recipe}_born": births(learned),
@@ -73,10 +88,11 @@ def _score_remedies(evidence: Evidence) -> dict[str, str]:
     claim(collapsed, "in bf16 from the start it stayed finite but collapsed")
     families = [family for recipe in _BY_SCORES for family in evidence.ramps[recipe].families]
     counted = [family.failure for family in families if not family.objection]
-    claim(all("in the attention" in births([run]) for run in counted), "those that count are all in the attention")
+    claim(all(map(_failed_in_attention, counted)), "those that count are all in the attention")
     keys = forks(Change("no_key_bias"), Change("centred_keys"))
     claim(all(each.delay is None for each in scaled + wide + bf16), "scaling, fp32 scores and bf16 all stay finite")
     claim(max(_bits(clipped + larger)) < 1, "clipping and a larger batch leave the scores at the limit")
+    claim(min(_bits(scaled)) > max(_bits(clipped + larger)), "scaling leaves more headroom than they do")
     cures = [wilson_interval(sum(each.effect == Effect.CURES for each in some), len(some)) for some in (wide, scaled)]
     claim(cures[0][1] > cures[1][0], "the intervals of scaling and of scores in fp32 overlap")
     claim(all(run.precision != "fp32" for run in ramps), "no ramp of Speech2C was in fp32 from its start")
@@ -86,14 +102,14 @@ def _score_remedies(evidence: Evidence) -> dict[str, str]:
         "wrecked": str(sum(bool(family.forks and family.objection) for family in families)),
         "normed_score": f"{math.ceil(max(run.peaks['attention_score'] for run in learned))}",
         "normed_rate": span_text(map(rate_reached, learned), ".0f"),
-        "normed_learned": f"{len(learned)} of {len(normed)}",
-        "bf16_collapses": f"{len(collapsed)} of {len(in_bf16)}",
+        "normed_learned": _how_many(run in learned for run in normed),
+        "bf16_collapses": _how_many(run in collapsed for run in in_bf16),
         "fork_updates": span_text(each.run.updates - each.run.parent.update for each in scaled),
         "scaled_cures": _share(scaled, Effect.CURES),
         "scaled_bits": span_text(_bits(scaled), ".0f"),
         "wide_cures": _share(wide, Effect.CURES),
         "bf16_hides": _share(bf16, Effect.HIDES),
-        "bf16_unlearns": f"{sum(not each.run.has_learned for each in bf16)} of {len(bf16)}",
+        "bf16_unlearns": _how_many(not each.run.has_learned for each in bf16),
         "clipped_cures": _share(clipped, Effect.CURES),
         "clipped_bits": f"{median(_bits(clipped)):.1f}",
         "larger_fails": _failed(larger),
@@ -123,8 +139,8 @@ def _from_scratch(evidence: Evidence) -> dict[str, str]:
     claim(median(seeds) == 1, "most WERs rest on one seed")
     claim(max(run.updates for run in failures(avec.reported)) == 0, "AVEC fails on its first update")
     return {
-        "avec_fails": count_text(avec.reported, stalls=False).replace("/", " of "),
-        "avec_fixed_fails": count_text(avec.runs("fixed", "fp16"), stalls=False).replace("/", " of "),
+        "avec_fails": _diverged(avec.reported),
+        "avec_fixed_fails": _diverged(avec.runs("fixed", "fp16")),
         "comparisons": str(costs.total()),
     }
 
@@ -146,7 +162,7 @@ def _checkpoints(evidence: Evidence) -> dict[str, str]:
     }
 
 
-def _check_finetuning(evidence: Evidence) -> None:
+def _finetuning(evidence: Evidence) -> dict[str, str]:
     verdict = evidence.from_scratch[FINETUNING]
     arms = {
         arm: comparable_errors(verdict.full_runs(*arm))[1]
@@ -154,11 +170,19 @@ def _check_finetuning(evidence: Evidence) -> None:
     }
     _, lows, highs = zip(*map(wer_over_seeds, arms.values()), strict=True)
     claim(max(lows) < min(highs), "the intervals of the other arms that trained overlap")
+    fp32_high = wer_over_seeds(arms["reported", "fp32"])[2]
     for variant in ("fused", "fp32_scores"):
         errors = comparable_errors(verdict.full_runs(variant, "fp16"))[1]
-        claim(len(errors) == 1 and wer_over_seeds(errors)[1] > highs[0], f"in one seed {variant} is worse than fp32")
+        claim(len(errors) == 1 and wer_over_seeds(errors)[1] > fp32_high, f"in one seed {variant} is worse than fp32")
     pairs = zip(arms["reported", "bf16"], arms["fixed", "bf16"], strict=True)
     claim(all(bent.wer > mended.wer for bent, mended in pairs), "bf16 as published had the higher WER in each seed")
+    worst = max(verdict.full_runs("fixed", "fp16"), key=lambda run: run.wer or 0)
+    finite = [worst, *verdict.full_runs("fused", "fp16"), *verdict.full_runs("fp32_scores", "fp16")]
+    claim({run.seed for run in finite} == {worst.seed}, "on their seed, dropping the biases also did worst")
+    return {
+        "finetuning_skips": span_text(run.skipped_updates for run in finite),
+        "finetuning_budget": str(worst.budget),
+    }
 
 
 def _check_drift(evidence: Evidence) -> None:
@@ -184,8 +208,7 @@ def _check_recipe_pages(evidence: Evidence) -> None:
 
 
 def figures(evidence: Evidence) -> dict[str, str]:
-    _check_finetuning(evidence)
     _check_drift(evidence)
     _check_recipe_pages(evidence)
-    parts = (_ramps, _score_remedies, _saturation, _from_scratch, _checkpoints)
+    parts = (_ramps, _score_remedies, _saturation, _from_scratch, _checkpoints, _finetuning)
     return {name: text for part in parts for name, text in part(evidence).items()}
