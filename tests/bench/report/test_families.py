@@ -109,3 +109,10 @@ def test_a_cure_that_ends_at_the_limit_says_so_unless_that_value_is_held_in_fp32
     in_fp32 = run("fp32_scores", model__attention__fp32_from="products")
     found = verdicts(ramp(), run(precision="fp32"), run("adamw") | near, in_fp32 | near | {"overrides": {}})
     assert (found["AdamW"], found["scores in fp32"]) == ("cures with under 1 bit left", "cures")
+
+
+def test_one_cure_with_room_does_not_speak_for_those_at_the_limit(verdicts):
+    near = {"curves": {"update": [1000], "attention_score": [60_000]}}
+    controls = [each for seed in range(3) for each in (ramp(seed=seed), run(precision="fp32", seed=seed))]
+    found = verdicts(*controls, run("adamw") | near, run("adamw", seed=1), run("adamw", seed=2) | near)
+    assert found["AdamW"] == "cures (1 of 3); cures with under 1 bit left (2 of 3)"

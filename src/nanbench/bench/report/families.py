@@ -88,7 +88,7 @@ def last_loss(run: Record) -> float | None:
     return run.held_out.loss if run.held_out else None
 
 
-def _is_healthy(run: Record) -> bool:
+def is_healthy(run: Record) -> bool:
     return run.outcome == "finished" and run.has_learned
 
 
@@ -129,7 +129,7 @@ class Family:
             return "it had not learned"
         if self.control is None:
             return "it has no control in fp32"
-        return "" if _is_healthy(self.control) else "its control in fp32 is not healthy either"
+        return "" if is_healthy(self.control) else "its control in fp32 is not healthy either"
 
     @cached_property
     def judged(self) -> dict[Change, Judged]:
@@ -150,7 +150,7 @@ class Family:
         span, own, wanted = control.span, last_loss(fork), last_loss(control)
         assert span and wanted is not None
         keeps_up = own is not None and own <= wanted + CURE_MARGIN * (span.baseline - span.healthy)
-        return Judged(fork, Effect.CURES if keeps_up and _is_healthy(fork) else Effect.HIDES)
+        return Judged(fork, Effect.CURES if keeps_up and is_healthy(fork) else Effect.HIDES)
 
 
 @dataclass(frozen=True)

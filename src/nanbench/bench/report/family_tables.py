@@ -16,11 +16,11 @@ def rate_reached(ramp: Record) -> float:
 
 
 def effect_text(judged: list[Judged]) -> str:
-    parts, by_effect = [], grouped(judged, lambda each: each.effect)
-    for effect in filter(by_effect.__contains__, Effect):
-        some = by_effect[effect]
+    parts = []
+    for _, some in sorted(grouped(judged, lambda each: each.rank).items()):
+        effect = some[0].effect
         rider = f" by {span_text(each.delay or 0 for each in some)} updates" if effect == Effect.DELAYS else ""
-        if effect == Effect.CURES and all(each.is_narrow for each in some):
+        if some[0].is_narrow:
             rider = " with under 1 bit left"
         parts.append(f"{effect}{rider}" + f" ({len(some)} of {len(judged)})" * (len(judged) > 1))
     return "; ".join(parts)
