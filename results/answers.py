@@ -8,7 +8,7 @@ from statistics import fmean, median
 from evidence import FINETUNING, Evidence, claim
 
 from nanbench.bench.records import Record
-from nanbench.bench.report.families import IN_FP32, RESTART, Change, Effect, Judged
+from nanbench.bench.report.families import IN_FP32, RESTART, Change, Effect, Judged, is_healthy
 from nanbench.bench.report.family_tables import rate_reached
 from nanbench.bench.report.grouping import grouped
 from nanbench.bench.report.pretrained import Arm
@@ -18,6 +18,8 @@ from nanbench.bench.report.words import births, span_text
 
 BASE = "wav2vec2-base-960h"
 _BY_SCORES = ("w2v2_conformer", "speech2c")  # whose ramps end in the attention scores
+_SCALINGS = (Change("scale_first"), Change("wavlm"))
+_TWIN = Change("centred_keys", "fp32")  # the control again, but for its round-off
 
 
 def _how_many(outcomes: Iterable[bool]) -> str:
@@ -69,53 +71,83 @@ def _ramps(evidence: Evidence) -> dict[str, str]:
     return words
 
 
+def _whole_ramps(evidence: Evidence) -> dict[str, str]:
+    """Speech2C's, under one remedy from the first update."""
+    ramps = [run for run in evidence.records if run.recipe == "speech2c" and run.is_ramp]
+    normed = [run for run in ramps if run.variant == "qk_norm"]
+    healthy = list(filter(is_healthy, normed))
+    claim(healthy, "with query-key norm it reached the ramp's end")
+    words = {
+        "normed_score": f"{math.ceil(max(run.peaks['attention_score'] for run in healthy))}",
+        "normed_rate": span_text(map(rate_reached, healthy), ".0f"),
+        "normed_learned": _how_many(map(is_healthy, normed)),
+    }
+    for precision in ("bf16", "fp32"):
+        runs = [run for run in ramps if run.precision == precision]
+        collapsed = [run.outcome != "diverged" and not run.has_learned for run in runs]
+        claim(any(collapsed), f"in {precision} from the start it stayed finite but collapsed")
+        words[f"{precision}_collapses"] = _how_many(collapsed)
+    return words
+
+
+def _chance(evidence: Evidence) -> dict[str, str]:
+    """Over every failure that was forked, since counting only those that fp32 survived flatters fp32."""
+    forked = [family.changed for recipe in _BY_SCORES for family in evidence.ramps[recipe].families if family.forks]
+
+    def healthy(*changes: Change) -> int:
+        return sum(is_healthy(forks[change]) for forks in forked for change in changes if change in forks)
+
+    twins = [(forks[IN_FP32], forks[_TWIN]) for forks in forked if _TWIN in forks]
+    disagree = [is_healthy(control) != is_healthy(twin) for control, twin in twins]
+    claim(any(disagree), "one fork's verdict is partly chance")
+    counts = {
+        "fp32": healthy(IN_FP32),
+        "scaled": healthy(*_SCALINGS),
+        "clipped": healthy(Change("clip_asr")),
+        "wide": healthy(Change("fixed")),
+        "bf16": healthy(Change("", "bf16")),
+    }
+    lows, highs = zip(*(wilson_interval(count, len(forked)) for count in counts.values()), strict=True)
+    claim(max(lows) < min(highs), "the intervals of these shares all overlap")
+    words = {f"{name}_healthy": str(count) for name, count in counts.items()}
+    return words | {"forked": str(len(forked)), "twins_disagree": _how_many(disagree)}
+
+
 def _score_remedies(evidence: Evidence) -> dict[str, str]:
     def forks(*changes: Change) -> list[Judged]:
         studies = (evidence.ramps[recipe] for recipe in _BY_SCORES)
         return [each for study in studies for change in changes for each in study.remedies.get(change, [])]
 
-    scaled, wide, bf16 = (
-        forks(Change("scale_first"), Change("wavlm")),
-        forks(Change("fixed")),
-        forks(Change("", "bf16")),
-    )
+    scaled, wide, bf16 = forks(*_SCALINGS), forks(Change("fixed")), forks(Change("", "bf16"))
     clipped, larger = forks(Change("clip_asr")), forks(Change("large_batch_asr"))
-    ramps = [run for run in evidence.records if run.recipe == "speech2c" and run.is_ramp]
-    normed, in_bf16 = ([run for run in ramps if word in (run.variant, run.precision)] for word in ("qk_norm", "bf16"))
-    learned = [run for run in normed if run.outcome == "finished" and run.has_learned]
-    collapsed = [run for run in in_bf16 if run.outcome != "diverged" and not run.has_learned]
-    claim(learned, "with query-key norm it reached the ramp's end")
-    claim(collapsed, "in bf16 from the start it stayed finite but collapsed")
     families = [family for recipe in _BY_SCORES for family in evidence.ramps[recipe].families]
     counted = [family.failure for family in families if not family.objection]
     claim(all(map(_failed_in_attention, counted)), "those that count are all in the attention")
-    keys = forks(Change("no_key_bias"), Change("centred_keys"))
     claim(all(each.delay is None for each in scaled + wide + bf16), "scaling, fp32 scores and bf16 all stay finite")
-    claim(max(_bits(clipped + larger)) < 1, "clipping and a larger batch leave the scores at the limit")
-    claim(min(_bits(scaled)) > max(_bits(clipped + larger)), "scaling leaves more headroom than they do")
-    cures = [wilson_interval(sum(each.effect == Effect.CURES for each in some), len(some)) for some in (wide, scaled)]
-    claim(cures[0][1] > cures[1][0], "the intervals of scaling and of scores in fp32 overlap")
-    claim(all(run.precision != "fp32" for run in ramps), "no ramp of Speech2C was in fp32 from its start")
+    claim(median(_bits(clipped)) < 1, "clipping leaves the scores at the limit")
+    claim(min(_bits(scaled)) > max(_bits(clipped + larger)), "scaling leaves more headroom than the usual advice")
     return {
-        "counted": str(len(forks(IN_FP32))),
+        "counted": str(len(counted)),
         "conformer_counted": str(len(evidence.ramps["w2v2_conformer"].counted)),
         "wrecked": str(sum(bool(family.forks and family.objection) for family in families)),
-        "normed_score": f"{math.ceil(max(run.peaks['attention_score'] for run in learned))}",
-        "normed_rate": span_text(map(rate_reached, learned), ".0f"),
-        "normed_learned": _how_many(run in learned for run in normed),
-        "bf16_collapses": _how_many(run in collapsed for run in in_bf16),
         "fork_updates": span_text(each.run.updates - each.run.parent.update for each in scaled),
         "scaled_cures": _share(scaled, Effect.CURES),
         "scaled_bits": span_text(_bits(scaled), ".0f"),
         "wide_cures": _share(wide, Effect.CURES),
         "bf16_hides": _share(bf16, Effect.HIDES),
-        "bf16_unlearns": _how_many(not each.run.has_learned for each in bf16),
         "clipped_cures": _share(clipped, Effect.CURES),
         "clipped_bits": f"{median(_bits(clipped)):.1f}",
         "larger_fails": _failed(larger),
         "restart_fails": _failed(forks(RESTART)),
-        "keys_fail": _failed(keys),
+        "keys_fail": _failed(forks(Change("no_key_bias"), Change("centred_keys"))),
     }
+
+
+def _gradients(evidence: Evidence) -> dict[str, str]:
+    lines = next(each.lines for each in evidence.benchmarks if each.name == "ramp-fidelity")
+    medians = {name: float(middle) for name, middle, *_ in lines[1:]}
+    claim(min(medians, key=medians.__getitem__) == "bf16", "before an overflow, bf16's gradient is the least true")
+    return {"bf16_astray": next(line[-1] for line in lines if line[0] == "bf16")}
 
 
 def _saturation(evidence: Evidence) -> dict[str, str]:
@@ -210,5 +242,15 @@ def _check_recipe_pages(evidence: Evidence) -> None:
 def figures(evidence: Evidence) -> dict[str, str]:
     _check_drift(evidence)
     _check_recipe_pages(evidence)
-    parts = (_ramps, _score_remedies, _saturation, _from_scratch, _checkpoints, _finetuning)
+    parts = (
+        _ramps,
+        _whole_ramps,
+        _chance,
+        _score_remedies,
+        _gradients,
+        _saturation,
+        _from_scratch,
+        _checkpoints,
+        _finetuning,
+    )
     return {name: text for part in parts for name, text in part(evidence).items()}

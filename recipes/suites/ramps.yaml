@@ -25,10 +25,14 @@ groups:
     stress: [15]
     seeds: [0, 1, 2, 3, 4, 5, 6, 7]
     forks:
-      - variants: [fixed, wavlm, no_key_bias, centred_keys, clip_asr, large_batch_asr, lower_lr_asr]
+      - &remedies {variants: [fixed, wavlm, no_key_bias, centred_keys, clip_asr, large_batch_asr, lower_lr_asr]}
       - precisions: [bf16]
+  # In fp32, centring the keys changes only the round-off. So this twin of the control shows what chance does to a verdict.
+  - <<: *speech2c
+    seeds: [8, 9, 10, 11, 12, 13]
+    forks: [*remedies, {precisions: [bf16]}, {variants: [centred_keys], precisions: [fp32]}]
   - {<<: *speech2c, variants: [qk_norm], seeds: [0, 1, 2], forks: []}
-  - {<<: *speech2c, precisions: [bf16], seeds: [0, 1, 2], forks: []}
+  - {<<: *speech2c, precisions: [bf16, fp32], seeds: [0, 1, 2], forks: []}
   # At the size's own rate, which is twice this, it fails before it has learned.
   - <<: *ramp
     recipes: [mirgan]
