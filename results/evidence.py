@@ -9,7 +9,7 @@ from nanbench.bench.records import Record
 from nanbench.bench.report.benchmark import Benchmark
 from nanbench.bench.report.families import Study, studies
 from nanbench.bench.report.gpu_checks import CHECKS_FILE, GpuChecks
-from nanbench.bench.report.grouping import Section, sections
+from nanbench.bench.report.grouping import Section, grouped, sections
 from nanbench.bench.report.pretrained import Pretrained
 from nanbench.bench.report.reading import read_records, read_speeds
 from nanbench.bench.report.speed import Speed
@@ -31,6 +31,16 @@ def _fullness(verdict: Verdict) -> tuple[int, int]:
     assert verdict.nominal
     wers = sum(bool(verdict.full_runs("fixed", precision)) for precision in PRECISIONS)
     return wers, sum(len(verdict.nominal.runs(*arm)) for arm in INCIDENCE_ARMS)
+
+
+def _fullest(parts: list[Section]) -> list[Section]:
+    """Of one recipe. Runs that two protocols give alike stand in a section of each, and must not be shown twice."""
+
+    def place(part: Section) -> tuple[str, str, str]:
+        first = part.records[0]
+        return "" if first.on_cpu else first.hardware, first.size, first.data.fingerprint
+
+    return [max(some, key=lambda part: (len(part.records), part.protocol)) for some in grouped(parts, place).values()]
 
 
 @dataclass(frozen=True)
@@ -63,14 +73,14 @@ class Evidence:
 
     @cached_property
     def on_grid(self) -> list[Section]:
-        """The CPUs' first. Fine-tuning is of another model under the same size's name, so it stands apart."""
-        runs = [run for run in self.records if run.corpus == "grid"]
-        groups = [[run for run in runs if (run.recipe == FINETUNING) == apart] for apart in (False, True)]
-        return sorted((part for some in groups for part in sections(some)), key=lambda part: not part.records[0].on_cpu)
+        """Each of one recipe, the CPUs' first. A newer protocol takes over once it has as many runs as the older."""
+        by_recipe = grouped((run for run in self.records if run.corpus == "grid"), lambda run: run.recipe)
+        parts = [part for _, runs in sorted(by_recipe.items()) for part in _fullest(sections(runs))]
+        return sorted(parts, key=lambda part: not part.records[0].on_cpu)
 
     @cached_property
     def from_scratch(self) -> dict[str, Verdict]:
-        """By recipe, from its fullest CPU section. So a newer protocol takes over once all its cells are published."""
+        """By recipe, from its fullest CPU section."""
         found = [each for part in self.on_grid if part.records[0].on_cpu for each in verdicts(part) if each.nominal]
         return dict(sorted({verdict.recipe: verdict for verdict in sorted(found, key=_fullness)}.items()))
 

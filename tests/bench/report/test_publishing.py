@@ -11,6 +11,8 @@ from evidence import Evidence
 
 from nanbench.bench.config.protocol import PROTOCOL
 from nanbench.bench.report.gpu_checks import Check, GpuChecks
+from nanbench.bench.report.grouping import sections
+from nanbench.bench.report.matrix import remedy_matrix
 from nanbench.bench.report.reading import read_records
 from nanbench.bench.report.speed import Speed, Timing
 from nanbench.errors import InputError
@@ -72,3 +74,15 @@ def test_a_newer_protocol_takes_over_a_recipes_cited_rows_only_once_it_has_them_
     assert rows([run for run in new if run.is_short]) == starred
     assert rows([run for run in new if run.seed == 0]) == starred
     assert rows(new) == [text.rstrip("*") for text in starred]
+
+
+def test_while_two_protocols_are_published_no_run_is_shown_twice():
+    runs = [run for run in read_records(list(publish.RESULTS.glob("records/*/grid/avec_ao"))) if run.budget == 60]
+    fixed = next(run for run in runs if (run.variant, run.precision) == ("fixed", "fp16"))
+    changed = {"config": fixed.config | {"half": "whole-model"}, "settings_key": "other", "budget": 7}
+    old, new = (fixed.model_copy(update=changed | {"protocol": number}) for number in (1, PROTOCOL))
+    evidence = replace(NOTHING, everything=[*runs, old, new])
+
+    assert publish.recipe_blocks(evidence)[0]["avec_ao"].count("### At the nominal rate") == 1
+    for parts in (evidence.on_grid, sections(evidence.records)):
+        assert "| bf16 | stays finite (5 of 5) |" in remedy_matrix(parts, linked=False)

@@ -42,7 +42,9 @@ def _trialled(section: Section) -> Iterator[Trialled]:
 def remedy_matrix(parts: list[Section], *, linked: bool, fewest: int = 1, without: Collection[str] = ()) -> str:
     """Of the remedies that were tried on at least `fewest` recipes. A link names its runs, for the web page."""
     cells: dict[str, dict[str, list[str]]] = defaultdict(lambda: defaultdict(list))
-    for each in (each for section in parts for each in _trialled(section) if each.recipe not in without):
+    found = (each for section in parts for each in _trialled(section) if each.recipe not in without)
+    once = {(each.verdict, *map(id, each.runs)): each for each in found}  # a run may stand in two protocols' sections
+    for each in once.values():
         text, keys = markdown_text(each.verdict), ",".join(quote(run.key, safe="") for run in each.runs)
         cells[each.remedy][each.recipe].append(f"[{text}](#runs={keys})" if linked else text)
     remedies = sorted(
