@@ -235,6 +235,9 @@ def _check_recipe_pages(evidence: Evidence) -> None:
         lows, highs = zip(interval(recipe, "fixed"), interval(recipe, "no_pretraining"), strict=True)
         claim(max(lows) < min(highs), f"pre-training {recipe} is not shown to matter")
     claim(interval("voicebox", "reported")[0] > interval("voicebox", "fixed")[1], "Voicebox's fix helps in fp32 too")
+    for variant, is_worse in (("reported", True), ("fixed", False)):
+        is_apart = interval("voicebox", variant, "fp16")[0] > interval("voicebox", variant)[1]
+        claim(is_apart == is_worse, "only Voicebox as reported is worse in fp16")
     forks = [fork for family in evidence.ramps["speech2c"].families for fork in family.forks]
     claim(median(fork.wer for fork in forks if fork.wer) > 90, "Speech2C's joint search mostly has a WER near 100%")
 
