@@ -190,6 +190,7 @@ def _checkpoints(evidence: Evidence) -> dict[str, str]:
         "base_fp16_mended": base.cosine_text(Arm("fp16", mended=True)),
         "base_fp32_wer": whole.wer_text(Arm("fp32"), interval=False),
         "base_mended_wer": mended.wer_text(Arm("fp16"), interval=False),
+        "base_gradient_clips": str(len(base.gradients.clips)),
         "base_utterances": str(mended.utterances),
     }
 
