@@ -31,6 +31,7 @@ class Loss:
 class Step(NamedTuple):
     pretraining: bool
     progress: float  # through this stage, from 0 to 1
+    accumulating: bool = False  # whether other batches take each phase before this one takes the next
 
 
 class Transcripts(NamedTuple):

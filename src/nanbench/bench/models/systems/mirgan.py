@@ -1,11 +1,13 @@
 """MIR-GAN (Hu et al., 2023): audio-visual recognition on adversarially refined, modality-invariant frames."""
 
 from collections.abc import Iterator
-from typing import NamedTuple
+from contextlib import contextmanager, nullcontext
+from typing import Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
+from torch.utils.checkpoint import checkpoint
 
 from nanbench.bench.config.systems import (
     MirGanSettings,
@@ -86,6 +88,17 @@ def mutual_information_nats(modality: Tensor, invariant: Tensor) -> Tensor:
     return summed_cross_entropy(modality @ invariant.mT / _MUTUAL_TEMPERATURE, times) / (size * frames)
 
 
+@contextmanager
+def _buffers_kept(model: nn.Module) -> Iterator[None]:
+    """So that a batch norm counts each batch once."""
+    before = [buffer.clone() for buffer in model.buffers()]
+    try:
+        yield
+    finally:
+        for buffer, value in zip(model.buffers(), before, strict=True):
+            buffer.data.copy_(value)
+
+
 class Model(HybridSystem):
     Config = MirGanSettings
     needs_video = True
@@ -119,10 +132,11 @@ class Model(HybridSystem):
         sound = self.project_sound(F.layer_norm(stacked, stacked.shape[-1:]).to(self.dtype))
         video = self.project_video(self.lips(pixels.to(self.dtype)))
         sound, video = (scale_gradient(x, config.front_end_gradient) for x in (sound, video))
+        return self.refine(self.fuse(torch.cat([sound, video], dim=-1)), sound, video)
 
-        fused = self.fuse(torch.cat([sound, video], dim=-1))
+    def refine(self, fused: Tensor, sound: Tensor, video: Tensor) -> Streams:
         sound, video = self.sound_positions(sound), self.video_positions(video)
-        for layer in surviving(self.two_stream, config.layer_drop, self.training):
+        for layer in surviving(self.two_stream, self.config.layer_drop, self.training):
             sound, video = layer(sound, video)
         sound, video = self.sound_norm(sound), self.video_norm(video)
         for layer in self.generator:
@@ -143,28 +157,39 @@ class Model(HybridSystem):
     def decoder_logits(self, inputs: Tensor, memory: Tensor, lengths: Tensor) -> Tensor:
         return self.decoder(self.symbols, inputs, memory, lengths)
 
+    def _without_graph(self, batch: Batch) -> Any:
+        """The backward pass computes it again. Otherwise every batch's graph would wait for the second phase."""
+        return checkpoint(self, batch, use_reentrant=False, context_fn=lambda: (nullcontext(), _buffers_kept(self)))
+
+    def discriminator_loss(self, streams: Streams) -> Tensor:
+        sound, video, invariant = (x.detach() for x in streams)
+        confusion = self.discriminator(sound, as_sound=True, as_video=False)
+        confusion = confusion + self.discriminator(video, as_sound=False, as_video=True)
+        if self.config.adversary.rewards_certainty:
+            confusion = confusion - self.discriminator(invariant, as_sound=True, as_video=True)
+        return _GAN_WEIGHT * confusion / len(sound)
+
+    def generator_loss(self, streams: Streams) -> Tensor:
+        """What the second phase adds to the recognition loss."""
+        weights: dict[str, Tensor] = dict(self.discriminator.named_parameters())
+        if self.config.adversary.frozen_in_second_phase:
+            weights = {name: weight.detach() for name, weight in weights.items()}
+        both = {"as_sound": True, "as_video": True}
+        certainty = torch.func.functional_call(self.discriminator, weights, (streams.invariant,), both)
+        mutual = sum(mutual_information_nats(x, streams.invariant) for x in (streams.sound, streams.video))
+        return _GAN_WEIGHT * (certainty / len(streams.sound)) + _MUTUAL_WEIGHT * mutual
+
     def losses(self, batch: Batch, step: Step) -> Iterator[Loss]:
         """One forward pass, and two steps: the discriminator's, then everyone's."""
         config, size = self.config, len(batch["sound"])
         with torch.set_grad_enabled(step.progress >= config.frozen_encoder):
-            streams, memory, lengths = self(batch)
-
-        sound, video, invariant = (x.detach() for x in streams)
-        confusion = self.discriminator(sound, as_sound=True, as_video=False)
-        confusion = confusion + self.discriminator(video, as_sound=False, as_video=True)
-        if config.adversary.rewards_certainty:
-            confusion = confusion - self.discriminator(invariant, as_sound=True, as_video=True)
-        yield Loss(_GAN_WEIGHT * confusion / size, size)
+            streams, memory, lengths = self._without_graph(batch) if step.accumulating else self(batch)
+        yield Loss(self.discriminator_loss(streams), size)
 
         # The discriminator has just been stepped, so it judges the invariant stream afresh.
-        weights: dict[str, Tensor] = dict(self.discriminator.named_parameters())
-        if config.adversary.frozen_in_second_phase:
-            weights = {name: weight.detach() for name, weight in weights.items()}
-        both = {"as_sound": True, "as_video": True}
-        generator = torch.func.functional_call(self.discriminator, weights, (streams.invariant,), both) / size
-        mutual = sum(mutual_information_nats(x, streams.invariant) for x in (streams.sound, streams.video))
+        adversarial = self.generator_loss(streams)
         recognition = (1 - config.ctc_weight) * self.decoder_nats(batch, memory, lengths, _SMOOTHING)
         if self.has_ctc:
             ctc = ctc_nats(log_probabilities(self.head(memory)), lengths, batch).sum()
             recognition = recognition + config.ctc_weight * ctc
-        yield Loss(recognition + _GAN_WEIGHT * generator + _MUTUAL_WEIGHT * mutual, size)
+        yield Loss(recognition + adversarial, size)
