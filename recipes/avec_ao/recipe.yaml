@@ -32,6 +32,17 @@ sizes:
     schedule: {warmup: 0.1, hold: 0.4, decay: linear}
     batches: {seconds: 6}
     decoding: {babble_db: []}
+  main:
+    model:
+      dropout: 0
+      sound_channels: 8
+      spec_augment: {band_width: 8, time_masks: 2}
+      sound: {widths: [48, 64], blocks: [1, 1], strides: [2]}
+    updates: 1000
+    optimiser.learning_rate: 5.0e-3
+    schedule: {warmup: 0.1, decay: linear}
+    batches: {seconds: 12, joined: 0.6}
+    decoding: {beam: 1, babble_db: []}
   paper:
     model:
       sound: {widths: [180, 256, 360], blocks: [5, 6, 5], strides: [2, 2]}

@@ -38,6 +38,20 @@ sizes:
     schedule: {warmup: 0.1, hold: 0.4, decay: linear}
     batches: {seconds: 6}
     decoding: {babble_db: []}
+  main:
+    model:
+      dropout: 0
+      sound_channels: 8
+      spec_augment: {band_width: 8, time_masks: 2}
+      lips: {crop: [48, 72], shrink: 4, shift: 2, mask_frames: 0, stem_kernel: [3, 3], channels: [16, 32], blocks: 1}
+      sound: {widths: [48, 64], blocks: [1, 1], strides: [2], intermediate: [2]}
+      video: {widths: [64], blocks: [1], intermediate: [1]}
+      joint: {widths: [64], blocks: [1]}
+    updates: 800
+    optimiser.learning_rate: 5.0e-3
+    schedule: {warmup: 0.1, decay: linear}
+    batches: {seconds: 12, joined: 0.6}
+    decoding: {beam: 1, babble_db: []}
   paper:
     model:
       sound: {widths: [180, 256, 360], blocks: [5, 6, 1], strides: [2, 2], intermediate: [8, 11]}

@@ -28,6 +28,15 @@ sizes:
     optimiser: {learning_rate: 5.0e-3, clip: 10}
     schedule: {warmup: 0.1, hold: 0.4, decay: linear}
     batches: {seconds: 6}
+  main:
+    model:
+      lips: {crop: [48, 64], shrink: 2, shift: 2, mask_frames: 0, stem_kernel: [3, 3], channels: [8, 16, 32], blocks: 1}
+      video: {widths: [64], blocks: [2], intermediate: [1]}
+    updates: 2200
+    optimiser: {learning_rate: 5.0e-3, clip: 100}
+    schedule: {warmup: 0.1, decay: linear}
+    batches: {seconds: 12, joined: 0.7}
+    decoding: {beam: 1}
   paper:
     model:
       video: {widths: [256, 360], blocks: [6, 6], strides: [2], intermediate: [3, 6, 9]}

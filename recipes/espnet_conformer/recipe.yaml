@@ -26,6 +26,13 @@ sizes:
     optimiser.learning_rate: 5.0e-3
     schedule: {warmup: 0.1, hold: 0.4, decay: linear}
     batches: {seconds: 6}
+  main:
+    model.config: quick.yaml
+    updates: 1200
+    optimiser.learning_rate: 3.0e-3
+    schedule: {warmup: 0.6, decay: linear}
+    batches: {seconds: 12, joined: 0.3}
+    decoding: {ctc_weight: 0.7, beam: 4, validation_utterances: 30}
   paper:
     model.config: paper.yaml
     units: {kind: unigram, size: 5000}

@@ -36,6 +36,17 @@ sizes:
     schedule: {warmup: 0.1, hold: 0.4, decay: linear}
     batches: {seconds: 6, babble: 0}
     decoding: {babble_db: []}
+  main:
+    model:
+      {width: 64, heads: 2, decoder_heads: 2, inner: 128, two_stream_layers: 1, generator_layers: 1, encoder_layers: 1,
+       decoder_layers: 1, position_kernel: 16, position_groups: 4, ctc_weight: 0.5, front_end_gradient: 1, dropout: 0}
+    model.adversary.widths: [16, 4]
+    model.lips: {crop: [48, 72], shrink: 4, shift: 2, mask_frames: 0, stem_kernel: [3, 3], channels: [16, 32], blocks: 1}
+    updates: 1000
+    optimiser: {learning_rate: 3.0e-3, clip: 10}
+    schedule: {warmup: 0.6, decay: linear}
+    batches: {seconds: 12, joined: 0.3, babble: 0}
+    decoding: {babble_db: [], validation_utterances: 30}
   paper:
     model:
       {width: 1024, heads: 16, decoder_heads: 8, inner: 4096, two_stream_layers: 3, generator_layers: 3,
@@ -60,6 +71,11 @@ variants:
     about: A control. Autocast in place of whole-model half; the sigmoid stays in half.
     changes: nothing
     set: {half: autocast}
+  no_clip:
+    title: no gradient clipping
+    about: A control for the small sizes that clip. Upstream does not.
+    changes: training
+    set: {optimiser.clip: null}
   lower_lr:
     title: a lower rate
     about: A tenth of the rate, as the reporter tried.

@@ -43,6 +43,19 @@ sizes:
     optimiser: {learning_rate: 3.0e-3, clip: 10}
     schedule: {warmup: 0.1, hold: 0.4, decay: linear}
     batches: {seconds: 6}
+  main:
+    model:
+      {width: 64, heads: 2, inner: 128, encoder_layers: 2, decoder_layers: 1, encoder_reach: 16, final_width: 32,
+       position_kernel: 16, position_groups: 4, dropout: 0}
+    model.front_end: {input: log_mel, channels: [64, 64], kernels: [4, 2], strides: [2, 2], finetuning_gradient: 1}
+    model.masks: {span: 2, finetuning: 0, channels: 0}
+    labels: null
+    updates: 2000
+    pretraining: null
+    optimiser.learning_rate: 3.0e-3
+    schedule: {warmup: 0.6, hold: 0, decay: linear, final: 0}
+    batches: {seconds: 12, joined: 0.1}
+    decoding: {decoder_alone: true, validation_utterances: 30}
   paper:
     model:
       {width: 768, heads: 12, inner: 3072, encoder_layers: 12, decoder_layers: 6, layer_drop: 0.05,
@@ -58,6 +71,11 @@ variants:
   reported:
     about: As the reporter ran it, with MFCC codes and an eleventh of the recipe's batch.
   fixed:
+    title: scores in fp32 and a logit clip
+    about: Both `fp32_scores` and `logit_clip`. With room alone, the scores grow until the model collapses.
+    changes: training
+    set: {model.attention.fp32_from: products, logit_clip: 100}
+  fp32_scores:
     title: scores in fp32
     about: Compute the score products, their sum and the softmax in fp32, in all three attentions.
     changes: nothing
@@ -77,6 +95,26 @@ variants:
     about: Subtract the keys' mean over time, which does the same to all that they share.
     changes: nothing
     set: {model.attention.keys: centred}
+  logit_clip:
+    title: logit clip
+    about: After each update, scale back the query and key weights of a head whose largest logit passed 100 (QK-clip).
+    changes: training
+    set: {logit_clip: 100}
+  score_penalty:
+    title: score penalty
+    about: A small loss on the part of each logit beyond 25, as in icefall's Zipformer.
+    changes: training
+    set: {score_penalty: 1.0e-4}
+  soft_cap:
+    title: soft cap
+    about: Each logit becomes 50 tanh(logit / 50), as in Gemma 2.
+    changes: model
+    set: {model.attention.soft_cap: 50}
+  independent_decay:
+    title: independent weight decay
+    about: Every weight loses 1e-4 of itself in each update, whatever the rate.
+    changes: training
+    set: {independent_decay: 1.0e-4}
   qk_norm:
     title: query-key norm
     about: Give each query and key the length √depth, times a learned gain.
@@ -129,7 +167,7 @@ variants:
     set: {model.masks.duplicate_logit: -10000}
   no_pretraining:
     title: no pre-training
-    about: The fix, with every update spent on recognition. It shows what pre-training is worth.
+    about: Scores in fp32, with every update spent on recognition. It shows what pre-training is worth.
     changes: training
     set:
       {model.attention.fp32_from: products, pretraining: null, model.front_end.finetuning_gradient: 1,

@@ -23,6 +23,14 @@ sizes:
     optimiser.learning_rate: 3.0e-3
     batches: {seconds: 4}
     decoding: {ode_steps: 2, utterances: 8, validation_utterances: 16}
+  main:
+    model: {width: 128, layers: 2, heads: 2, inner: 256, label_width: 64, registers: 4}
+    labels.teacher.size: tiny
+    updates: 2200
+    optimiser.learning_rate: 6.0e-3
+    schedule: {warmup: 0.3, decay: linear}
+    batches: {seconds: 12, joined: 0.9, joined_clips: 1}
+    decoding: {ode_steps: 3, guidance: 2, references: false, validation_utterances: 30}
   paper:
     model: {width: 1024, layers: 24, heads: 16, inner: 2730}
     units: {kind: bpe, size: 256}  # the judge's

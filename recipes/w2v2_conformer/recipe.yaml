@@ -39,6 +39,17 @@ sizes:
     optimiser: {learning_rate: 2.0e-3, clip: 10}
     schedule: {warmup: 0.1, hold: 0.4, decay: linear}
     batches: {seconds: 6}
+  main:
+    model:
+      {width: 128, heads: 2, inner: 128, blocks: 2, kernel: 15, codes: 16, final_width: 32, distractors: 10, dropout: 0}
+    model.front_end: {input: log_mel, channels: [64, 64], kernels: [4, 2], strides: [2, 2], finetuning_gradient: 1}
+    model.masks: {span: 2, finetuning: 0, channels: 0}
+    updates: 1500
+    pretraining: null
+    optimiser.learning_rate: 2.0e-3
+    schedule: {warmup: 0.6, hold: 0, decay: linear, final: 0}
+    batches: {seconds: 12, joined: 0.2}
+    decoding.beam: 1
   paper:
     model: {width: 768, heads: 12, inner: 3072, blocks: 12, layer_drop: 0.05}
     updates: 480000
@@ -50,6 +61,16 @@ variants:
   reported:
     about: As published. The half scores are divided by 8 only after the products and their sum.
   fixed:
+    title: scores and batch norm in fp32
+    about: Both `fp32_scores` and `fp32_batch_norm`, as either value can overflow first.
+    changes: nothing
+    set: {model.attention.fp32_from: products, fp32_batch_norm: true}
+  fp32_batch_norm:
+    title: batch norm in fp32
+    about: Keep the batch norms in fp32, so that their running variance cannot overflow.
+    changes: nothing
+    set: {fp32_batch_norm: true}
+  fp32_scores:
     title: scores in fp32
     about: Compute the products, their sum and the softmax in fp32.
     changes: nothing
@@ -74,6 +95,26 @@ variants:
     about: Subtract the keys' mean over time, which does the same to all that they share.
     changes: nothing
     set: {model.attention.keys: centred}
+  logit_clip:
+    title: logit clip
+    about: After each update, scale back the query and key weights of a head whose largest logit passed 100 (QK-clip).
+    changes: training
+    set: {logit_clip: 100}
+  score_penalty:
+    title: score penalty
+    about: A small loss on the part of each logit beyond 25, as in icefall's Zipformer.
+    changes: training
+    set: {score_penalty: 1.0e-4}
+  soft_cap:
+    title: soft cap
+    about: Each logit becomes 50 tanh(logit / 50), as in Gemma 2.
+    changes: model
+    set: {model.attention.soft_cap: 50}
+  independent_decay:
+    title: independent weight decay
+    about: Every weight loses 1e-4 of itself in each update, whatever the rate.
+    changes: training
+    set: {independent_decay: 1.0e-4}
   qk_norm:
     title: query-key norm
     about: Give each query and key the length √depth, times a learned gain.
@@ -131,6 +172,6 @@ variants:
     set: {model.positions: rotary}
   no_pretraining:
     title: no pre-training
-    about: The fix, with every update spent on CTC. It shows what pre-training is worth.
+    about: Scores in fp32, with every update spent on CTC. It shows what pre-training is worth.
     changes: training
     set: {model.attention.fp32_from: products, pretraining: null, model.front_end.finetuning_gradient: 1}

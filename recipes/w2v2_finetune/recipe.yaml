@@ -16,6 +16,12 @@ sizes:
     batches: {seconds: 6}
     held_out_every: 10
     decoding.validation_utterances: 10
+  main:
+    model.fresh_head: 100
+    updates: 40
+    schedule: {warmup: 0.15, decay: linear}
+    batches: {seconds: 12, longest_clip: 12}
+    held_out_every: 20
   paper:
     model.dropout: true
     updates: 20000

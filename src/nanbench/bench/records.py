@@ -94,6 +94,7 @@ class Record(Stored):
     protocol: int
     recipe: str
     variant: str
+    stands_for: list[str] = []  # other variants that are this same computation
     precision: Literal["fp32", "bf16", "fp16"]
     size: str
     stress: float

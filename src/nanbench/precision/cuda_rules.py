@@ -40,6 +40,7 @@ SUMMED_IN_FP32 = (HALF - {"prelu"}) | _names("""
 """)
 ALL = HALF | FP32 | FP32_UNLESS_DTYPE_GIVEN | WIDEST | REFUSED
 
+SEQUENCES = (list, tuple)  # `list | tuple` would be built anew for each argument of each operation
 _CASTABLE = (torch.float32, torch.float16, torch.bfloat16)
 
 
@@ -47,7 +48,7 @@ def cast(value: Any, dtype: torch.dtype, convert: Convert = Tensor.to) -> Any:
     """Casts the floating CPU tensors in a tensor or sequence. As in autocast, fp64 is left alone."""
     if isinstance(value, Tensor):
         return convert(value, dtype) if value.dtype in _CASTABLE and value.is_cpu else value
-    if isinstance(value, list | tuple):
+    if isinstance(value, SEQUENCES):
         return type(value)([cast(item, dtype, convert) for item in value])
     return value
 

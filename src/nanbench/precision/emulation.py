@@ -59,7 +59,7 @@ def _tensors(values: tuple[Any, ...] | list[Any]) -> Iterator[Tensor]:
     for value in values:
         if isinstance(value, Tensor):
             yield value
-        elif isinstance(value, list | tuple):
+        elif isinstance(value, cuda_rules.SEQUENCES):
             yield from _tensors(value)
 
 

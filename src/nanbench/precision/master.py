@@ -22,10 +22,10 @@ class MasterWeights:
             master.grad = None if own.grad is None else own.grad.float()
 
     @torch.no_grad()
-    def round_into_model(self) -> None:
-        for own, master in self._copies:
-            if master.grad is not None:  # a later phase's backward pass may still need the others untouched
-                own.copy_(master)
+    def round_into_model(self, *, every: bool = False) -> None:
+        """By default only those with a gradient: a later phase's backward pass may need the others untouched."""
+        if pairs := [(own, master) for own, master in self._copies if every or master.grad is not None]:
+            torch._foreach_copy_([own for own, _ in pairs], [master for _, master in pairs])
 
     def clear_gradients(self) -> None:
         for weight in self._working:

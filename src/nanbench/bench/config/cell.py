@@ -3,12 +3,14 @@
 import hashlib
 import json
 from collections.abc import Mapping
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
 
-from nanbench.bench.config.protocol import PRECISIONS, PROTOCOL, earliest_protocol
+from nanbench.bench.config.protocol import BASELINES, PRECISIONS, PROTOCOL, earliest_protocol
 from nanbench.bench.config.recipes import checked, resolve
+from nanbench.bench.config.sameness import effective
 from nanbench.bench.config.schema import Config
 from nanbench.bench.records import Parent, Record
 from nanbench.errors import InputError, require_known
@@ -86,6 +88,22 @@ class Cell:
         return digest(axes, min(self.protocol, earliest_protocol(self.precision, vars(self.config))))
 
     @property
+    def computation(self) -> str:
+        """Equal for cells that give the same numbers, as a fix that changes nothing in fp32 and its `reported` do."""
+        axes = [self.recipe, self.precision, self.stress, self.seed, self.teacher and self.teacher.key]
+        return digest([*axes, effective(self.config, self.precision), self.parent and self.parent.model_dump()])
+
+    @property
+    def stands_for(self) -> list[str]:
+        """Those of `reported` and `fixed` that would be this same computation."""
+        axes, found = (self.precision, self.size, self.stress, self.seed, self.overrides), []
+        for name in BASELINES:
+            with suppress(InputError):  # the recipe may lack it
+                if replace(Cell.of(self.recipe, name, *axes), parent=self.parent).computation == self.computation:
+                    found.append(name)
+        return [name for name in found if name != self.variant]
+
+    @property
     def full_budget(self) -> int:
         """The recipe's own count of updates. A run with fewer is marked as short."""
         return resolve(self.recipe, self.variant, self.size, {}).updates
@@ -103,7 +121,9 @@ class Cell:
         if labels.teacher is None:
             raise InputError(f'recipe {self.recipe}: labels of kind "{labels.kind}" need a "labels.teacher".')
         budget = {"updates": labels.teacher.updates} if labels.teacher.updates else {}
-        return Cell.of(labels.teacher.recipe, labels.teacher.variant, size=self.size, overrides=budget)
+        return Cell.of(
+            labels.teacher.recipe, labels.teacher.variant, size=labels.teacher.size or self.size, overrides=budget
+        )
 
     @cached_property
     def targets_key(self) -> str | None:

@@ -21,7 +21,15 @@ class Arithmetic(Settings):
     fused: bool = False
     # Each takes away a shift that a row's scores share, which softmax ignores.
     keys: Literal["plain", "no_bias", "centred"] = added("plain")
-    query_key_norm: bool = added(False)  # another function, unlike all the above
+    # Each of these gives another function, unlike all the above.
+    query_key_norm: bool = added(False)
+    soft_cap: PositiveFloat | None = added(None)  # a logit becomes cap × tanh(logit / cap), as in Gemma 2
+
+    @model_validator(mode="after")
+    def _cap_is_computed(self) -> Self:
+        if self.soft_cap and (self.fused or self.scale == "wavlm"):
+            raise ValueError("`soft_cap` needs the logits themselves, which `fused` and the scale `wavlm` never hold")
+        return self
 
 
 class LayerSettings(Settings):

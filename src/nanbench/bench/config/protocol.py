@@ -6,6 +6,7 @@ from typing import Any
 # Raised whenever a change can alter some cell's numbers.
 PROTOCOL = 2
 PRECISIONS = ("fp32", "bf16", "fp16")
+BASELINES = ("reported", "fixed")  # the variants that every table has
 
 # Under autocast these use each weight once in a pass, and have no recurrent layer. A test holds them to it.
 _SHARING_NO_WEIGHT = ("avec", "speech2c", "w2v2_conformer")

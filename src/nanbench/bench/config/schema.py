@@ -70,6 +70,7 @@ class Teacher(Settings):
     recipe: str
     variant: str = "fixed"
     updates: PositiveInt | None = None
+    size: str | None = added(None)  # in place of the cell's own
 
 
 class Labels(Settings):
@@ -87,6 +88,8 @@ class Decoding(Settings):
     babble_db: tuple[float, ...] = ()  # the test set is also scored in babble, at each of these ratios
     utterances: PositiveInt | None = None  # score only so many of each held-out split
     validation_utterances: PositiveInt | None = added(None)  # in place of that, for the validation split
+    decoder_alone: bool = added(False)  # also reads the attention decoder greedily, without CTC
+    references: bool = added(True)  # for a system that generates speech, also reads the floor, chance and real sound
 
     def limit(self, split: str) -> int | None:
         return (self.validation_utterances if split == "validation" else None) or self.utterances
@@ -124,6 +127,11 @@ class Config(Stage):
     rollbacks: NonNegativeInt = 0
     world_size: PositiveInt = 1  # checked against the real count of processes only where it is given
     gpu: Gpu = added(Gpu())
+    fp32_batch_norm: bool = added(False)  # a whole-model half run keeps its batch norms, with their statistics, wide
+    logit_clip: PositiveFloat | None = added(None)
+    score_penalty: NonNegativeFloat = added(0)
+    independent_decay: ProperShare = added(0)  # every weight loses this share in each update, whatever the rate
+    sweep: bool = added(False)  # the run helps to choose a workload, so it never sees the test split
     held_out_every: PositiveInt | None = added(None)  # updates between two checks of the held-out loss
     ramp: Ramp | None = added(None)
     reshuffled: bool = added(False)  # the same run, on another order of batches

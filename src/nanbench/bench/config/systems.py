@@ -137,6 +137,7 @@ class FinetuneSettings(Settings):
     attention: Literal["eager", "fused", "fp32_scores"] = "eager"
     key_bias: bool = True  # false drops each bias that the output is shown not to depend on
     dropout: bool = False  # the checkpoint's own rates, and its LayerDrop
+    fresh_head: PositiveFloat | None = added(None)  # a head that starts from zero, at this multiple of the rate
 
 
 # By the name of the system's module.

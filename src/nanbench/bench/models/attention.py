@@ -79,6 +79,14 @@ class Attention(nn.Module):
         self.query_norm, self.key_norm = norm(), norm()
         self.positions = positions or Positions()
         self.scores = Gauge("attention_score")
+        self.logits = nn.Identity()  # where a hook reads the scaled scores, in multiples of `logit_unit`
+        self.logit_unit = _WAVLM_FACTOR if arithmetic.scale == "wavlm" else 1
+
+    def logit_weights(self) -> dict[str, int]:
+        """The weights that the query or the key is linear in, each with the axis along which its heads lie."""
+        parts = ("query.", "key.", "positions.project.", "positions.biases", "positions.gains")
+        names = [name for name, _ in self.named_parameters() if name.startswith(parts)]
+        return {name: 1 if name.endswith(("biases", "gains")) else 0 for name in names}
 
     def forward(self, x: Tensor, attention_mask: Tensor | None = None, memory: Tensor | None = None) -> Tensor:
         """x: (batch, queries, width). The keys come from `memory`, or from x."""
@@ -107,6 +115,9 @@ class Attention(nn.Module):
         scores = self.scores(score_products(operands, query_scale, fp32=how.fp32_from == "products"))
         if how.scale == "last":
             scores = self.scores(scores * self.scale)
+        scores = self.logits(scores)
+        if how.soft_cap:
+            scores = (scores / how.soft_cap).tanh() * how.soft_cap
         if how.fp32_from == "mask":
             scores = at_least_fp32(scores)
         if attention_mask is not None:

@@ -4,6 +4,7 @@ import importlib
 from pathlib import Path
 
 import torch
+from torch import nn
 
 from nanbench.bench.config.cell import Cell
 from nanbench.bench.config.recipes import own_model, system_settings
@@ -30,7 +31,11 @@ def build_model(cell: Cell, task: Task) -> System:
 
 def place_model(cell: Cell, model: System, device: torch.device) -> System:
     """On its device, with the weights in the dtype in which this cell holds them."""
-    return model.to(device, dtype_of(cell.precision) if cell.config.half == "whole-model" else torch.float32)
+    model.to(device, dtype_of(cell.precision) if cell.config.half == "whole-model" else torch.float32)
+    for module in model.modules() if cell.config.fp32_batch_norm else ():
+        if isinstance(module, nn.BatchNorm1d | nn.BatchNorm2d):
+            module.float()  # its weights too, as torch wants them in the dtype of the statistics
+    return model
 
 
 def save_model(cell: Cell, task: Task, model: System, path: Path) -> None:

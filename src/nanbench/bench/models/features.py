@@ -27,7 +27,7 @@ def log_mel(sound: Tensor, bands: int = 80, floor: float = 1e-9) -> Tensor:
     with no_autocast():
         window = transform.spectrogram.window
         spectrum = torch.stft(sound.float(), FFT, HOP, WINDOW, window, return_complex=True).mT
-        power = spectrum.real.square() + spectrum.imag.square()  # several times faster than abs()
+        power = torch.add(*torch.view_as_real(spectrum).square_().unbind(-1))  # several times faster than abs()
         return (power @ transform.mel_scale.fb + floor).log()
 
 

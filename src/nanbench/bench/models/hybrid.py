@@ -69,16 +69,13 @@ class HybridSystem(CtcSystem):
         def next_symbol(prefixes: Tensor, repeated: Tensor, frames: Tensor) -> Tensor:
             return log_probabilities(self.decoder_logits(prefixes, repeated.to(memory.dtype), frames)[:, -1])
 
-        # The search keeps its scores in the dtype of what it is given.
-        best = joint_search(
-            next_symbol,
-            at_least_fp32(memory),
-            lengths,
-            ctc,
-            end=self.end,
-            beam=decoding.beam,
-            ctc_weight=decoding.ctc_weight,
-        )
+        def search(ctc: Tensor | None, beam: int) -> Transcripts:
+            wide = at_least_fp32(memory)  # the search keeps its scores in the dtype of what it is given
+            return Transcripts(
+                joint_search(next_symbol, wide, lengths, ctc, end=self.end, beam=beam, ctc_weight=decoding.ctc_weight)
+            )
+
         if ctc is None:
-            return {"beam": Transcripts(best)}
-        return {"joint": Transcripts(best)} | ctc_readings(ctc, lengths, beam=1)
+            return {"beam": search(None, decoding.beam)}
+        readings = {"joint": search(ctc, decoding.beam)} | ctc_readings(ctc, lengths, beam=1)
+        return readings | ({"decoder": search(None, 1)} if decoding.decoder_alone else {})

@@ -44,7 +44,11 @@ def contrastive_nats(target: Tensor, others: Tensor, duplicate: Tensor, fill: fl
 class Features(NamedTuple):
     normed: Tensor  # (batch, frames at 50 Hz, channels)
     lengths: Tensor
-    mean_square: Tensor
+    raw: Tensor  # before the norm
+
+    @property
+    def mean_square(self) -> Tensor:
+        return at_least_fp32(self.raw).square().mean()
 
 
 class MaskedFrontEnd(nn.Module):
@@ -74,7 +78,7 @@ class MaskedFrontEnd(nn.Module):
                 x = F.gelu(convolution(x) if number else self._fp32_group_norm(convolution(x)))
                 lengths = (lengths - self.settings.kernels[number]) // self.settings.strides[number] + 1
         x = scale_gradient(x, gradient)
-        return Features(self.norm(x.mT), lengths, at_least_fp32(x).square().mean())
+        return Features(self.norm(x.mT), lengths, x)
 
     def _fp32_group_norm(self, x: Tensor) -> Tensor:
         weight, bias = at_least_fp32(self.first_norm.weight), at_least_fp32(self.first_norm.bias)

@@ -86,6 +86,13 @@ class Ranks:
         """In place, and on the tensor's own device."""
         return _summed(tensor) if self.size > 1 else tensor
 
+    def maximum(self, tensor: Tensor) -> Tensor:
+        """In place, as `summed` is."""
+        if self.size > 1:
+            with in_contact():
+                distributed.all_reduce(tensor, distributed.ReduceOp.MAX)
+        return tensor
+
     def average(self, buffers: list[Tensor], *, counted: bool) -> None:
         """So a statistic that one rank has poisoned stops them all. In fp64 a constant stays what it was."""
         if self.size == 1:

@@ -114,6 +114,7 @@ def run_cell(
         "protocol",
         "recipe",
         "variant",
+        "stands_for",
         "precision",
         "size",
         "stress",
@@ -189,7 +190,8 @@ def _evaluate(trainer: Trainer, checker: Checker, examples: dict[str, Examples],
     if held_out is None:
         return _Ending("finished")
     evaluator, decoding = Evaluator(trainer.cell, trainer.model, trainer.device), trainer.cell.config.decoding
-    conditions = [*(("test", babble) for babble in (None, *decoding.babble_db)), ("validation", None)]
+    tests = [] if trainer.cell.config.sweep else [("test", babble) for babble in (None, *decoding.babble_db)]
+    conditions = [*tests, ("validation", None)]
     conditions *= not held_out.pretraining  # such a model recognises nothing yet
     scores = [score for split, babble in conditions for score in evaluator.scores(split, examples[split], babble, out)]
     if held_out.loss is not None and held_out.loss < held_out.baseline_loss:

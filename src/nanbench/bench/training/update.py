@@ -17,6 +17,7 @@ from nanbench.bench.models.system import Batch, Loss, Step, System
 from nanbench.bench.runtime.ranks import ALONE, Ranks
 from nanbench.bench.runtime.sharing import GradientSharing
 from nanbench.bench.seeds import seed_torch
+from nanbench.bench.training.interventions import interventions
 from nanbench.bench.training.optimiser import ScaleOnDevice, make_optimiser, step_unless
 from nanbench.bench.training.peaks import largest_values
 from nanbench.precision.master import MasterWeights
@@ -57,6 +58,9 @@ class Updater:
         self.scaler = LossScaler(**cell.config.scaler.model_dump(), applied=cell.precision == "fp16")
         self._sharing = GradientSharing(model, self.master.weights, ranks)
         self._buffers = list(model.buffers())
+        self._interventions = interventions(cell.config, model, ranks)
+        pairs = zip(model.named_parameters(), self.master.weights, strict=True)
+        self._trained = {name: master for (name, weight), master in pairs if weight.requires_grad}
         self.start_stage(cell.config.optimiser)
 
     def start_stage(self, settings: Optimiser) -> None:
@@ -66,7 +70,7 @@ class Updater:
     def update(self, batches: list[Batch], step: Step, rate: float, seed: int, *, sampled: bool = False) -> Result:
         """`batches` are this rank's share. Every rank gets the same result. A `sampled` update reads the peaks too."""
         buffers = [buffer.clone() for buffer in self._buffers]
-        objectives = [self.model.losses(batch, step) for batch in batches]
+        objectives = [self.model.losses(batch, step._replace(accumulating=len(batches) > 1)) for batch in batches]
         scale, readings, counts = ScaleOnDevice(self.scaler, self.device), list[Tensor](), list[float]()
         self._sharing.start_update(len(batches))
         with largest_values(self.model.modules() if sampled else ()) as peaks:
@@ -91,7 +95,21 @@ class Updater:
             self.scaler.update(math.isfinite(norm))
         result.loss = losses[-1] if all(map(math.isfinite, losses)) else math.nan
         result.peaks, result.state_norm = {name: next(values) for name in peaks}, next(values, None)
+        if result.applied and self._interventions:
+            with torch.no_grad():
+                for intervention in self._interventions:
+                    intervention.after_update(self._trained)
+            self.master.round_into_model(every=True)
         return result
+
+    def _next_loss(self, objective: Iterator[Loss]) -> Loss | None:
+        with forward_context(self.cell, self.device):
+            if (loss := next(objective, None)) is None:
+                return None
+            for intervention in self._interventions:
+                if (added := intervention.added_loss(self.model)) is not None:
+                    loss = Loss(loss.total + added * loss.count, loss.count)
+        return loss
 
     def _passes(
         self, objectives: list[Iterator[Loss]], scale: Tensor, seed: int, phase: int
@@ -101,9 +119,7 @@ class Updater:
         for place, objective in enumerate(objectives):
             seed_torch(self.device, seed, self.ranks.rank + place * self.ranks.size, phase)
             with self._sharing.one_pass(is_last=place == len(objectives) - 1):
-                with forward_context(self.cell, self.device):
-                    loss = next(objective, None)
-                if loss is not None:
+                if (loss := self._next_loss(objective)) is not None:
                     (self._sharing.announced(loss).total.float() * scale.float()).backward()
                     totals.append(loss.total.detach().float())
                     count += loss.count

@@ -13,6 +13,7 @@ from typing import Any
 
 from nanbench.bench.config.cell import Cell, digest
 from nanbench.bench.config.forking import fork_at, is_worth_forking
+from nanbench.bench.config.protocol import BASELINES
 from nanbench.bench.config.recipes import recipe_files
 from nanbench.bench.config.settings import Settings, validated
 from nanbench.bench.config.suites import Resources, SuiteCorpus, find_suite
@@ -98,9 +99,13 @@ class Plan:
         self.own_code: dict[str, tuple[str, str]] = {}  # a cell's recipe, and its Python file
         self._ramps: dict[str, dict[str, dict[str, None]]] = defaultdict(dict)  # by report and ramp, its forks' records
         records: dict[str, dict[str, None]] = defaultdict(dict)
-        published = self._published()
+        published, computations = self._published(), set[tuple[str, str]]()
         for group, cell in self._suite.cells(self._path):
             scopes, forks = (self.suite, f"{self.suite}-{cell.recipe}"), group.forks_of(cell, self._path)
+            if cell.variant in BASELINES and not forks:  # the first one's record will stand for its twin
+                if (group.corpus, cell.computation) in computations:
+                    continue
+                computations.add((group.corpus, cell.computation))
             if not (done := _published_family(published, group.corpus, cell, forks)):
                 resources = self._suite.resources_of(group)
                 name = self._add_cell(group.corpus, cell, resources, alone=group.alone)

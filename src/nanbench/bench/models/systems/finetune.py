@@ -48,6 +48,19 @@ def _head_for(task: Task, published: nn.Linear, tokenizer: Any) -> nn.Linear:
     return head
 
 
+class _FreshHead(nn.Linear):
+    """Adam's steps do not depend on a gradient's size, so a gain on the output multiplies this layer's rate."""
+
+    def __init__(self, width: int, vocabulary: int, gain: float) -> None:
+        super().__init__(width, vocabulary)
+        self.gain = gain
+        for weight in self.parameters():
+            nn.init.zeros_(weight)
+
+    def forward(self, x: Tensor) -> Tensor:
+        return super().forward(x) * self.gain
+
+
 class Model(CtcSystem):
     Config = FinetuneSettings
 
@@ -65,10 +78,12 @@ class Model(CtcSystem):
             extractor.do_normalize,
             extractor.return_attention_mask,
         )
-        self.published.lm_head = _head_for(task, self.published.lm_head, tokenizer)
+        self.published.lm_head = head = _head_for(task, self.published.lm_head, tokenizer)
         self.published.freeze_feature_encoder()
         if not config.key_bias:
             self._drop_idle_biases(config.checkpoint)
+        if config.fresh_head:  # only now, as the output of a head of zeros depends on no bias at all
+            self.published.lm_head = _FreshHead(head.in_features, task.vocabulary, config.fresh_head)
 
     def _drop_idle_biases(self, name: str) -> None:
         noise = torch.randn(1, SAMPLE_RATE, generator=torch.Generator().manual_seed(0))

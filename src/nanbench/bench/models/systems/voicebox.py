@@ -106,6 +106,9 @@ class Model(System):
             return {}
         (mel, lengths), labels = _mel(batch), batch["labels"]
         samples = self.generate(labels, lengths, decoding.ode_steps, decoding.guidance)
+        if not decoding.references:
+            with no_autocast():
+                return {"samples": self._vocode_and_judge(samples, batch["samples"])}
         guesses = self.generate(torch.full_like(labels, self.null_label), lengths, decoding.ode_steps, 0)
         with no_autocast():
             return {
