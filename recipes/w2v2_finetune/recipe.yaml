@@ -17,11 +17,12 @@ sizes:
     held_out_every: 10
     decoding.validation_utterances: 10
   main:
-    model.fresh_head: 100
+    model: {fresh_head: 100, faster_kernels: true}
     updates: 40
     schedule: {warmup: 0.15, decay: linear}
     batches: {seconds: 12, longest_clip: 12}
-    held_out_every: 20
+    held_out_every: 40
+    decoding.validation_utterances: 4
   paper:
     model.dropout: true
     updates: 20000

@@ -138,6 +138,7 @@ class FinetuneSettings(Settings):
     key_bias: bool = True  # false drops each bias that the output is shown not to depend on
     dropout: bool = False  # the checkpoint's own rates, and its LayerDrop
     fresh_head: PositiveFloat | None = added(None)  # a head that starts from zero, at this multiple of the rate
+    faster_kernels: bool = added(False)  # on a CPU, the same function by cheaper operations
 
 
 # By the name of the system's module.

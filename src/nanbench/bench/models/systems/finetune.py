@@ -12,6 +12,7 @@ from nanbench.bench.corpora.clip import SAMPLE_RATE
 from nanbench.bench.models.ctc import CtcSystem, ctc_nats, log_probabilities
 from nanbench.bench.models.published import load_published
 from nanbench.bench.models.system import Batch, Loss, Step, Task
+from nanbench.bench.models.wide_linear import use_faster_linear_layers
 from nanbench.diagnosis.invariances import idle_biases
 from nanbench.diagnosis.reruns import Rerun
 from nanbench.errors import InputError
@@ -84,6 +85,8 @@ class Model(CtcSystem):
             self._drop_idle_biases(config.checkpoint)
         if config.fresh_head:  # only now, as the output of a head of zeros depends on no bias at all
             self.published.lm_head = _FreshHead(head.in_features, task.vocabulary, config.fresh_head)
+        if config.faster_kernels:
+            use_faster_linear_layers(self.published)
 
     def _drop_idle_biases(self, name: str) -> None:
         noise = torch.randn(1, SAMPLE_RATE, generator=torch.Generator().manual_seed(0))
