@@ -18,10 +18,10 @@ sizes:
     decoding.validation_utterances: 10
   main:
     model: {fresh_head: 100, faster_kernels: true}
-    updates: 40
+    updates: 24
     schedule: {warmup: 0.15, decay: linear}
     batches: {seconds: 12, longest_clip: 12}
-    held_out_every: 40
+    held_out_every: 24
     decoding.validation_utterances: 4
   paper:
     model.dropout: true
