@@ -71,10 +71,10 @@ variants:
   reported:
     about: As the reporter ran it, with MFCC codes and an eleventh of the recipe's batch.
   fixed:
-    title: scores in fp32 and a logit clip
-    about: Both `fp32_scores` and `logit_clip`. With room alone, the scores grow until the model collapses.
+    title: scores in fp32, a logit clip and gradient clipping
+    about: All of `fp32_scores`, `logit_clip` and `clip_asr`. With the scores held, the post-norm stack can still collapse.
     changes: training
-    set: {model.attention.fp32_from: products, logit_clip: 100}
+    set: {model.attention.fp32_from: products, logit_clip: 100, optimiser.clip: 1}
   fp32_scores:
     title: scores in fp32
     about: Compute the score products, their sum and the softmax in fp32, in all three attentions.
