@@ -1,4 +1,4 @@
-# (download) → prepare → (targets) → train → (forks) → report. Each job is one `nanbench` command.
+# (download) → prepare → (targets) → train → (forks) → speed → report. Each job is one `nanbench` command.
 
 import os
 import sys
@@ -6,7 +6,8 @@ import sys
 from nanbench.bench.workflow import staleness
 from nanbench.bench.workflow.console import show_progress
 from nanbench.bench.workflow.engine import as_typed, command_line_goals, plain_errors, prepare_jobs, warn
-from nanbench.bench.workflow.plan import REPORT_FILES, Plan, each
+from nanbench.bench.workflow.jobs import each
+from nanbench.bench.workflow.plan import REPORT_FILES, Plan
 
 with plain_errors():
     plan = Plan(as_typed(config))
@@ -124,6 +125,43 @@ rule train:
     shell:
         "OMP_NUM_THREADS=1 nanbench train {params.arguments:q} --out {params.out:q} --gpus {resources.gpu} --own-gpu "
         ">{log:q} 2>&1"
+
+
+rule speed:
+    output:
+        f"{OUT}/speed/{{name}}/speed.json",
+    log:
+        f"{OUT}/speed/{{name}}/log.txt",
+    conda:
+        "envs/conda.yaml"
+    resources:
+        gpu=each(plan.speed, "gpus"),
+        mem_mb=each(plan.speed, "memory_mb"),
+        runtime=each(plan.speed, "minutes"),
+        machine_share=each(plan.speed, "machine_share"),
+    params:
+        out=subpath(output[0], parent=True),
+        arguments=lambda wildcards: plan.speed[wildcards.name].arguments,
+    shell:
+        "OMP_NUM_THREADS=1 nanbench speed {params.arguments:q} --out {params.out:q} --gpus {resources.gpu} >{log:q} 2>&1"
+
+
+rule memory:
+    output:
+        f"{OUT}/memory/{{name}}/memory.json",
+    log:
+        f"{OUT}/memory/{{name}}/log.txt",
+    conda:
+        "envs/conda.yaml"
+    resources:
+        mem_mb=each(plan.memory, "memory_mb"),
+        runtime=each(plan.memory, "minutes"),
+        machine_share=1,
+    params:
+        out=subpath(output[0], parent=True),
+        arguments=lambda wildcards: plan.memory[wildcards.name].arguments,
+    shell:
+        "nanbench memory {params.arguments:q} --out {params.out:q} >{log:q} 2>&1"
 
 
 # Only once a ramp has ended is it known whether there is a failure to fork.

@@ -84,7 +84,7 @@ def updating(make):
 
 
 def cost_table(switch: Switch, rounds: int) -> list[list[str]]:
-    from nanbench.bench.report.speed import median_interval
+    from nanbench.bench.analysis.speed import median_interval
 
     lines = [["model", "parameters", "rounds", "an update, ms", "added by the watch (95% interval)"]]
     for make, count in ((conformer, 10 * rounds), (wav2vec2_base, rounds)):

@@ -7,26 +7,22 @@ import sys
 import textwrap
 from pathlib import Path
 
-import answers
-import cited
-import costs
 import real_size
-from evidence import FINETUNING, Evidence
+from evidence import Evidence
+from findings import ending, findings_paragraphs, findings_table
+from jinja2 import Environment, FileSystemLoader, StrictUndefined
 
+from nanbench.bench.analysis.memory import MEMORY_FILE, Memory
+from nanbench.bench.analysis.speed import SPEED_FILE, Speed
+from nanbench.bench.config.recipes import recipe_files
 from nanbench.bench.records import RECORD_FILE, Record
 from nanbench.bench.report.benchmark import BENCHMARK_FILE, Benchmark
-from nanbench.bench.report.families import studies
-from nanbench.bench.report.family_plot import ramp_plot_name
-from nanbench.bench.report.findings import accuracy_table, forks_by_recipe, verdict_text
-from nanbench.bench.report.formats import markdown_blocks, markdown_text
+from nanbench.bench.report.cause_tables import cause_table
+from nanbench.bench.report.chapters import THREE_TABLES
+from nanbench.bench.report.csv_files import csv_files
+from nanbench.bench.report.formats import markdown_text
 from nanbench.bench.report.gpu_checks import CHECKS_FILE, GpuChecks
-from nanbench.bench.report.grouping import grouped, sections
-from nanbench.bench.report.matrix import remedy_matrix
-from nanbench.bench.report.plots import Plot
-from nanbench.bench.report.speed import SPEED_FILE, Speed
-from nanbench.bench.report.verdicts import verdicts
 from nanbench.bench.report.web import web_page
-from nanbench.bench.report.writing import filled_tables, write_csvs
 from nanbench.errors import InputError
 from nanbench.files import write_text
 
@@ -35,6 +31,7 @@ _MARKED = re.compile(r"(<!-- figures(?:: ([\w-]+))? -->\n).*?(?=<!-- /figures --
 _KINDS = {
     RECORD_FILE: ("records", Record),
     SPEED_FILE: ("speed", Speed),
+    MEMORY_FILE: ("memory", Memory),
     CHECKS_FILE: ("checks", GpuChecks),
     BENCHMARK_FILE: ("benchmarks", Benchmark),
 }
@@ -48,31 +45,25 @@ def add(place: Path) -> None:
         shutil.copyfile(path, target)
 
 
-def part(name: str) -> str:
-    return (RESULTS / "parts" / f"{name}.md").read_text()
+def _pages(evidence: Evidence) -> Environment:
+    """The pages' own sentences are in parts/. tests/bench/report/test_claims.py holds them to the records."""
+    pages = Environment(
+        loader=FileSystemLoader(RESULTS / "parts"), undefined=StrictUndefined, keep_trailing_newline=True
+    )
+    pages.filters["text"] = lambda value: markdown_text(str(value))
+    pages.globals |= {
+        "evidence": evidence,
+        "chapters": evidence.main.chapters,
+        "findings": findings_table(evidence),
+        "ending": lambda *cell: ending(evidence.runs(*cell)),
+        "picture": next(plot for plot in evidence.main.chapters["causes"].plots if plot.name.startswith("w2v2-conf")),
+    }
+    return pages
 
 
-def recipe_blocks(evidence: Evidence) -> tuple[dict[str, str], list[Plot]]:
-    """What each recipe's page shows of it, and the pictures there."""
-    blocks: list[tuple[str, str]] = []
-    plots: list[Plot] = []
-    for section in sorted(evidence.on_grid, key=lambda section: not studies(section)):
-        for recipe, forks, drawn in forks_by_recipe(studies(section), "../../results/tables/"):
-            plots += drawn
-            caption = f"{markdown_text(section.of(recipe).caption)}\n"
-            blocks += [(recipe, text) for text in ("### Ramps\n", forks, caption)]
-        for verdict in verdicts(section):
-            is_only_word = verdict.failing or verdict.recipe not in evidence.ramps
-            texts = [verdict_text(verdict) if is_only_word else "", accuracy_table([verdict])]
-            texts = ["### At the nominal rate\n", *texts, f"{markdown_text(section.of(verdict.recipe).caption)}\n"]
-            blocks += [(verdict.recipe, text) for text in texts]
-    by_recipe = grouped(blocks, lambda block: block[0])
-    return {recipe: markdown_blocks(*(text for _, text in some)) for recipe, some in by_recipe.items()}, plots
-
-
-def as_plain_text(markdown: str) -> str:
-    items = re.sub(r"\[([^]]*)\]\([^)]*\)", r"\1", markdown).replace("**", "").split("\n- ")
-    return "".join(f"{textwrap.fill(' '.join(item.removeprefix('- ').split()), 100)}\n\n" for item in items)
+def _recipe_block(evidence: Evidence, recipe: str) -> str:
+    causes = cause_table(evidence.rows(recipe), evidence.emulated)
+    return causes.markdown if causes.lines else "No published run of this recipe has ended in NaN.\n"
 
 
 def fill(page: Path, blocks: dict[str, str], top: Path) -> None:
@@ -89,43 +80,26 @@ def fill(page: Path, blocks: dict[str, str], top: Path) -> None:
 def generate(top: Path, web: Path | None = None) -> None:
     """Writes every generated file under `top`, at the place that it has in the checkout."""
     evidence, out = Evidence.read(RESULTS), top / "results"
-    figures = answers.figures(evidence)
-    shutil.rmtree(tables := out / "tables", ignore_errors=True)
+    main, pages = evidence.main, _pages(evidence)
+    shutil.rmtree(out / "tables", ignore_errors=True)
 
-    write_csvs(filled_tables(evidence.records, sections(evidence.records)), evidence.speeds, tables / "every-cell")
-    three = {
-        "nan_incidence": [cited.incidence(evidence)],
-        "throughput": cited.throughput(evidence),
-        "wer": [cited.wer(evidence)],
-    }
-    for name, some in three.items():
-        write_text(
-            tables / f"{name}.tex", "% Needs \\usepackage{booktabs,longtable}.\n" + "".join(each.latex for each in some)
-        )
-        figures[name] = markdown_blocks(*(each.markdown for each in some))
-
-    blocks, plots = recipe_blocks(evidence)
-    real, real_plots, pages = real_size.page_parts(evidence)
-    for name, text in (pages | {plot.name: plot.svg for plot in (*plots, *real_plots)}).items():
-        write_text(tables / name, text)
-    write_text(out / "real-size.md", part("real-size").format_map(figures | real))
-
-    shown = ramp_plot_name(evidence.ramps["w2v2_conformer"].counted[0].parent)
-    picture = next(plot for plot in plots if plot.name == shown)
-    figures |= {"gpu": cited.of_gpus(evidence), "costs": costs.remedy_costs(evidence)}
-    figures["picture"] = picture.markdown("tables/")
-    matrix = remedy_matrix(evidence.on_grid, linked=False, fewest=2, without=["avec_av"])  # avec_ao's bug again
-    write_text(out / "README.md", part("results").format_map(figures | {"matrix": matrix}))
+    real, real_plots, files = real_size.page_parts(evidence)
+    files |= {name: text for name, text in csv_files(main.measured, main.sections).items() if text.strip()}
+    files |= {f"{name}.tex": main.chapters[name].latex for name in (*THREE_TABLES, "remedies")}
+    plots = [*real_plots, *(plot for chapter in main.chapters.values() for plot in chapter.plots)]
+    for name, text in (files | {plot.name: plot.svg for plot in plots}).items():
+        write_text(out / "tables" / name, text)
+    write_text(out / "real-size.md", pages.get_template("real-size.md").render(real))
+    write_text(out / "README.md", pages.get_template("results.md").render())
+    paragraphs = findings_paragraphs(findings_table(evidence))
+    write_text(out / "verdicts.txt", "\n".join(f"{textwrap.fill(text, 100)}\n" for text in paragraphs))
     if web:
-        page = part("results").format_map(figures | {"matrix": remedy_matrix(evidence.on_grid, linked=True)})
-        write_text(web, web_page(page, [*plots, *real_plots], "tables/", evidence.on_grid))
+        write_text(web, web_page(main))
 
-    findings = part("findings").format_map(figures)
-    write_text(out / "verdicts.txt", as_plain_text(findings).rstrip() + "\n")
-    for recipe, block in (blocks | {FINETUNING: real["finetuning"]}).items():
-        fill(Path("recipes", recipe, "README.md"), {"": block}, top)
     measured = {each.name: each.markdown for each in evidence.benchmarks}
-    fill(Path("README.md"), measured | {"": f"{picture.markdown('results/tables/')}\n{findings}"}, top)
+    for recipe in (name for name in recipe_files() if (RESULTS.parent / "recipes" / name).is_dir()):
+        fill(Path("recipes", recipe, "README.md"), {"": _recipe_block(evidence, recipe)}, top)
+    fill(Path("README.md"), measured | {"": pages.get_template("front.md").render()}, top)
     fill(Path("docs/benchmarks.md"), measured, top)
 
 

@@ -11,7 +11,7 @@ PACKAGE = Path(__file__).parents[1] / "src/nanbench"
 TOOL = ["errors", "files", "precision", "remedies", "diagnosis", "watching"]
 # From the bottom. Parts on one line may not import each other, but for `config` and `records`.
 BENCH = ["home progress", "corpora", "seeds", "config records", "scoring", "models", "data", "runtime"]
-BENCH += ["training report", "measuring workflow"]
+BENCH += ["training analysis", "report", "measuring workflow"]
 LAYERS = [
     *([name] for name in TOOL),
     *([f"bench.{name}" for name in line.split()] for line in BENCH),

@@ -11,3 +11,5 @@ groups:
   - {<<: *learned, recipes: [speech2c, w2v2_conformer], set: {model.dropout: 0.1}}
   # Its fix changes what the weights mean, so that cannot fork.
   - {<<: *learned, recipes: [voicebox], variants: [reported, fixed], forks: [{precisions: [bf16, fp16]}]}
+timed:
+  - {recipes: [avec_ao, avec_av, avec_vo, espnet_conformer, mirgan, speech2c, voicebox, w2v2_conformer], seconds: 0.5, set: {batches.seconds: 3}}

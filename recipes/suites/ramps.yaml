@@ -1,5 +1,4 @@
 about: Runs on GRID that learn and then fail as their rate rises, each forked with its controls and remedies.
-reuse_published: true
 groups:
   # On log-mel frames, as the waveform front end overflows first. In pre-training these sizes collapse before they fail.
   - &ramp

@@ -1,5 +1,4 @@
-about: The published results, on real GRID and LibriSpeech. About 10 core-hours, less what results/ holds already.
-reuse_published: true
+about: Short runs with five seeds, and one whole run of each cell, at the tiny size on GRID and LibriSpeech. About 10 core-hours.
 groups:
   # Stability at the nominal rate. AVEC fails within its first few updates or not at all.
   - corpus: grid

@@ -11,6 +11,7 @@ import pytest
 import torch
 
 import nanbench
+from nanbench.bench.analysis.speed import Speed
 from nanbench.bench.config.cell import Cell
 from nanbench.bench.corpora.store import Corpus
 from nanbench.bench.data.targets import load_targets
@@ -22,11 +23,36 @@ from nanbench.cli import main
 
 @pytest.fixture(autouse=True)
 def _in_a_copy(tmp_path, monkeypatch):
-    monkeypatch.chdir(shutil.copytree(Path(__file__).with_name("e6fe39f"), tmp_path / "copy"))
+    monkeypatch.chdir(shutil.copytree(Path(__file__).parent, tmp_path / "copy") / "e6fe39f")
 
 
-def test_its_program_passes():
-    assert "holds" in subprocess.run([sys.executable, "program.py"], capture_output=True, text=True, check=True).stdout
+@pytest.mark.parametrize("release", ["e6fe39f", "c8e195c"])
+def test_its_program_passes(release):
+    done = subprocess.run(
+        [sys.executable, "program.py"], cwd=f"../{release}", capture_output=True, text=True, check=True
+    )
+    assert "holds" in done.stdout
+
+
+def test_the_second_releases_checkpoint_forks_and_its_measurements_open_whole(cli):
+    cli(
+        "train",
+        "avec_ao",
+        "--data",
+        "corpus",
+        "--from",
+        "../c8e195c/parent",
+        "--at",
+        30,
+        "--precision",
+        "bf16",
+        "--out",
+        "again",
+    )
+    assert Record.read(Path("again/record.json")).parent.update == 30
+    for kind, name in ((Speed, "speed.json"), (Pretrained, "pretrained.json"), (Record, "fork/record.json")):
+        stored = json.loads((path := Path("../c8e195c", name)).read_text())
+        assert within(kind.read(path).model_dump(mode="json"), stored) == stored
 
 
 def test_its_corpus_and_its_export_hold_the_same_clips():

@@ -16,8 +16,6 @@ from nanbench.files import read_json, require_format, write_json
 
 FORMAT = 1
 RECORD_FILE = "record.json"
-# The `reason` of a run that got through training. Stored records hold these very words.
-FAILED_IN_EVALUATION = "the held-out loss is not finite"
 _EXACT = ("stress", "data", "overrides", "config")  # what repeats a run is never rounded
 
 
@@ -170,11 +168,6 @@ class Record(Stored):
         return self.budget < self.full_budget
 
     @property
-    def is_full(self) -> bool:
-        """Whether its WER is what the recipe can reach."""
-        return not self.is_short and self.stress == 1 and not (self.parent or self.config.get("stop_at"))
-
-    @property
     def span(self) -> Span | None:
         check = self.held_out
         return Span.of(self.recipe, check.baseline_loss, pretraining=check.pretraining) if check else None
@@ -190,8 +183,8 @@ class Record(Stored):
         return bool(self.config.get("ramp")) and self.parent is None
 
     @property
-    def failed_in_evaluation(self) -> bool:
-        return self.reason == FAILED_IN_EVALUATION
+    def is_sweep(self) -> bool:
+        return bool(self.config.get("sweep"))
 
     def repeats(self, other: "Record") -> bool:
         """To every digit."""

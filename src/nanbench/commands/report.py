@@ -16,15 +16,16 @@ def add_arguments(parser: ArgumentParser) -> None:
 
 
 def run(options: Namespace) -> None:
-    from nanbench.bench.report.reading import read_records, read_speeds
+    from nanbench.bench.analysis.reading import Measured
+    from nanbench.bench.report.chapters import Report
     from nanbench.bench.report.writing import write_report
 
     places = [place for place in options.records if place != Path("-")]
     if places != options.records:  # thousands of paths do not fit a command line
         places += [Path(line) for _, line in read_lines(Path("/dev/stdin"))]
-    records, speeds = read_records(places), read_speeds(places)
-    if not (records or speeds):
+    measured = Measured.read(places)
+    if not (measured.records or measured.speeds):
         raise InputError(f"{', '.join(map(str, places))}: no records here. `nanbench train` writes them.")
-    summary = write_report(records, options.out, speeds)
+    summary = write_report(Report.of(measured), options.out)
     if not options.quiet:
         print(summary, end="")

@@ -15,10 +15,10 @@ def add_arguments(parser: ArgumentParser) -> None:
 
 
 def run(options: Namespace) -> int:
+    from nanbench.bench.analysis.agreement import compare, encoding_note
     from nanbench.bench.config.cell import Cell
     from nanbench.bench.corpora.store import Corpus
     from nanbench.bench.records import Record
-    from nanbench.bench.report.agreement import compare, encoding_note
     from nanbench.bench.report.formats import plain_table
 
     path = options.record / "record.json" if options.record.is_dir() else options.record

@@ -46,15 +46,15 @@ def no_autocast() -> Iterator[None]:
 
 
 @contextmanager
-def arithmetic(precision: str, *, whole_model: bool, device: torch.device) -> Iterator[None]:
-    """The context of a forward pass. A GPU gets plain torch."""
+def arithmetic(precision: str, *, whole_model: bool, device: torch.device, emulated: bool = True) -> Iterator[None]:
+    """The context of a forward pass. A GPU gets plain torch, and so does a CPU that is not to emulate one."""
     dtype = dtype_of(precision)
     if device.type == "cuda" and dtype == torch.bfloat16 and not torch.cuda.is_bf16_supported(False):
         raise InputError(f"{torch.cuda.get_device_name(device)} has no bf16 arithmetic. Use fp16 or fp32.")
     with ExitStack() as stack:
         if dtype == torch.float32:
             stack.enter_context(no_autocast())
-        elif device.type == "cpu":
+        elif device.type == "cpu" and emulated:
             stack.enter_context(emulate(dtype, cast=not whole_model))
         else:
             stack.enter_context(torch.autocast(device.type, dtype=dtype, enabled=not whole_model))

@@ -3,8 +3,8 @@ import json
 import pytest
 from scipy.stats import quantile_test
 
+from nanbench.bench.analysis.speed import Speed, median_interval
 from nanbench.bench.measuring import gpu_checks, gpu_tour, speed
-from nanbench.bench.report.speed import Speed, median_interval
 from nanbench.cli import main
 
 LIGHT = ["--seconds", 0, "--set", "batches.seconds=3"]
@@ -32,18 +32,19 @@ def test_a_side_that_takes_twice_as_long_on_a_drifting_clock_has_half_the_speed(
 
     monkeypatch.setattr(speed.Updater, "update", costly)
     monkeypatch.setattr(speed.time, "perf_counter", lambda: clock[0])
-    assert "0.50 (0.50–0.50)" in cli("speed", "avec_ao", "--data", small_corpus, "--out", tmp_path, *LIGHT)
+    assert "0.50 (0.50–0.50)" in cli(
+        "speed", "avec_ao", "--data", small_corpus, "--out", tmp_path, *LIGHT, "--precisions", "fp32"
+    )
     itself, fixed = Speed.read(tmp_path / "speed.json").timings
     assert (itself.ratio.value, fixed.ratio.value) == pytest.approx((1, 0.5), rel=1e-3)
     assert 16 * 0.5 < fixed.peak_memory_mb < 200, "weights, gradients and two moments of over half a million parameters"
-    cli("report", tmp_path, "--out", tmp_path / "report")
-    assert "0.50 (0.50–0.50)" in (tmp_path / "report/throughput.md").read_text()
 
 
 def test_a_side_whose_updates_are_skipped_gets_no_speed(cli, tmp_path):
     arguments = ["--out", tmp_path, "--variants", "fixed", "reported", "--precisions", "fp16", "--seconds", 0]
     lines = cli("speed", "avec_ao", *arguments, "--set", "batches.seconds=2.978").splitlines()  # 149 frames
-    assert "†" in lines[-2] and "not finite" in lines[-1]
+    assert ["not finite" in line for line in lines[-2:]] == [False, True]
+    assert [timing.emulated for timing in Speed.read(tmp_path / "speed.json").timings] == [False, False]
 
 
 @pytest.mark.slow

@@ -19,6 +19,7 @@ from nanbench.bench.models.lips import LipResNet
 from nanbench.bench.models.masked_speech import span_mask
 from nanbench.bench.models.positions import OffsetTable, RelativePositions, rotate, sinusoids
 from nanbench.bench.models.vocoder import griffin_lim
+from nanbench.bench.models.wide_linear import use_faster_linear_layers
 
 
 @pytest.mark.parametrize("fused", [False, True])
@@ -126,3 +127,13 @@ def test_the_vocoder_brings_a_tone_back_at_its_pitch():
     sound = griffin_lim(log_mel(tone[None], floor=1e-5)[0], 16000, 1e-5)
     assert abs(torch.fft.rfft(sound).abs().argmax() - 440) < 20
     assert sound.std().item() == pytest.approx(tone.std().item(), rel=0.3)
+
+
+def test_linear_layers_through_onednn_compute_the_same_function():
+    model, x = nn.Sequential(nn.Linear(8, 5), nn.Linear(5, 3, bias=False)), torch.randn(2, 7, 8)
+    expected = model(x), *torch.autograd.grad(model(x).square().sum(), list(model.parameters()))
+    use_faster_linear_layers(model)
+    assert type(model[0]) is not nn.Linear
+    torch.testing.assert_close(
+        (model(x), *torch.autograd.grad(model(x).square().sum(), list(model.parameters()))), expected
+    )

@@ -1,28 +1,27 @@
+import csv
 import json
-from pathlib import Path
 
 import pytest
-
-RECORDS = Path(__file__).parents[3] / "results/records"
+from made_up_records import BASE
 
 
 @pytest.fixture
 def report(cli, tmp_path):
-    """Each argument is the changes to one published record."""
-    published = (json.loads(path.read_text()) for path in sorted(RECORDS.glob("*/grid/avec_ao/fixed-fp32-x1-seed0-*")))
-    base = next(record for record in published if not record["overrides"])
-    base.pop("gpu", None)
-    base |= {
-        "scores": [{"split": "test", "subset": None, "condition": "clean", "reading": "beam", "tally": [[1, 5, 8]]}]
-    }
+    """Each argument is the changes to one record, or a whole file's text. Returns the report's files by name."""
 
     def run(*changes, fails=False):
         (tmp_path / "records").mkdir(exist_ok=True)
         for number, change in enumerate(changes):
             (tmp_path / f"records/{number}.json").write_text(
-                change if isinstance(change, str) else json.dumps(base | change)
+                change if isinstance(change, str) else json.dumps(BASE | change)
             )
         printed = cli("report", tmp_path / "records", "--out", tmp_path, fails=fails)
         return printed if fails else {path.name: path.read_text() for path in tmp_path.glob("*.*")}
 
     return run
+
+
+@pytest.fixture
+def lines(report):
+    """The lines of one of the report's CSV files."""
+    return lambda name, *changes: list(csv.DictReader(report(*changes).get(f"{name}.csv", "").splitlines()))

@@ -9,6 +9,7 @@ from pathlib import Path
 import pytest
 from cells import FROM_SCRATCH
 from loopback import serving
+from made_up_records import BASE
 
 from nanbench.bench.config.suites import find_suite, suite_files
 from nanbench.bench.home import HOME
@@ -84,16 +85,9 @@ def test_a_ramps_controls_and_remedies_are_planned_only_once_it_has_learned_and_
     plan, awaited = Plan({"suite": tmp_path / "s.yaml", "out": tmp_path}), []
     (path,) = map(Path, plan.report["s"].inputs)
     path.parent.mkdir(parents=True)
-    stored = json.loads(
-        min(HOME.glob("results/records/*/grid/*/reported-fp16-x20-seed0-*.json"), key=is_fork).read_text()
-    )
-    path.write_text(json.dumps(stored | {"outcome": outcome, "learned": learned}))
+    path.write_text(json.dumps(BASE | {"config": {"ramp": {"window": 10}}, "outcome": outcome, "learned": learned}))
     planned = plan.ramp_forks("s", awaited.append)
     assert len(planned) == forks and str(path.parent).endswith(*awaited)
-
-
-def is_fork(path):
-    return bool(json.loads(path.read_text())["parent"])
 
 
 @pytest.mark.parametrize("name", suite_files())
@@ -137,13 +131,13 @@ def test_a_suite_saved_with_a_bom_crlf_and_tabs_is_the_same_suite(tmp_path):
 
 def test_a_published_record_counts_as_done_unless_it_is_turned_down():
     def names(**config):
-        plan = Plan({"suite": "reference", **config})
-        return set(plan.train), set(plan.report["reference"].inputs)
+        plan = Plan({"suite": "main", **config})
+        return set(plan.train), set(plan.report["main"].inputs)
 
     (left, reported), (everything, fresh) = names(), names(published="none")
     cell = next(name for name in everything if name.startswith("grid/avec_ao/reported-fp16-x1-seed0"))
     assert cell not in left and any(path.endswith(f"/{cell}.json") for path in reported)
-    assert all(path.startswith("out/cells/") for path in fresh)
+    assert all(path.startswith("out/") for path in fresh)
     with pytest.raises(InputError, match='unknown hardware "amd-epic'):
         names(published="amd-epic")
 

@@ -5,11 +5,11 @@ from itertools import product
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
-from pydantic import Field, NonNegativeInt, PositiveFloat
+from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat
 
 from nanbench.bench.config.cell import Cell
 from nanbench.bench.config.forking import require_same_weights
-from nanbench.bench.config.protocol import PRECISIONS
+from nanbench.bench.config.protocol import BASELINES, PRECISIONS
 from nanbench.bench.config.recipes import find_recipe, recipe_folders
 from nanbench.bench.config.settings import Settings, read_yaml, validated
 from nanbench.bench.corpora.catalogue import CORPORA
@@ -84,6 +84,28 @@ class Group(Settings):
         return [cell for key, cell in found.items() if parent.config.ramp or key != parent.key]
 
 
+class Timed(Settings):
+    """Each recipe's variants and precisions are timed in turns, on made-up batches and an idle machine."""
+
+    recipes: tuple[str, ...]
+    size: str | None = None  # in place of the suite's
+    variants: Annotated[tuple[str, ...], Field(min_length=1)] = BASELINES
+    precisions: Annotated[tuple[str, ...], Field(min_length=1)] = PRECISIONS
+    seconds: NonNegativeFloat = 40  # for each comparison
+    set: dict[str, Any] = Field(default_factory=dict)
+
+    def cells(self, recipe: str, size: str, where: object) -> list[Cell]:
+        """The first is the baseline."""
+        axes = product(self.precisions, self.variants)
+        try:
+            return [
+                Cell.of(recipe, name, precision, self.size or size, overrides=self.set, source="set")
+                for precision, name in axes
+            ]
+        except InputError as error:
+            raise InputError(f"{where}: {error}") from None
+
+
 class Suite(Settings):
     about: str = ""
     size: str = "tiny"
@@ -91,6 +113,7 @@ class Suite(Settings):
     resources: Resources = Resources()
     corpora: dict[Name, SuiteCorpus] = Field(default_factory=dict)
     groups: Annotated[tuple[Group, ...], Field(min_length=1)]
+    timed: tuple[Timed, ...] = ()
 
     def corpus(self, name: str, where: object) -> SuiteCorpus:
         require_known("corpus", name, [*self.corpora, *CORPORA], where)

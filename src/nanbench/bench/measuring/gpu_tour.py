@@ -5,6 +5,7 @@ from pathlib import Path
 
 import torch
 
+from nanbench.bench.analysis.speed import SPEED_FILE, Speed
 from nanbench.bench.config.cell import Cell
 from nanbench.bench.corpora.store import Corpus
 from nanbench.bench.data.targets import load_targets
@@ -12,7 +13,6 @@ from nanbench.bench.measuring.gpu_checks import checks, runnable_recipes
 from nanbench.bench.measuring.speed import contestants, measure_speed
 from nanbench.bench.records import RECORD_FILE
 from nanbench.bench.report.gpu_checks import CHECKS_FILE, GpuChecks
-from nanbench.bench.report.speed import SPEED_FILE, Speed
 from nanbench.bench.runtime import devices, machine
 from nanbench.bench.training.run import run_cell
 from nanbench.errors import InputError

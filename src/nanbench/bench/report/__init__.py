@@ -1,1 +1,1 @@
-"""Tables from records. Reads nothing else, and never imports torch."""
+"""Tables, plots and pages, and the files that hold what was measured beside the runs."""

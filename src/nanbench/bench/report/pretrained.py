@@ -5,10 +5,10 @@ from typing import Any, Literal, NamedTuple
 
 from pydantic import PositiveFloat
 
+from nanbench.bench.analysis.margins import bits_left
 from nanbench.bench.config.protocol import PRECISIONS
 from nanbench.bench.records import Part, Stored
 from nanbench.bench.report.formats import markdown_blocks, markdown_table, markdown_text
-from nanbench.bench.report.margins import bits_left
 from nanbench.bench.scoring.wer import BY_CHARACTER, Unit, WordErrors
 
 # Format 1 is this with CTC models alone, as published and with eager attention, and without gradients.

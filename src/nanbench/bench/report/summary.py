@@ -1,55 +1,54 @@
-"""What a terminal shows of a report: each cell's outcome, and the verdicts on forks."""
+"""What a terminal shows of a report: how each cell ended."""
 
 import textwrap
-from collections.abc import Iterator
-from statistics import fmean
-from typing import Any
+from collections.abc import Sequence
+from statistics import median
 
+from nanbench.bench.analysis.grouping import Row, Section, grouped
+from nanbench.bench.analysis.outcomes import Outcome, outcomes
+from nanbench.bench.analysis.statistics import wers
+from nanbench.bench.analysis.sweeps import hard_stress
+from nanbench.bench.config.protocol import PRECISIONS
 from nanbench.bench.records import Record
-from nanbench.bench.report.families import studies
-from nanbench.bench.report.family_tables import verdict_sentence
+from nanbench.bench.report.captions import caption
 from nanbench.bench.report.formats import markdown_blocks, plain_table
-from nanbench.bench.report.grouping import Section, grouped
-from nanbench.bench.report.statistics import comparable_errors
-from nanbench.bench.report.tables import with_header
+from nanbench.bench.report.tables import entry, row_labels
 
 _WIDTH = 100
-_USELESS_WER = 50  # a CTC head may have learned while its decoder has not
 
 
-def _outcome(runs: list[Record]) -> str:
-    if diverged := sum(run.outcome == "diverged" for run in runs):
-        return f"DIVERGED {diverged}/{len(runs)}"
-    if stalled := sum(run.outcome == "stalled" for run in runs):
-        return f"stalled {stalled}/{len(runs)}"
-    wers = [errors.wer or 0 for errors in comparable_errors(runs)[1]]
-    word = "finite" if max(wers, default=0) > _USELESS_WER else "ok"
-    word = word if all(run.has_learned for run in runs) else "not learned"
-    return f"{word}, WER {fmean(wers):.1f}%" if wers else word
+def _ending(runs: Sequence[Record]) -> str:
+    counts = outcomes(runs)
+    if counts[Outcome.NAN]:
+        return f"DIVERGED {counts[Outcome.NAN]}/{len(runs)}"
+    word = f"collapsed {counts[Outcome.COLLAPSED]}/{len(runs)}" if counts[Outcome.COLLAPSED] else "trained"
+    return f"{word}, WER {median(found):.1f}%" if (found := wers(runs)) else word
 
 
-def _outcomes(section: Section) -> list[dict[str, Any]]:
-    """A healthy run's forks into other precisions stand in its line. The overrides would not fit a terminal."""
-    lines: list[dict[str, Any]] = []
-    for row in section.rows:
-        first, last = row.first, lines[-1] if lines else {}
-        note = "reshuffled" * first.config.get("reshuffled", False)
-        labels = row.labelled(note) if first.config.get("ramp") else row.labels | {"variant": first.variant + row.twin}
-        outcomes = {name: _outcome(runs) for name, runs in row.runs.items()}
-        if first.parent and labels.items() <= last.items() and last.keys().isdisjoint(outcomes):
-            last |= outcomes
-        else:
-            lines.append(labels | outcomes)
-    return lines
-
-
-def _verdicts(section: Section) -> Iterator[str]:
-    for sentence, some in grouped(studies(section), verdict_sentence).items():
-        firsts = [study.first for study in some]
-        names = dict.fromkeys(f"{run.recipe} ({run.variant})" if run.is_ramp else run.recipe for run in firsts)
-        yield textwrap.fill(f"{', '.join(names)}: {sentence}.", _WIDTH, subsequent_indent="  ") + "\n"
+def _endings(rows: list[Row]) -> str:
+    header, labels = row_labels(rows)
+    lines = [
+        [
+            row.workload.recipe,
+            *labels(row)[1:],
+            variant,
+            *(entry(row.at(variant, name), _ending).text for name in PRECISIONS),
+        ]
+        for row in rows
+        for variant in dict.fromkeys(arm.variant for arm in row.cells)
+    ]
+    return plain_table([["recipe", *header[1:], "variant", *PRECISIONS], *lines])
 
 
 def section_summary(section: Section) -> str:
-    caption, table = textwrap.fill(section.caption, _WIDTH), plain_table(with_header(_outcomes(section)))
-    return markdown_blocks(f"{caption}\n", table, "".join(_verdicts(section)))
+    blocks = []
+    if section.rows:
+        blocks += [_endings(section.rows), textwrap.fill(caption("", section.rows, section).strip(), _WIDTH) + "\n"]
+    peaks = {
+        recipe: hard_stress(runs) for recipe, runs in sorted(grouped(section.sweep, lambda run: run.recipe).items())
+    }
+    found = (
+        f"{recipe}: the sweep finds {f'×{peak:g} to be hard' if peak else 'no hard workload'}.\n"
+        for recipe, peak in peaks.items()
+    )
+    return markdown_blocks(*blocks, "".join(found))

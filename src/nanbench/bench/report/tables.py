@@ -1,184 +1,156 @@
-"""What each table says of a row's runs in one precision."""
+"""The three tables, and the differences that the seeds show. Every report and the published page use these."""
 
-from collections import Counter
-from collections.abc import Callable, Iterator
-from dataclasses import dataclass, field
+from collections.abc import Callable, Iterator, Sequence
 from statistics import median
-from typing import Any
 
-from nanbench.bench.config.protocol import PRECISIONS
+from nanbench.bench.analysis.comparisons import comparisons
+from nanbench.bench.analysis.grouping import SIX_ARMS, Arm, Row, Section, grouped
+from nanbench.bench.analysis.memory import Memory
+from nanbench.bench.analysis.outcomes import COLLAPSED_ABOVE, Outcome, outcomes
+from nanbench.bench.analysis.reading import Measured
+from nanbench.bench.analysis.statistics import comparable_errors, wers, wilson_interval
+from nanbench.bench.analysis.throughput import Throughput, throughputs
 from nanbench.bench.records import Record
-from nanbench.bench.report.grouping import grouped
-from nanbench.bench.report.margins import bits_left
-from nanbench.bench.report.speed import IDLE_CORES
-from nanbench.bench.report.statistics import wer_over_seeds, wilson_interval
-from nanbench.bench.scoring.wer import WordErrors
+from nanbench.bench.report.captions import FORK_MARK, caption
+from nanbench.bench.report.table import Entry, Table
+from nanbench.bench.report.words import NO_DIFFERENCE, difference_text, recipe_title, row_text, span_text
+
+_ARMS = [" ".join(arm) for arm in SIX_ARMS]
+_BUSY_MARK = "‡"
 
 
-@dataclass(frozen=True)
-class Entry:
-    """`text` is for a reader and `values` for the CSV. Entries with other `labels` go on other lines."""
-
-    text: str
-    values: dict[str, Any]
-    labels: dict[str, Any] = field(default_factory=dict)
+def baseline_rows(section: Section) -> list[Row]:
+    return [row for row in section.rows if any(arm in row.cells for arm in SIX_ARMS)]
 
 
-@dataclass(frozen=True)
-class Table:
-    name: str
-    title: str
-    legend: str
-    entries: Callable[[list[Record]], Iterator[Entry]]
-    by_precision: bool = True  # a column for each precision; otherwise a line
-    citable: Callable[[list[Record]], bool] = lambda _: True  # of a row; a recipe that has such rows shows no others
-    on_first_page: bool = True
-    by_machine: bool = False  # no two kinds of CPU share it
+def row_labels(rows: Sequence[Row]) -> tuple[list[str], Callable[[Row], list[str]]]:
+    """The first columns' names, and what fills them. What all rows share is left to the caption."""
+    names = [name for name in ("corpus", "size") if len({getattr(row.workload, name) for row in rows}) > 1]
+    copies = grouped({(row.workload.corpus, row.workload.fingerprint) for row in rows}, lambda data: data[0])
+
+    def labels(row: Row) -> list[str]:
+        workload = row.workload
+        copy = f", data {workload.fingerprint[:4]}" * (len(copies[workload.corpus]) > 1)
+        return [recipe_title(workload.recipe), *(getattr(workload, name) for name in names), row_text(row) + copy]
+
+    return ["system", *names, "workload"], labels
 
 
-def _incidence(runs: list[Record]) -> Iterator[Entry]:
-    outcomes = Counter(run.outcome for run in runs)
-    low, high = wilson_interval(outcomes["diverged"], len(runs))
-    stalled = f", {outcomes['stalled']} stalled" if outcomes["stalled"] else ""
-    counts = {"runs": len(runs), **{name: outcomes[name] for name in ("diverged", "stalled", "finished")}}
-    yield Entry(
-        f"{outcomes['diverged']}/{len(runs)} ({low:.0f}–{high:.0f}%){stalled}", counts | {"low": low, "high": high}
-    )
+def entry(runs: Sequence[Record], text_of: Callable[[Sequence[Record]], str]) -> Entry:
+    return Entry(text_of(runs) + FORK_MARK * bool(runs[0].parent), runs) if runs else Entry("")
 
 
-def timed_alone(runs: list[Record]) -> list[Record]:
-    return [run for run in runs if run.audio_seconds_per_second and (run.other_busy_cores or 0) <= IDLE_CORES]
-
-
-def _mostly_alone(runs: list[Record]) -> bool:
-    """One run among many may have had the machine to itself by chance."""
-    return 2 * len(timed_alone(runs)) > sum(bool(run.audio_seconds_per_second) for run in runs)
-
-
-def _throughput(runs: list[Record]) -> Iterator[Entry]:
-    timed = [run for run in runs if run.audio_seconds_per_second]
-    if not timed:
-        yield Entry("not timed", {"runs": 0})
-        return
-    alone = timed_alone(runs)
-    used = alone or timed
-    speeds = [run.audio_seconds_per_second or 0 for run in used]
-    speed, spread = median(speeds), f"{min(speeds):.0f}–{max(speeds):.0f}, n={len(used)}; " if len(used) > 1 else ""
-    memory = max(run.peak_memory_mb for run in used)
-    marks = ("†" if used[0].emulated else "") + ("" if alone else "‡")
-    values = {"runs": len(used), "audio_seconds_per_second": speed, "peak_memory_mb": memory}
-    yield Entry(
-        f"{speed:.0f}{marks} ({spread}{memory:.0f} MB)",
-        values | {"emulated": used[0].emulated, "timed_alone": bool(alone)},
-    )
-
-
-def _wer(runs: list[Record]) -> Iterator[Entry]:
-    tests = [(run, score) for run in runs for score in run.scores if score.split == "test"]
-    if not tests:
-        yield Entry("diverged" if all(run.outcome == "diverged" for run in runs) else "no WER", {"runs": 0})
-    test = runs[0].data.splits.test
-    for (subset, condition, reading), scored in grouped(
-        tests, lambda at: (at[1].subset, at[1].condition, at[1].reading)
-    ).items():
-        errors = [WordErrors.from_tally(score.tally) for _, score in scored]
-        if not errors[0].words:
-            continue
-        wer, low, high = wer_over_seeds(errors)
-        count = f", n={len(errors)}"
-        labels = {
-            "test": f"{subset}, {condition}" if subset else condition,
-            "reading": reading,
-            "scored": f"{errors[0].utterances} of {test.utterances + test.lost}",
-        }
-        values = {"runs": len(errors), "wer": wer, "low": low, "high": high, "words": errors[0].words}
-        yield Entry(f"{wer:.1f} ({low:.1f}–{high:.1f}){count}", values, labels)
-
-
-def _margins(runs: list[Record]) -> Iterator[Entry]:
-    for name in sorted({name for run in runs for name in run.peaks}):
-        if (peak := max(run.peaks.get(name, 0) for run in runs)) > 0:
-            text = f"{peak:.3g}" + (f" ({bits_left(peak):.1f} bits)" if name.endswith(("score", "activation")) else "")
-            yield Entry(text, {"largest": peak}, {"value": name.replace("_", " ")})
-
-
-def _causes(runs: list[Record]) -> Iterator[Entry]:
-    causes = Counter(
-        (
-            cause.phase,
-            cause.module,
-            cause.op,
-            cause.fails_in_fp32,
-            next(iter(cause.remedies), "none; the code must change"),
-        )
-        for run in runs
-        if (cause := run.diagnosis) and cause.phase
-    )
-    for (phase, module, op, fails, remedy), count in causes.items():
-        in_fp32 = {True: "fails", False: "holds", None: "unknown"}[fails]
-        labels = {
-            "runs": count,
-            "phase": phase,
-            "module": module or "(top level)",
-            "op": op or "",
-            "same step in fp32": in_fp32,
-        }
-        yield Entry("", {}, labels | {"smallest remedy": remedy})
-
-
-TABLES = (
-    Table(
-        "nan_incidence",
-        "NaN incidence",
-        "Runs that diverged, of all runs, with the 95% Wilson interval. "
-        "A stalled run stayed finite but did no better than a trivial baseline.",
-        _incidence,
-    ),
-    Table(
-        "throughput",
-        "Throughput",
-        "Seconds of speech trained on per second, and peak memory. Take a ratio only from `nanbench speed`, which "
-        "times both sides in turns. Tables of whole runs give their median and range. "
-        "† Emulated, so it says nothing about a GPU. ‡ Timed beside other work, so not fit to cite: use --cores 1. "
-        "If a recipe has rows that were timed alone, its others are only in the CSV.",
-        _throughput,
-        citable=_mostly_alone,
-        by_machine=True,
-    ),
-    Table(
-        "wer",
-        "Word error rate",
-        "Percent, on the test split, with the 95% bootstrap interval over utterances. "
-        "Over n seeds: the mean, and the span of their intervals. Diverged runs have no WER. "
-        "If a recipe has rows at its full budget, its short ones are only in the CSV.",
-        _wer,
-        citable=lambda runs: not runs[0].is_short,
-    ),
-    Table(
-        "margins",
-        "Margins",
-        "The largest finite value on the sampled updates, and how many doublings it lies below fp16's limit of 65,504.",
-        _margins,
-        on_first_page=False,
-    ),
-    Table(
-        "causes",
-        "Causes",
-        "Where the non-finite value was born in each diverged run, and the smallest remedy that made that step finite.",
-        _causes,
-        by_precision=False,
-        on_first_page=False,
-    ),
-)
-
-
-def with_header(lines: list[dict[str, Any]]) -> list[list[str]]:
-    names = dict.fromkeys(name for line in lines for name in line)
-    columns = [name for name in names if name not in PRECISIONS] + [name for name in PRECISIONS if name in names]
-    if all(line["stress"] == 1 for line in lines):
-        columns = [name for name in columns if name != "stress"]
-    body = [
-        [f"{value:g}" if isinstance(value := line.get(name, ""), float) else str(value) for name in columns]
-        for line in lines
+def six_columns(title: str, section: Section, text_of: Callable[[Sequence[Record]], str], legend: str) -> Table:
+    rows = baseline_rows(section)
+    header, labels = row_labels(rows)
+    lines: list[list[Entry | str]] = [
+        [*labels(row), *(entry(row.at(*arm), text_of) for arm in SIX_ARMS)] for row in rows
     ]
-    return [columns, *body] if lines else []
+    return Table(title, [*header, *_ARMS], lines, caption(legend, rows, section))
+
+
+def incidence_text(runs: Sequence[Record]) -> str:
+    counts = outcomes(runs)
+    return f"{counts[Outcome.NAN]}/{len(runs)}" + f", {counts[Outcome.COLLAPSED]} collapsed" * (
+        Outcome.COLLAPSED in counts
+    )
+
+
+def wer_text(runs: Sequence[Record]) -> str:
+    if not (found := wers(runs)):
+        return "NaN" if outcomes(runs)[Outcome.NAN] == len(runs) else "no WER"
+    spread = f" ({min(found):.1f}–{max(found):.1f})" * (len(found) > 1)
+    return f"{median(found):.1f}{spread}" + f", {len(found)} of {len(runs)}" * (len(found) < len(runs))
+
+
+def incidence_table(section: Section) -> Table:
+    cells = [runs for row in baseline_rows(section) for arm in SIX_ARMS if (runs := row.at(*arm))]
+    counts = sorted({(len(runs), outcomes(runs)[Outcome.NAN]) for runs in cells})
+    intervals = ", ".join("{}/{} is {:.0f}–{:.0f}%".format(k, n, *wilson_interval(k, n)) for n, k in counts)
+    legend = (
+        f"Runs that ended in NaN, of all runs. A collapsed run stayed finite, with a WER over {COLLAPSED_ABOVE}%. "
+        f"As a 95% Wilson interval, {intervals}."
+    )
+    return six_columns("NaN incidence", section, incidence_text, legend)
+
+
+def wer_table(section: Section) -> Table:
+    legend = "Percent, on the test split: the median of the runs that stayed finite, and their range."
+    return six_columns("Word error rate", section, wer_text, " ".join([legend, *_partly_scored(section)]))
+
+
+def _partly_scored(section: Section) -> Iterator[str]:
+    runs = [run for row in baseline_rows(section) for run in row.runs]
+    shares = {
+        (run.recipe, errors.utterances, run.data.splits.test.utterances + run.data.splits.test.lost)
+        for run in runs
+        for errors in comparable_errors([run]).values()
+    }
+    for (recipe, listed), some in grouped(sorted(shares), lambda share: share[::2]).items():
+        if scored := [count for _, count, _ in some if count < listed]:
+            yield f"{recipe_title(recipe)} is scored on {span_text(scored)} of {listed} utterances."
+
+
+def difference_table(section: Section) -> Table:
+    rows = baseline_rows(section)
+    header, labels = row_labels(rows)
+    found = [each for row in rows for each in comparisons(row)]
+    lines = [
+        [*labels(row), " ".join(arm), " ".join(baseline), difference_text(difference), str(difference.pairs)]
+        for row, arm, baseline, difference in found
+        if difference.is_shown
+    ]
+    legend = (
+        "The mean difference over paired seeds, in points of WER, with its 95% interval. Each fix is compared with "
+        f"reported, and each half precision with fp32. Of {len(found)} comparisons, {len(found) - len(lines)} have "
+        f"{NO_DIFFERENCE}. Where there is none, one comparison in twenty still shows one by chance."
+    )
+    return Table("Differences in WER", [*header, "cell", "against", "difference", "pairs"], lines, legend)
+
+
+def paper_gigabytes(memories: Sequence[Memory], recipe: str, arm: Arm) -> float | None:
+    own = (each for each in memories if (each.recipe, each.size, each.overrides) == (recipe, "paper", {}))
+    return next((each.gigabytes(*arm) for each in own), None)
+
+
+def _pace_text(timed: Throughput, arm: Arm, memories: Sequence[Memory]) -> str:
+    pace, gigabytes = timed.cells.get(arm), paper_gigabytes(memories, timed.recipe, arm)
+    speed = f"{pace.speech_per_second:.{int(pace.speech_per_second < 10)}f}" if pace else "–"
+    marks = _BUSY_MARK * (not pace.is_alone) + " (NaN)" * (not pace.is_finite) if pace else ""
+    return speed + marks + (f" / {gigabytes:.1f} GB" if gigabytes else "")
+
+
+def throughput_tables(measured: Measured) -> Iterator[Table]:
+    """One for each machine."""
+    everything = throughputs(measured.records, measured.speeds)
+    for (hardware, in_turns), some in sorted(grouped(everything, lambda each: (each.hardware, each.in_turns)).items()):
+        lines = [
+            [
+                recipe_title(timed.recipe),
+                f"{timed.size}, {timed.batch_seconds:.0f} s",
+                *(_pace_text(timed, arm, measured.memories) for arm in SIX_ARMS),
+            ]
+            for timed in sorted(some, key=lambda timed: (timed.recipe == "w2v2_finetune", timed.recipe))
+        ]
+        corpora = ", ".join(sorted({timed.corpus or "noise" for timed in some}))
+        legend = _throughput_legend("".join(text for line in lines for text in line[2:]), in_turns=in_turns)
+        yield Table(
+            "Throughput",
+            ["system", "size, batch", *_ARMS],
+            lines,
+            f"{legend} Batches: {corpora}. Hardware: {hardware}.",
+        )
+
+
+def _throughput_legend(shown: str, *, in_turns: bool) -> str:
+    sentences = [
+        "Seconds of speech trained on per second, with the device's own half kernels.",
+        "The cells of a row were timed in turns, with seed 0." if in_turns else "Each is the median of whole runs.",
+    ]
+    explained = {
+        "GB": "After the slash is an estimate of one update's peak memory at the paper size, from fake CUDA tensors.",
+        "–": "A dash is a cell that was not timed, or only in emulation: nanbench speed times it.",
+        _BUSY_MARK: f"{_BUSY_MARK} Timed beside other work, so not fit to cite.",
+        "NaN": "(NaN): these updates were not finite, and so took no optimizer step.",
+    }
+    return " ".join([*sentences, *(words for mark, words in explained.items() if mark in shown)])

@@ -1,12 +1,17 @@
-"""Recipes, remedies and causes, named in words."""
+"""Recipes, workloads, remedies and causes, named in words."""
 
+import json
 from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
+from typing import Any
 
+from nanbench.bench.analysis.grouping import Row, Workload
+from nanbench.bench.analysis.statistics import Difference
 from nanbench.bench.config.recipes import Recipe, find_recipe, recipe_files
 from nanbench.bench.records import Record
 from nanbench.diagnosis.findings import Diagnosis, operation_words
 
+NO_DIFFERENCE = "no difference shown"
 _OPERATIONS = {
     "add": "a sum",
     "add_": "an in-place sum",
@@ -16,11 +21,12 @@ _OPERATIONS = {
     "log": "a logarithm",
     "mm": "a matrix product",
     "mul": "a product",
-    "native_batch_norm": "a BatchNorm",
+    "native_batch_norm": "a batch norm",
 }
 _PLACES = {
     "attention": "the attention",
     "self_attn": "the attention",
+    "src_attn": "the attention",
     "skip": "a skip connection",
     "feed_forward": "a feed-forward layer",
     "front_end": "the front end",
@@ -42,7 +48,39 @@ def variant_title(recipe: str, name: str) -> str:
     return (variant and variant.title) or ("as reported" if name == "reported" else name)
 
 
-def _birth(cause: Diagnosis) -> str:
+def variant_changes(recipe: str, name: str) -> str:
+    """What it changes besides rounding."""
+    variant = found.variants.get(name) if (found := _recipe(recipe)) else None
+    return variant.changes if variant else ""
+
+
+def settings_text(recipe: str, settings: Mapping[str, Any]) -> str:
+    """By the title of the variant that sets just these, if there is one."""
+    variants = found.variants.values() if settings and (found := _recipe(recipe)) else ()
+    title = next((variant.title for variant in variants if variant.set == settings), "")
+    return title or ", ".join(f"{key}={json.dumps(value)}" for key, value in settings.items())
+
+
+def workload_text(workload: Workload) -> str:
+    rate = f", {'to ' * workload.is_ramp}×{workload.stress:g}" * (workload.stress != 1)
+    return workload.name + rate
+
+
+def row_text(row: Row) -> str:
+    first = row.runs[0]
+    budget = f"{first.budget} of {first.full_budget} updates" * first.is_short
+    settings = settings_text(row.workload.recipe, row.settings)
+    return ", ".join(
+        filter(None, [workload_text(row.workload), budget, settings, f"again ({row.repeat})" * (row.repeat > 1)])
+    )
+
+
+def difference_text(difference: Difference) -> str:
+    mean, low, high, _ = difference
+    return f"{mean:+.1f} ({low:.1f} to {high:.1f})" if difference.is_shown else NO_DIFFERENCE
+
+
+def _origin(cause: Diagnosis) -> str:
     module = cause.module or "the top level"
     if cause.phase == "state" and cause.spoilt == "buffers" and module.endswith("norm"):
         return "a norm's running statistics"
@@ -53,9 +91,9 @@ def _birth(cause: Diagnosis) -> str:
     return f"{'the gradient of ' * (cause.phase == 'backward')}{operation} in {place}"
 
 
-def births(runs: Iterable[Record]) -> str:
-    """Where these runs' non-finite values were born, the commonest place first."""
-    found = Counter(_birth(run.diagnosis) for run in runs if run.diagnosis and run.diagnosis.phase)
+def origins(runs: Iterable[Record]) -> str:
+    """Where these runs' non-finite values first appeared, the commonest place first."""
+    found = Counter(_origin(run.diagnosis) for run in runs if run.diagnosis and run.diagnosis.phase)
     return "; ".join(words + f" ({count})" * (len(found) > 1) for words, count in found.most_common())
 
 

@@ -14,7 +14,7 @@ from nanbench.bench.data.batching import Examples
 from nanbench.bench.data.loading import default_workers
 from nanbench.bench.data.targets import Targets
 from nanbench.bench.models.building import build_model, place_model, save_model
-from nanbench.bench.records import FAILED_IN_EVALUATION, RECORD_FILE, Data, HeldOut, Record, Score, rounded
+from nanbench.bench.records import RECORD_FILE, Data, HeldOut, Record, Score, rounded
 from nanbench.bench.runtime import devices, machine
 from nanbench.bench.runtime.ranks import ALONE, Ranks
 from nanbench.bench.training.checking import Checker
@@ -186,7 +186,7 @@ def _evaluate(trainer: Trainer, checker: Checker, examples: dict[str, Examples],
     held_out, is_finite = checker.measure()
     checker.note(held_out)
     if not is_finite:
-        return _Ending("diverged", FAILED_IN_EVALUATION, held_out)
+        return _Ending("diverged", "the held-out loss is not finite", held_out)
     if held_out is None:
         return _Ending("finished")
     evaluator, decoding = Evaluator(trainer.cell, trainer.model, trainer.device), trainer.cell.config.decoding

@@ -47,13 +47,15 @@ class Result:
     state_norm: float | None = None  # of all weights and buffers afterwards, if it was read
 
 
-def forward_context(cell: Cell, device: torch.device) -> AbstractContextManager[None]:
-    return arithmetic(cell.precision, whole_model=cell.config.half == "whole-model", device=device)
+def forward_context(cell: Cell, device: torch.device, *, emulated: bool = True) -> AbstractContextManager[None]:
+    return arithmetic(cell.precision, whole_model=cell.config.half == "whole-model", device=device, emulated=emulated)
 
 
 class Updater:
-    def __init__(self, cell: Cell, model: System, device: torch.device, ranks: Ranks = ALONE) -> None:
-        self.cell, self.model, self.device, self.ranks = cell, model, device, ranks
+    def __init__(
+        self, cell: Cell, model: System, device: torch.device, ranks: Ranks = ALONE, *, emulated: bool = True
+    ) -> None:
+        self.cell, self.model, self.device, self.ranks, self._emulated = cell, model, device, ranks, emulated
         self.master = MasterWeights(model)
         self.scaler = LossScaler(**cell.config.scaler.model_dump(), applied=cell.precision == "fp16")
         self._sharing = GradientSharing(model, self.master.weights, ranks)
@@ -103,7 +105,7 @@ class Updater:
         return result
 
     def _next_loss(self, objective: Iterator[Loss]) -> Loss | None:
-        with forward_context(self.cell, self.device):
+        with forward_context(self.cell, self.device, emulated=self._emulated):
             if (loss := next(objective, None)) is None:
                 return None
             for intervention in self._interventions:

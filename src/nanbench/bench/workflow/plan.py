@@ -1,32 +1,32 @@
 """The plan behind the Snakefile: every job's files and arguments, checked before any job starts."""
 
-import json
-import math
 import re
 import sys
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Mapping
-from dataclasses import dataclass, field
+from functools import cached_property
 from itertools import chain
 from pathlib import Path
 from typing import Any
 
+from nanbench.bench.analysis.memory import MEMORY_FILE
+from nanbench.bench.analysis.speed import SPEED_FILE, speed_name
 from nanbench.bench.config.cell import Cell, digest
 from nanbench.bench.config.forking import fork_at, is_worth_forking
 from nanbench.bench.config.protocol import BASELINES
-from nanbench.bench.config.recipes import recipe_files
+from nanbench.bench.config.recipes import find_recipe, recipe_files
 from nanbench.bench.config.settings import Settings, validated
-from nanbench.bench.config.suites import Resources, SuiteCorpus, find_suite
+from nanbench.bench.config.suites import Resources, SuiteCorpus, Timed, find_suite
 from nanbench.bench.corpora.archives import find_archive
 from nanbench.bench.corpora.catalogue import CORPORA, GENERATED, missing_corpus
 from nanbench.bench.home import HOME
 from nanbench.bench.records import Record, file_name, published_records
+from nanbench.bench.workflow.jobs import Job, recipe_arguments, setting_arguments
 from nanbench.errors import InputError, require_known
 from nanbench.files import read_text
 
-_WHOLE_MACHINE = 1000  # as `machine_share` in profiles/default/config.yaml
-_CORES_FOR_A_GPU = 4  # one for the model, and three that make its batches
 _SNAKEMAKE_SYNTAX = re.compile(r"[{}\x00-\x1f]|<\w+>")  # wildcards and path variables
+_RESULTS = HOME / "results"
 _LONGEST_NAME = 240  # bytes, of a folder
 _MAIN_TABLES = ("nan_incidence", "throughput", "wer")
 REPORT_FILES = ["summary.txt", *(f"{table}.{ending}" for table in _MAIN_TABLES for ending in ("md", "csv", "tex"))]
@@ -42,41 +42,6 @@ class Options(Settings):
     download: bool = False
     mirror: str | None = None
     published: str = "any"
-
-
-@dataclass(frozen=True)
-class Job:
-    inputs: list[str] = field(default_factory=list)
-    arguments: list[str] = field(default_factory=list)
-    resources: Resources = field(default_factory=Resources)
-    processes: int = 1
-    alone: bool = False
-
-    @property
-    def gpus(self) -> int:
-        return self.resources.gpus
-
-    @property
-    def cores(self) -> int:
-        return self.processes * (_CORES_FOR_A_GPU if self.gpus else 1)
-
-    @property
-    def memory_mb(self) -> int:
-        return math.ceil(1000 * self.resources.memory_gb)
-
-    @property
-    def minutes(self) -> int:
-        return math.ceil(60 * self.resources.hours)
-
-    @property
-    def machine_share(self) -> int:
-        return _WHOLE_MACHINE if self.alone else 1
-
-
-def each(jobs: Mapping[str, Job], name: str) -> Any:
-    """A rule's resource. It is a constant where all jobs agree, as calling functions is a third of a large dry run."""
-    values = {getattr(job, name) for job in jobs.values()} or {getattr(Job(), name)}
-    return values.pop() if len(values) == 1 else lambda wildcards: getattr(jobs[wildcards.name], name)
 
 
 class Plan:
@@ -96,6 +61,8 @@ class Plan:
         self.prepare: dict[str, Job] = {}
         self.targets: dict[str, Job] = {}
         self.train: dict[str, Job] = {}
+        self.speed: dict[str, Job] = {}
+        self.memory: dict[str, Job] = {}
         self.own_code: dict[str, tuple[str, str]] = {}  # a cell's recipe, and its Python file
         self._ramps: dict[str, dict[str, dict[str, None]]] = defaultdict(dict)  # by report and ramp, its forks' records
         records: dict[str, dict[str, None]] = defaultdict(dict)
@@ -116,6 +83,11 @@ class Plan:
                 done += [] if cell.config.ramp else later
             for scope in scopes:
                 records[scope] |= dict.fromkeys(done)
+        for timed in self._suite.timed:
+            for recipe in timed.recipes:
+                files = [*self._add_speed(timed, recipe), *self._add_memory(recipe)]
+                for scope in (self.suite, f"{self.suite}-{recipe}"):
+                    records[scope] |= dict.fromkeys(files)
         self.report = {scope: Job(list(paths)) for scope, paths in records.items()}
 
     def ramp_forks(self, scope: str, await_end: Callable[[str], object]) -> list[str]:
@@ -135,8 +107,10 @@ class Plan:
         return f"{self.out}/cells/{name}/record.json"
 
     def finished_records(self) -> list[str]:
-        """Those of the suite's cells that have been run here."""
-        return [path for name in self.train if Path(path := self._record_of(name)).exists()]
+        """What the suite's jobs have measured here."""
+        paths = [*map(self._record_of, self.train), *(f"{self.out}/speed/{name}/{SPEED_FILE}" for name in self.speed)]
+        paths += [f"{self.out}/memory/{name}/{MEMORY_FILE}" for name in self.memory]
+        return [path for path in paths if Path(path).exists()]
 
     def report_files(self, recipe: str | None = None) -> list[str]:
         """The files of the suite's report, or of one recipe's."""
@@ -159,14 +133,41 @@ class Plan:
             if path.exists()
         )
 
+    @cached_property
+    def _published_on(self) -> str | None:
+        """A pattern for the hardware whose published results may stand in for jobs."""
+        if (wanted := self._options.published).lower() in ("none", "false"):
+            return None
+        known = [path.name for path in _RESULTS.glob("records/*")]
+        require_known("hardware", wanted, ["any", "none", *known], "published")
+        return "*" if wanted == "any" else wanted
+
     def _published(self) -> Published:
-        wanted = self._options.published
-        if not self._suite.reuse_published or wanted.lower() in ("none", "false"):
-            return {}
-        folder = HOME / "results" / "records"
-        if wanted != "any":
-            require_known("hardware", wanted, ["any", "none", *(path.name for path in folder.glob("*"))], "published")
-        return published_records(folder, "*" if wanted == "any" else wanted)
+        is_reused = self._published_on and self._suite.reuse_published
+        return published_records(_RESULTS / "records", self._published_on or "") if is_reused else {}
+
+    def _add_speed(self, timed: Timed, recipe: str) -> list[str]:
+        baseline = timed.cells(recipe, self._suite.size, self._path)[0]
+        name = speed_name(recipe, baseline.size, baseline.precision)
+        is_reused = self._published_on and self._suite.reuse_published
+        if is_reused and (done := sorted(_RESULTS.glob(f"speed/{self._published_on}/{name}/{SPEED_FILE}"))):
+            return list(map(str, done))
+        name += f"-{digest([timed.variants, timed.precisions, baseline.settings_key])}"
+        arguments = [recipe, *setting_arguments(baseline), "--seconds", repr(timed.seconds)]
+        arguments += ["--variants", *timed.variants, "--precisions", *timed.precisions]
+        resources = self._suite.resources
+        self.speed[name] = Job([], arguments, resources.model_copy(update={"gpus": min(resources.gpus, 1)}), alone=True)
+        return [f"{self.out}/speed/{name}/{SPEED_FILE}"]
+
+    def _add_memory(self, recipe: str) -> list[str]:
+        """A count holds on any machine, so every suite takes the published one."""
+        name = file_name(f"{recipe}-paper")
+        if self._published_on and (done := _RESULTS / "memory" / name / MEMORY_FILE).exists():
+            return [str(done)]
+        if "paper" not in find_recipe(recipe)[1].sizes:
+            return []
+        self.memory[name] = Job([], [recipe], Resources(memory_gb=12))
+        return [f"{self.out}/memory/{name}/{MEMORY_FILE}"]
 
     def _report_folder(self, recipe: str | None) -> str:
         return f"{self.out}/report/{self.suite}{f'-{recipe}' if recipe else ''}"
@@ -206,7 +207,7 @@ class Plan:
     def _add_cell(self, corpus: str, cell: Cell, resources: Resources, *, alone: bool = False, parent: str = "") -> str:
         data = self._add_corpus(corpus)
         inputs = [f"{data}/summary.json"]
-        arguments = [*_recipe_arguments(cell, data), "--precision", cell.precision]
+        arguments = [*recipe_arguments(cell, data), "--precision", cell.precision]
         arguments += ["--seed", str(cell.seed), "--stress", repr(cell.stress)]
         if cell.targets_key:
             targets = self._add_targets(corpus, cell, resources)
@@ -232,7 +233,7 @@ class Plan:
         name = f"{corpus}/{cell.targets_key}"
         if name not in self.targets:
             data = self._add_corpus(corpus)
-            inputs, arguments = [f"{data}/summary.json"], _recipe_arguments(cell, data)
+            inputs, arguments = [f"{data}/summary.json"], recipe_arguments(cell, data)
             if teacher := cell.teacher:
                 folder = f"{self.out}/cells/{self._add_cell(corpus, teacher, resources)}"
                 inputs, arguments = [*inputs, f"{folder}/record.json"], [*arguments, "--teacher", folder]
@@ -250,13 +251,3 @@ def _published_family(published: Published, corpus: str, cell: Cell, forks: list
             return []
         paths += chain(*found)
     return list(map(str, paths))
-
-
-def _recipe_arguments(cell: Cell, data: str) -> list[str]:
-    overrides = [part for key, value in cell.overrides.items() for part in ("--set", f"{key}={json.dumps(value)}")]
-    return [cell.recipe, *_flag("data", data), *_flag("variant", cell.variant), *_flag("size", cell.size), *overrides]
-
-
-def _flag(name: str, value: str) -> list[str]:
-    """argparse takes a separate "-dropout" for a flag, and Snakemake drops an empty word."""
-    return [f"--{name}={value}"] if value[:1] in ("-", "") else [f"--{name}", value]

@@ -1,0 +1,1 @@
+"""What records show, as values: outcomes, rows, differences and rankings. `report` puts them into words."""

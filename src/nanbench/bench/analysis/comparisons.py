@@ -1,0 +1,30 @@
+"""The comparisons within a row: what the fix changes, and what half precision changes."""
+
+from collections.abc import Iterator
+from typing import NamedTuple
+
+from nanbench.bench.analysis.grouping import Arm, Row
+from nanbench.bench.analysis.statistics import Difference, paired_difference
+from nanbench.bench.config.protocol import BASELINES, PRECISIONS
+
+_PAIRS = [
+    *((Arm("fixed", precision), Arm("reported", precision)) for precision in PRECISIONS),
+    *((Arm(variant, half), Arm(variant, "fp32")) for variant in BASELINES for half in PRECISIONS[1:]),
+]
+
+
+class Comparison(NamedTuple):
+    row: Row
+    arm: Arm
+    baseline: Arm
+    difference: Difference
+
+
+def comparisons(row: Row) -> Iterator[Comparison]:
+    seen = set()
+    for arm, baseline in _PAIRS:
+        runs, others = row.at(*arm), row.at(*baseline)
+        is_new = (pair := (*map(id, runs), *map(id, others))) not in seen  # a recipe with no fix has each pair twice
+        seen.add(pair)
+        if is_new and (difference := paired_difference(runs, others)):
+            yield Comparison(row, arm, baseline, difference)

@@ -1,0 +1,164 @@
+"""Which runs may share a table, a row and a cell. Only the seeds of one cell are ever counted together."""
+
+import json
+from collections import defaultdict
+from collections.abc import Callable, Hashable, Iterable, Iterator
+from dataclasses import dataclass
+from itertools import zip_longest
+from typing import Any, NamedTuple
+
+from nanbench.bench.config.protocol import BASELINES, PRECISIONS, PROTOCOL
+from nanbench.bench.records import Record
+
+
+def grouped[T, K: Hashable](items: Iterable[T], key: Callable[[T], K]) -> dict[K, list[T]]:
+    groups = defaultdict(list)
+    for item in items:
+        groups[key(item)].append(item)
+    return dict(groups)
+
+
+class Arm(NamedTuple):
+    variant: str
+    precision: str
+
+
+SIX_ARMS = [Arm(variant, precision) for variant in BASELINES for precision in PRECISIONS]
+
+
+class Workload(NamedTuple):
+    """What all the runs of a comparison have in common."""
+
+    is_finetuning: bool  # first, so that such rows come last
+    recipe: str
+    corpus: str
+    fingerprint: str
+    size: str
+    is_ramp: bool
+    stress: float
+    budget: int
+
+    @classmethod
+    def of(cls, run: Record) -> "Workload":
+        data, is_ramp = (run.corpus, run.data.fingerprint), bool(run.config.get("ramp"))
+        return cls(run.config.get("system") == "finetune", run.recipe, *data, run.size, is_ramp, run.stress, run.budget)
+
+    @property
+    def name(self) -> str:
+        if self.is_ramp:
+            return "ramp"
+        return "nominal" if self.stress == 1 else "hard" if self.stress > 1 else "gentle"
+
+
+@dataclass(frozen=True, eq=False)
+class Row:
+    workload: Workload
+    settings: dict[str, Any]  # the overrides that change what is trained
+    repeat: int  # above 1 for more runs of the same cells and seeds, as after an edit or on another CPU
+    cells: dict[Arm, list[Record]]  # each in the order of its seeds
+
+    @property
+    def runs(self) -> list[Record]:
+        """A run that stands for two cells comes twice."""
+        return [run for runs in self.cells.values() for run in runs]
+
+    def at(self, variant: str, precision: str) -> list[Record]:
+        return self.cells.get(Arm(variant, precision), [])
+
+
+@dataclass(frozen=True)
+class Section:
+    """Runs in one arithmetic. All CPUs emulate the same one, and differ only in the order of their sums."""
+
+    arithmetic: str
+    protocol: int
+    rows: list[Row]
+    sweep: list[Record]
+
+    @property
+    def runs(self) -> list[Record]:
+        return list({id(run): run for row in self.rows for run in row.runs}.values())
+
+
+def sections(records: Iterable[Record]) -> list[Section]:
+    """The current protocol's come first, and among them the GPUs'."""
+
+    def place(run: Record) -> tuple[int, bool, str]:
+        return (
+            -(PROTOCOL if run.holds_under(PROTOCOL) else run.protocol),
+            run.on_cpu,
+            "CPU" if run.on_cpu else run.hardware,
+        )
+
+    return [
+        Section(
+            name, -protocol, rows_of(run for run in runs if not run.is_sweep), [run for run in runs if run.is_sweep]
+        )
+        for (protocol, _, name), runs in sorted(grouped(records, place).items())
+    ]
+
+
+def rows_of(records: Iterable[Record]) -> list[Row]:
+    groups = grouped(records, lambda run: (Workload.of(run), len(_settings(run)), json.dumps(_settings(run))))
+    return [
+        Row(workload, _settings(runs[0]), repeat, _with_twins(cells))
+        for (workload, *_), runs in sorted(groups.items())
+        for repeat, cells in enumerate(_layers(runs), 1)
+    ]
+
+
+def distinct_runs(records: list[Record]) -> list[Record]:
+    """Of one cell and seed. A record that is given twice, or repeated to every digit, is still one run."""
+    runs: list[Record] = []
+    for record in records:
+        runs = [run for run in runs if not run.repeats(record)] + [record]
+    return sorted(runs, key=lambda run: (run.outcome, run.final_loss or 0))
+
+
+def machines(records: Iterable[Record]) -> str:
+    return "; ".join(sorted({record.hardware for record in records}))
+
+
+def _settings(run: Record) -> dict[str, Any]:
+    """The budget is a part of the workload, and how much is scored changes no training."""
+    kept = (key for key in sorted(run.overrides) if not key.endswith("updates") and not key.startswith("decoding"))
+    return {key: run.overrides[key] for key in kept}
+
+
+def _version(run: Record) -> str:
+    """Tells apart what an edited recipe or model gave. Where a fork stops depends on its parent's seed."""
+    if run.config.get("ramp"):
+        return json.dumps(run.config | {"stop_at": None}, sort_keys=True)
+    return run.settings_key
+
+
+def _layers(runs: list[Record]) -> Iterator[dict[Arm, list[Record]]]:
+    """Usually one. A further layer takes the runs that must not be counted with those of the first."""
+    by_variant = [sorted(grouped(some, _version).items()) for some in grouped(runs, lambda run: run.variant).values()]
+    for versions in zip_longest(*by_variant):
+        alike = [run for version in filter(None, versions) for run in version[1]]
+        by_arm = grouped(alike, lambda run: Arm(run.variant, run.precision))
+        arms = sorted(by_arm, key=_order)
+        for layer in zip_longest(*(list(_repeats(by_arm[arm])) for arm in arms)):
+            yield {arm: some for arm, some in zip(arms, layer, strict=True) if some}
+
+
+def _repeats(runs: list[Record]) -> Iterator[list[Record]]:
+    for _, alike in sorted(grouped(runs, lambda run: bool(run.parent)).items()):
+        seeds = [distinct_runs(some) for _, some in sorted(grouped(alike, lambda run: run.seed).items())]
+        yield from (list(filter(None, some)) for some in zip_longest(*seeds))
+
+
+def _order(arm: Arm) -> tuple[int, str, int]:
+    return (*BASELINES, arm.variant).index(arm.variant), arm.variant, PRECISIONS.index(arm.precision)
+
+
+def _with_twins(cells: dict[Arm, list[Record]]) -> dict[Arm, list[Record]]:
+    """Cells that are one computation run once. That run fills the other cell too."""
+    filled = {arm: list(runs) for arm, runs in cells.items()}
+    for run in (run for runs in cells.values() for run in runs):
+        for arm in (Arm(variant, run.precision) for variant in run.stands_for if run.variant in BASELINES):
+            twins = filled.setdefault(arm, [])
+            if all(other.seed != run.seed and bool(other.parent) == bool(run.parent) for other in twins):
+                twins.append(run)
+    return {arm: sorted(filled[arm], key=lambda run: run.seed) for arm in sorted(filled, key=_order)}

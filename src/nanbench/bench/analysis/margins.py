@@ -1,0 +1,63 @@
+"""How near a run's largest values came to what fp16 can hold."""
+
+import math
+from collections.abc import Mapping
+from typing import NamedTuple
+
+from nanbench.bench.records import Record
+
+FP16_LIMIT = 65504
+_FP16_SATURATION = math.log(2**12)  # the logit above which a sigmoid rounds to 1
+
+
+def bits_left(peak: float, limit: float = FP16_LIMIT) -> float:
+    return math.log2(limit / peak)
+
+
+class Margin(NamedTuple):
+    bits: float  # doublings left
+    name: str
+    peak: float
+    limit: float
+
+    def __str__(self) -> str:
+        peak, limit = (f"{value:,.0f}" if value >= 100 else f"{value:.3g}" for value in (self.peak, self.limit))
+        return f"{self.name.replace('_', ' ')} {peak} of {limit} ({self.bits:.1f} bits)"
+
+
+def limit_of(name: str) -> float | None:
+    if name == "discriminator_logit":
+        return _FP16_SATURATION
+    return FP16_LIMIT if name.endswith(("score", "activation")) else None
+
+
+def _tightest(peaks: Mapping[str, float | None], freed: set[str]) -> Margin | None:
+    limited = (
+        (name, peak, limit) for name, peak in peaks.items() if peak and name not in freed and (limit := limit_of(name))
+    )
+    return min((Margin(bits_left(peak, limit), name, peak, limit) for name, peak, limit in limited), default=None)
+
+
+def _held_in_fp32(run: Record) -> set[str]:
+    """The gauges that this run's settings have freed of fp16's limit."""
+    model = run.config.get("model", {})
+    attention, adversary = (
+        part if isinstance(part := model.get(name), dict) else {} for name in ("attention", "adversary")
+    )
+    freed = {
+        "attention_score": attention.get("fp32_from") == "products",
+        "discriminator_logit": adversary.get("loss_from") == "logits",
+        "activation": model.get("fp32_branches"),
+        "geglu_activation": model.get("fp32_branches"),
+    }
+    return {name for name, is_freed in freed.items() if is_freed}
+
+
+def tightest(run: Record) -> Margin | None:
+    return _tightest(run.peaks, _held_in_fp32(run))
+
+
+def headroom_curve(run: Record) -> list[float | None]:
+    freed = _held_in_fp32(run)
+    points = (dict(zip(run.curves, values, strict=True)) for values in zip(*run.curves.values(), strict=False))
+    return [margin.bits if (margin := _tightest(point, freed)) else None for point in points]

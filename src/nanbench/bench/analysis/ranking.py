@@ -1,0 +1,70 @@
+"""The remedies that were tried on one workload, best first."""
+
+import math
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from statistics import median
+from typing import Any
+
+from nanbench.bench.analysis.grouping import Arm, Row, Workload, grouped
+from nanbench.bench.analysis.outcomes import Outcome, outcomes
+from nanbench.bench.analysis.speed import Ratio, Speed
+from nanbench.bench.analysis.statistics import Difference, paired_difference, wers
+from nanbench.bench.config.protocol import BASELINES
+from nanbench.bench.records import Record
+
+
+@dataclass(frozen=True)
+class Trial:
+    row: Row
+    arm: Arm
+    added: dict[str, Any]  # settings beyond those of the workload's plainest row
+
+    @property
+    def runs(self) -> list[Record]:
+        return self.row.cells[self.arm]
+
+    @property
+    def rank(self) -> tuple[float, float, float]:
+        """By the share of runs that trained, then by the share that stayed finite, then by the median WER."""
+        counts, total = outcomes(self.runs), len(self.runs)
+        return -counts[Outcome.TRAINED] / total, counts[Outcome.NAN] / total, median(wers(self.runs) or [math.inf])
+
+
+@dataclass(frozen=True)
+class Ranking:
+    workload: Workload
+    trials: list[Trial]
+    plain: Row
+
+    def against_the_fix(self, trial: Trial) -> Difference | None:
+        return paired_difference(trial.runs, self.plain.at("fixed", "fp16"))
+
+    def cost(self, trial: Trial, speeds: Sequence[Speed]) -> Ratio | None:
+        """Its time for a whole run over that of `reported`, where the two were timed in turns in one precision."""
+        own = [each for each in speeds if (each.recipe, each.size) == (self.workload.recipe, self.workload.size)]
+        for speed in sorted(own, key=lambda each: (each.gpu is None, each.timings[0].precision == "fp32")):
+            baseline, *others = speed.timings
+            for timing in others if baseline.variant == "reported" else ():
+                if (timing.variant, timing.precision) == (trial.arm.variant, baseline.precision) and timing.is_citable:
+                    value, low, high = timing.ratio
+                    batches = _batches(trial.runs[0]) / _batches(self.plain.runs[0])
+                    return Ratio(batches / value, batches / high, batches / low)
+        return None
+
+
+def _batches(run: Record) -> int:
+    return int(run.config.get("batches", {}).get("enlarge", 1))
+
+
+def rankings(rows: list[Row]) -> Iterator[Ranking]:
+    """Of each workload on which more than `reported` and `fixed` ran. Another precision alone is a remedy too."""
+    for workload, some in grouped(rows, lambda row: row.workload).items():
+        plain, trials = some[0], []
+        if all(arm.variant in BASELINES for row in some for arm in row.cells):
+            continue
+        for row in some:
+            added = {key: value for key, value in row.settings.items() if plain.settings.get(key, ...) != value}
+            arms = [arm for arm in row.cells if arm.variant != "fixed" or arm.precision == "fp16"]
+            trials += [Trial(row, arm, added) for arm in arms]
+        yield Ranking(workload, sorted(trials, key=lambda trial: trial.rank), plain)

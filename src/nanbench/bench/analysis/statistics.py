@@ -1,0 +1,65 @@
+"""The intervals in the tables, and the one way in which two cells are compared."""
+
+import functools
+import math
+from collections.abc import Sequence
+from statistics import fmean, stdev
+from typing import NamedTuple
+
+from scipy import stats
+
+from nanbench.bench.records import Record
+from nanbench.bench.scoring.wer import WordErrors
+
+
+@functools.cache
+def wilson_interval(failures: int, runs: int) -> tuple[float, float]:
+    """95%, in percent."""
+    low, high = stats.binomtest(failures, runs).proportion_ci(method="wilson")
+    return 100 * float(low), 100 * float(high)
+
+
+def wer_over_seeds(runs: Sequence[WordErrors]) -> tuple[float, float, float]:
+    """The mean, and the span of the runs' intervals. Pooling would count the same utterances as new evidence."""
+    lows, highs = zip(*(run.interval() for run in runs), strict=True)
+    return fmean(run.wer or 0 for run in runs), min(lows), max(highs)
+
+
+def comparable_errors(runs: Sequence[Record], beside: Sequence[Record] = ()) -> dict[int, WordErrors]:
+    """By seed, in the first way of reading that all these runs have.
+
+    Without ESPnet a hybrid system is read greedily, under the same key. That is never pooled with a joint search.
+    """
+    everyones = [run.readings for run in (*runs, *beside) if run.readings]
+    shared = (name for name in (everyones[0] if everyones else ()) if all(name in own for own in everyones))
+    reading = next(shared, "")
+    errors = {run.seed: WordErrors.from_tally(run.readings[reading].tally) for run in runs if reading in run.readings}
+    return {seed: some for seed, some in errors.items() if some.words}
+
+
+def wers(runs: Sequence[Record]) -> list[float]:
+    """Of the runs that stayed finite."""
+    return [errors.wer or 0 for errors in comparable_errors(runs).values()]
+
+
+class Difference(NamedTuple):
+    """In points of WER, with Student's 95% interval over the pairs."""
+
+    mean: float
+    low: float
+    high: float
+    pairs: int
+
+    @property
+    def is_shown(self) -> bool:
+        return not self.low <= 0 <= self.high
+
+
+def paired_difference(runs: Sequence[Record], baseline: Sequence[Record]) -> Difference | None:
+    """Over the seeds in which both stayed finite. None for fewer than two, or if both are the same runs."""
+    own, theirs = comparable_errors(runs, baseline), comparable_errors(baseline, runs)
+    gaps = [(own[seed].wer or 0) - (theirs[seed].wer or 0) for seed in own if seed in theirs]
+    if len(gaps) < 2 or set(map(id, runs)) == set(map(id, baseline)):
+        return None
+    mean, reach = fmean(gaps), float(stats.t.ppf(0.975, len(gaps) - 1)) * stdev(gaps) / math.sqrt(len(gaps))
+    return Difference(mean, mean - reach, mean + reach, len(gaps))

@@ -1,0 +1,74 @@
+"""The speed of each of a recipe's six cells, on each machine."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from statistics import median
+from typing import NamedTuple
+
+from nanbench.bench.analysis.grouping import SIX_ARMS, Arm, Row, grouped, rows_of
+from nanbench.bench.analysis.speed import IDLE_CORES, Speed
+from nanbench.bench.records import Record
+
+
+class Pace(NamedTuple):
+    speech_per_second: float
+    peak_memory_mb: float
+    is_alone: bool  # no other work shared the machine
+    is_finite: bool = True
+
+
+@dataclass(frozen=True)
+class Throughput:
+    hardware: str
+    recipe: str
+    size: str
+    corpus: str | None  # None for made-up batches
+    batch_seconds: float
+    in_turns: bool
+    cells: dict[Arm, Pace]
+
+
+def is_of_the_six_cells(speed: Speed) -> bool:
+    arms = [Arm(timing.variant, timing.precision) for timing in speed.timings]
+    return arms[:1] == SIX_ARMS[:1] and set(arms) <= set(SIX_ARMS)
+
+
+def throughputs(records: Sequence[Record], speeds: Sequence[Speed]) -> list[Throughput]:
+    """A recipe that was not timed in turns has the speeds of its runs. An emulated speed is left out."""
+    timed = list(map(_in_turns, filter(is_of_the_six_cells, speeds)))
+    known = {(each.recipe, each.size) for each in timed}
+    left = [run for run in records if (run.recipe, run.size) not in known and not run.is_sweep]
+    return [*timed, *(each for runs in grouped(left, lambda run: run.hardware).values() for each in _of_runs(runs))]
+
+
+def _in_turns(speed: Speed) -> Throughput:
+    """A machine's speed wanders between two comparisons, so each speed is the baseline's times its own ratio."""
+    baseline, cells = speed.timings[0], {}
+    for timing in (timing for timing in speed.timings if not timing.emulated):
+        pace = baseline.audio_seconds_per_second * (1 if timing is baseline else timing.ratio.value)
+        cells[Arm(timing.variant, timing.precision)] = Pace(pace, timing.peak_memory_mb, timing.is_alone, timing.finite)
+    return Throughput(speed.hardware, speed.recipe, speed.size, speed.corpus, speed.batch_seconds, True, cells)
+
+
+def _of_runs(records: list[Record]) -> Iterator[Throughput]:
+    for rows in grouped(rows_of(records), lambda row: row.workload[:5]).values():
+        row = min(rows, key=_unfitness)
+        cells = {arm: pace for arm in SIX_ARMS if (pace := _pace(row.at(*arm)))}
+        first = row.runs[0]
+        seconds = first.config.get("batches", {}).get("seconds", 0)
+        yield Throughput(first.hardware, first.recipe, first.size, first.corpus, seconds, False, cells)
+
+
+def _unfitness(row: Row) -> tuple[bool, int]:
+    paces = [pace for arm in SIX_ARMS if (pace := _pace(row.at(*arm)))]
+    return not (paces and all(pace.is_alone for pace in paces)), -len(paces)
+
+
+def _pace(runs: list[Record]) -> Pace | None:
+    if not (timed := [run for run in runs if run.audio_seconds_per_second and not run.emulated]):
+        return None
+    return Pace(
+        median(run.audio_seconds_per_second or 0 for run in timed),
+        max(run.peak_memory_mb for run in timed),
+        all((run.other_busy_cores or 0) <= IDLE_CORES for run in timed),
+    )

@@ -1,0 +1,51 @@
+"""What a table says of its runs: the corpus, the size, the hardware and the seeds, and what to beware of."""
+
+from collections.abc import Iterator, Sequence
+
+from nanbench.bench.analysis.grouping import Row, Section, grouped, machines
+from nanbench.bench.config.protocol import PROTOCOL
+from nanbench.bench.corpora.catalogue import REENCODED_GRID
+from nanbench.bench.records import Record
+from nanbench.bench.report.words import span_text
+from nanbench.bench.scoring.wer import BY_CHARACTER
+
+FORK_MARK = "†"
+
+
+def source(runs: Sequence[Record], protocol: int) -> str:
+    corpora = [_corpus(some[0]) for some in grouped(runs, lambda run: (run.corpus, run.data.fingerprint)).values()]
+    sizes, seeds = (", ".join(map(str, sorted({getattr(run, name) for run in runs}))) for name in ("size", "seed"))
+    sentences = [f"Corpus: {'; '.join(corpora)}. Size: {sizes}. Seeds: {seeds}. Hardware: {machines(runs)}."]
+    if any(run.emulated for run in runs):
+        sentences.append("bf16 and fp16 are emulated on a CPU.")
+    if any(run.counts_characters for run in runs):
+        sentences.append(BY_CHARACTER)
+    corrected = f", whose half-precision sums protocol {PROTOCOL} corrects" * (protocol < PROTOCOL)
+    return " ".join([*sentences, f"Protocol {protocol}{corrected}."])
+
+
+def caption(legend: str, rows: Sequence[Row], section: Section) -> str:
+    runs = [run for row in rows for run in row.runs]
+    return " ".join([legend, *_warnings(rows, runs), source(runs, section.protocol)])
+
+
+def _corpus(run: Record) -> str:
+    train = run.data.splits.train
+    notes = [f"{train.utterances} training utterances", f"{train.seconds / 60:.0f} minutes"]
+    notes += ["synthetic speech and lips"] * run.data.synthetic
+    notes += ["re-encoded as H.264"] * (run.data.fingerprint == REENCODED_GRID.fingerprint)
+    return f"{run.corpus} ({', '.join(notes)})"
+
+
+def _warnings(rows: Sequence[Row], runs: list[Record]) -> Iterator[str]:
+    if any(run.stress != 1 for run in runs):
+        yield "×N is a stress: it multiplies the peak learning rate."
+    if lengths := [(run.config.get("stop_at") or run.budget) - run.parent.update for run in runs if run.parent]:
+        yield (
+            f"{FORK_MARK} A short fork, not a whole run. It goes on from another run's checkpoint for "
+            f"{span_text(lengths)} updates, so it shows only a failure that comes at once."
+        )
+    if any(run.is_short for run in runs):
+        yield "A run of fewer updates than its recipe's shows early failures only, and may end before it has learned."
+    if any(row.repeat > 1 for row in rows):
+        yield 'A row marked "again" has other runs of the same cells, as after an edit or on another CPU.'

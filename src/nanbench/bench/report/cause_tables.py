@@ -1,0 +1,39 @@
+"""Where runs failed, and how near the others came to it."""
+
+from collections.abc import Sequence
+
+from nanbench.bench.analysis.grouping import Row, Section
+from nanbench.bench.analysis.margins import tightest
+from nanbench.bench.report.captions import caption
+from nanbench.bench.report.table import Entry, Table
+from nanbench.bench.report.tables import entry, incidence_text, row_labels
+from nanbench.bench.report.words import origins, span_text
+
+
+def cause_table(rows: Sequence[Row], section: Section) -> Table:
+    header, labels = row_labels(rows)
+    lines: list[list[Entry | str]] = []
+    for row in rows:
+        for arm, runs in row.cells.items():
+            failed = [run for run in runs if run.outcome == "diverged"]
+            in_fp32 = [run.diagnosis.fails_in_fp32 for run in failed if run.diagnosis]
+            if failed:
+                facts = [span_text(run.updates for run in failed), origins(failed) or failed[0].reason or ""]
+                learned, passes = sum(run.has_learned for run in failed), in_fp32.count(False)
+                count = entry(runs, incidence_text)
+                lines.append([*labels(row), " ".join(arm), count, *facts, str(learned), str(passes)])
+    names = ["cell", "NaN", "after updates", "first appears in", "had learned", "step passes in fp32"]
+    legend = "Where the first non-finite value appeared. The last two columns count the runs that ended in NaN."
+    return Table("Causes", [*header, *names], lines, caption(legend, rows, section))
+
+
+def margin_table(section: Section) -> Table:
+    header, labels = row_labels(section.rows)
+    lines = [
+        [*labels(row), " ".join(arm), str(min(margins))]
+        for row in section.rows
+        for arm, runs in row.cells.items()
+        if (margins := [margin for run in runs if (margin := tightest(run))])
+    ]
+    legend = "The value that came nearest to what fp16 can hold, on the sampled updates. A bit is one doubling."
+    return Table("Margins", [*header, "cell", "nearest to the limit"], lines, caption(legend, section.rows, section))

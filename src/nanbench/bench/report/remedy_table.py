@@ -1,0 +1,61 @@
+"""The ranking of remedies, as a table for each workload."""
+
+from collections.abc import Iterator, Sequence
+
+from nanbench.bench.analysis.grouping import Section
+from nanbench.bench.analysis.outcomes import Outcome, outcomes
+from nanbench.bench.analysis.ranking import Ranking, Trial, rankings
+from nanbench.bench.analysis.speed import Speed
+from nanbench.bench.report.captions import FORK_MARK, caption
+from nanbench.bench.report.table import Entry, Table
+from nanbench.bench.report.tables import wer_text
+from nanbench.bench.report.words import (
+    difference_text,
+    recipe_title,
+    row_text,
+    settings_text,
+    variant_changes,
+    variant_title,
+)
+
+_HEADER = ["remedy", "changes", "NaN", "collapsed", "trained", "WER, %", "against fixed", "largest score", "time"]
+_LEGEND = (
+    "In fp16 unless another precision is named. Ranked by runs that trained, then by NaNs, then by median WER; "
+    'neighbours may differ by chance. "Changes" is what a remedy alters besides rounding. "Against fixed" is the '
+    'paired difference in WER, with its 95% interval. "Time" is that of a whole run, as a multiple of reported.'
+)
+
+
+def trial_title(trial: Trial) -> str:
+    recipe, (variant, precision) = trial.row.workload.recipe, trial.arm
+    name = variant_title(recipe, variant)
+    words = [f"fixed: {name}" if variant == "fixed" and name != variant else name]
+    words += [f"in {precision}"] * (precision != "fp16")
+    words += [f"with {settings_text(recipe, trial.added)}"] * bool(trial.added)
+    words += [f"again ({trial.row.repeat})"] * (trial.row.repeat > 1)
+    return ", ".join(words) + FORK_MARK * bool(trial.runs[0].parent)
+
+
+def _line(ranking: Ranking, trial: Trial, speeds: Sequence[Speed]) -> list[Entry | str]:
+    counts, difference = outcomes(trial.runs), ranking.against_the_fix(trial)
+    score, cost = max(run.peaks.get("attention_score", 0) for run in trial.runs), ranking.cost(trial, speeds)
+    return [
+        trial_title(trial),
+        variant_changes(ranking.workload.recipe, trial.arm.variant),
+        *(str(counts[outcome]) for outcome in Outcome),
+        Entry(wer_text(trial.runs), trial.runs),
+        difference_text(difference) if difference else "",
+        f"{score:,.0f}" if score else "",
+        str(cost or ""),
+    ]
+
+
+def remedy_table(ranking: Ranking, section: Section, speeds: Sequence[Speed]) -> Table:
+    title = f"Remedies: {recipe_title(ranking.workload.recipe)}, {row_text(ranking.plain)}"
+    rows = list(dict.fromkeys(trial.row for trial in ranking.trials))
+    lines = [_line(ranking, trial, speeds) for trial in ranking.trials]
+    return Table(title, _HEADER, lines, caption(_LEGEND, rows, section))
+
+
+def remedy_tables(section: Section, speeds: Sequence[Speed]) -> Iterator[Table]:
+    return (remedy_table(ranking, section, speeds) for ranking in rankings(section.rows))

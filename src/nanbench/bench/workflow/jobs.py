@@ -1,0 +1,62 @@
+"""One job of the workflow: its inputs, its arguments and what it asks of a scheduler."""
+
+import json
+import math
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+from nanbench.bench.config.cell import Cell
+from nanbench.bench.config.suites import Resources
+
+_WHOLE_MACHINE = 1000  # as `machine_share` in profiles/default/config.yaml
+_CORES_FOR_A_GPU = 4  # one for the model, and three that make its batches
+
+
+@dataclass(frozen=True)
+class Job:
+    inputs: list[str] = field(default_factory=list)
+    arguments: list[str] = field(default_factory=list)
+    resources: Resources = field(default_factory=Resources)
+    processes: int = 1
+    alone: bool = False
+
+    @property
+    def gpus(self) -> int:
+        return self.resources.gpus
+
+    @property
+    def cores(self) -> int:
+        return self.processes * (_CORES_FOR_A_GPU if self.gpus else 1)
+
+    @property
+    def memory_mb(self) -> int:
+        return math.ceil(1000 * self.resources.memory_gb)
+
+    @property
+    def minutes(self) -> int:
+        return math.ceil(60 * self.resources.hours)
+
+    @property
+    def machine_share(self) -> int:
+        return _WHOLE_MACHINE if self.alone else 1
+
+
+def each(jobs: Mapping[str, Job], name: str) -> Any:
+    """A rule's resource. It is a constant where all jobs agree, as calling functions is a third of a large dry run."""
+    values = {getattr(job, name) for job in jobs.values()} or {getattr(Job(), name)}
+    return values.pop() if len(values) == 1 else lambda wildcards: getattr(jobs[wildcards.name], name)
+
+
+def setting_arguments(cell: Cell) -> list[str]:
+    overrides = [part for key, value in cell.overrides.items() for part in ("--set", f"{key}={json.dumps(value)}")]
+    return [*flag("size", cell.size), *overrides]
+
+
+def recipe_arguments(cell: Cell, data: str) -> list[str]:
+    return [cell.recipe, *flag("data", data), *flag("variant", cell.variant), *setting_arguments(cell)]
+
+
+def flag(name: str, value: str) -> list[str]:
+    """argparse takes a separate "-dropout" for a flag, and Snakemake drops an empty word."""
+    return [f"--{name}={value}"] if value[:1] in ("-", "") else [f"--{name}", value]

@@ -1,0 +1,144 @@
+"""The rules behind the tables, on records that are made up to sit on either side of each."""
+
+import pytest
+from made_up_records import BASE, run, scored, seeds, speed, timing
+from scipy import stats
+
+from nanbench.bench.analysis.memory import Footprint, Memory, MethodCheck
+from nanbench.bench.analysis.statistics import wilson_interval
+from nanbench.bench.analysis.sweeps import hard_stress
+from nanbench.bench.records import Record
+
+
+@pytest.mark.parametrize(
+    ("failures", "runs", "expected"), [(0, 3, (0, 56.2)), (0, 10, (0, 27.8)), (5, 10, (23.7, 76.3))]
+)
+def test_wilson_intervals_match_published_values(failures, runs, expected):
+    assert wilson_interval(failures, runs) == pytest.approx(expected, abs=0.06)
+
+
+def test_each_run_has_one_of_three_outcomes(lines):
+    found = lines("main", *seeds("reported", "fp16", 50, 51, None), run(seed=3, scores=[], outcome="stalled"))
+    assert [(line["outcome"], line["wer"]) for line in found] == [
+        ("trained", "50"),
+        ("collapsed", "51"),
+        ("nan", ""),
+        ("collapsed", ""),
+    ]
+    assert {"recipe", "corpus", "workload", "variant", "precision", "seed", "outcome", "wer", "key"} <= set(found[0])
+
+
+def test_seeds_pool_and_a_repeated_record_counts_once(lines):
+    (line,) = lines("nan_incidence", run(), *seeds("reported", "fp16", 20, 90, None))
+    assert [line[name] for name in ("runs", "nan", "collapsed", "trained")] == ["3", "1", "1", "1"]
+
+
+@pytest.mark.parametrize(
+    "other",
+    [
+        {"hardware": "H100"},
+        {"protocol": 99},
+        {"settings_key": "x"},
+        {"stress": 30},
+        {"budget": 7},
+        {"recipe": "avec_av"},
+    ],
+)
+def test_unlike_runs_are_never_pooled(lines, other):
+    assert [line["runs"] for line in lines("nan_incidence", run(), run(seed=1, **other))] == ["1", "1"]
+
+
+def test_a_gpu_record_that_does_not_say_its_switches_stands_apart(lines):
+    found = lines("main", run(hardware="H100"), run(hardware="H100", seed=1, gpu={"tf32_products": False}))
+    assert [line["hardware"] for line in found] == ["H100", "H100, with torch's default shortcuts"]
+
+
+def test_cpus_share_outcomes_but_never_a_speed(lines):
+    both = [run(precision="fp32", hardware="A, 1 thread"), run(precision="fp32", seed=1, hardware="B, 1 thread")]
+    assert [len(lines(name, *both)) for name in ("nan_incidence", "throughput")] == [1, 2]
+
+
+def test_a_run_that_stands_for_its_twin_fills_both_cells_under_one_key(lines):
+    found = lines("main", run(precision="fp32", stands_for=["fixed"]))
+    assert [(line["variant"], line["key"]) for line in found] == [
+        ("reported", "reported-fp32-0"),
+        ("fixed", "reported-fp32-0"),
+    ]
+
+
+@pytest.mark.parametrize(("fixed", "is_shown"), [((10, 21, 29), "True"), ((10, 35, 29), "False")])
+def test_two_cells_are_compared_by_the_paired_t_interval(lines, fixed, is_shown):
+    reported = (20, 30, 40)
+    (line,) = lines("differences", *seeds("reported", "fp16", *reported, None), *seeds("fixed", "fp16", *fixed, 5))
+    expected = stats.ttest_rel(fixed, reported).confidence_interval()
+    assert (float(line["low"]), float(line["high"])) == pytest.approx(expected, rel=1e-4)
+    assert (line["pairs"], line["shown"]) == ("3", is_shown)
+
+
+def test_a_greedy_wer_is_never_compared_with_a_joint_searchs(lines):
+    greedy = seeds("fixed", "fp16", 1, 1, scores=scored(1, reading="greedy"))
+    assert lines("differences", *seeds("reported", "fp16", 20, 21), *greedy) == []
+
+
+def test_remedies_rank_by_training_then_by_staying_finite_then_by_wer(lines):
+    wers = {"a": (None, None), "b": (90, 90), "c": (30, 30), "d": (10, 10), "e": (5, None)}
+    found = lines("remedies", *(each for name, some in wers.items() for each in seeds(name, "fp16", *some)))
+    assert [line["variant"] for line in found] == list("dceba")
+
+
+def test_a_remedys_cost_counts_its_larger_batch_and_needs_an_idle_machine(lines, tmp_path):
+    (tmp_path / "records").mkdir()
+    timings = [timing("reported", "bf16", 1), timing("a", "bf16", 0.8), timing("b", "bf16", 0.5, other_busy_cores=1)]
+    speed(*timings).write(tmp_path / "records/speed.json")
+    larger = BASE["config"] | {"batches": BASE["config"]["batches"] | {"enlarge": 2}}
+    found = lines("remedies", run(), run("a", config=larger), run("b"))
+    assert {line["variant"]: line["time"] for line in found} == {"reported": "", "a": "2.5", "b": ""}
+
+
+def test_throughput_is_the_baselines_speed_times_each_ratio_beside_the_papers_memory(lines, tmp_path):
+    (tmp_path / "records").mkdir()
+    timings = [timing("reported", "fp32", 1.02), timing("fixed", "fp16", 3, audio_seconds_per_second=99)]
+    speed(*timings, timing("fixed", "bf16", 0.3, emulated=True)).write(tmp_path / "records/speed.json")
+    footprints, check = (
+        [Footprint(variant="fixed", precision="fp16", peak_memory_gb=7)],
+        MethodCheck(size="tiny", counted_mb=1, measured_mb=1),
+    )
+    about = {"recipe": BASE["recipe"], "size": "paper", "overrides": {}, "versions": {}, "commit": None}
+    Memory(**about, footprints=footprints, check=check).write(tmp_path / "records/memory.json")
+    found = [
+        [line[name] for name in ("variant", "precision", "speech_per_second", "paper_memory_gb")]
+        for line in lines("throughput", run())
+    ]
+    assert found == [["reported", "fp32", "50", ""], ["fixed", "fp16", "150", "7"]]
+
+
+def test_an_emulated_runs_speed_is_no_throughput(lines):
+    assert [line["precision"] for line in lines("throughput", run(emulated=True), run(precision="fp32"))] == ["fp32"]
+
+
+@pytest.mark.parametrize(
+    ("rungs", "hard"),
+    [
+        ({2: ((20, None, 20), (20,)), 3: ((None, None, 20), (20, 20, 90)), 4: ((None,), (20,))}, 3),
+        ({2: ((None,), (90,)), 3: ((None,), (20,))}, 3),
+        ({2: ((90,), (20,)), 3: ((None,), (None,))}, None),
+    ],
+)
+def test_hard_is_the_lowest_peak_at_which_most_runs_fail_and_a_remedy_trains(rungs, hard):
+    def swept(variant, stress, wer):
+        scores = {} if wer is None else {"scores": scored(wer, "validation")}
+        return Record(**BASE | run(variant, wer=wer, stress=stress, config={"sweep": True}) | scores)
+
+    arms = ("reported", "fixed")
+    runs = [
+        swept(name, stress, wer)
+        for stress, cells in rungs.items()
+        for name, some in zip(arms, cells, strict=True)
+        for wer in some
+    ]
+    assert hard_stress(runs) == hard
+
+
+def test_a_sweep_stays_out_of_the_three_tables(lines):
+    swept = run(seed=100, config=BASE["config"] | {"sweep": True}, scores=scored(30, "validation"))
+    assert [[line["seed"] for line in lines(name, run(), swept)] for name in ("main", "sweep")] == [["0"], ["100"]]
