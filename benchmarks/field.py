@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 CONTEXT = multiprocessing.get_context("forkserver")
-CONTEXT.set_forkserver_preload(["torch", "torch._dynamo", "nanbench.watching.hooks"])
+CONTEXT.set_forkserver_preload(["torch", "torch._dynamo", "nanbench.monitor.hooks"])
 
 
 class Run(NamedTuple):
@@ -17,6 +17,8 @@ class Run(NamedTuple):
     out: str
     err: str
     findings: list[dict]
+    notes: list[str]
+    recovered: bool | None
 
 
 def born_line(script: Path) -> str | None:
@@ -24,14 +26,15 @@ def born_line(script: Path) -> str | None:
     return next((f"{script}:{number}" for number, line in lines if "# born" in line), None)
 
 
-def _child(script: Path, folder: Path, prepare, options: dict) -> None:
+def _child(script: Path, folder: Path, arguments, prepare, options: dict) -> None:
     for number, name in ((1, "out.txt"), (2, "err.txt")):
         os.dup2(os.open(folder / name, os.O_WRONLY | os.O_CREAT | os.O_TRUNC), number)
     import atexit
 
     if prepare:
         prepare(folder, **options)
-    sys.argv = [str(script)]
+    sys.argv = [str(script), *arguments]
+    os.chdir(folder)
     try:
         runpy.run_path(str(script), run_name="__main__")
     except Exception:
@@ -41,19 +44,20 @@ def _child(script: Path, folder: Path, prepare, options: dict) -> None:
         atexit._run_exitfuncs()  # which a forked process would skip
 
 
-def watch(folder: Path, *, mend: bool = False, stop: bool = False) -> None:
-    from nanbench.watching.findings import Findings
-    from nanbench.watching.hooks import install
+def watch(folder: Path, **options) -> None:
+    from nanbench.findings.ledger import Findings
+    from nanbench.monitor.hooks import Options, install
 
     Findings().write(folder / "findings.json")
-    install(folder / "findings.json", mend, stop)
+    install(Options(str(folder / "findings.json"), **options))
 
 
-def run(script: Path, folder: Path, prepare=watch, **options) -> Run:
+def run(script: Path, folder: Path, prepare=watch, arguments=(), **options) -> Run:
     """`prepare(folder, **options)` runs first, in the script's process."""
     folder.mkdir(parents=True, exist_ok=True)
-    process = CONTEXT.Process(target=_child, args=(script, folder, prepare, options))
+    process = CONTEXT.Process(target=_child, args=(script, folder, arguments, prepare, options))
     process.start()
     process.join()
-    findings = json.loads(path.read_text())["findings"] if (path := folder / "findings.json").exists() else []
-    return Run(process.exitcode, (folder / "out.txt").read_text(), (folder / "err.txt").read_text(), findings)
+    stored = json.loads(path.read_text()) if (path := folder / "findings.json").exists() else {}
+    printed = ((folder / name).read_text() for name in ("out.txt", "err.txt"))
+    return Run(process.exitcode, *printed, stored.get("findings", []), stored.get("notes", []), stored.get("recovered"))

@@ -47,8 +47,8 @@ class Switch:
     """Puts the watch into torch and takes it out again, so that both sides time one model in one process."""
 
     def __init__(self, folder: Path) -> None:
-        from nanbench.watching.findings import Findings
-        from nanbench.watching.hooks import install
+        from nanbench.findings.finding import Findings
+        from nanbench.monitor.hooks import install
 
         places = [
             (nn.Module, "__call__"),
@@ -184,7 +184,7 @@ def answer_table(folder: Path) -> list[list[str]]:
 
 def first_finding(folder: Path) -> str:
     """As the watch prints it, for the README."""
-    from nanbench.watching.findings import FINDINGS_FILE, Findings
+    from nanbench.findings.finding import FINDINGS_FILE, Findings
 
     field.run(SCRIPTS / "wrapped_autocast.py", folder)
     return str(Findings.read(folder / FINDINGS_FILE).findings[0]).replace(f"{SCRIPTS.parents[1]}/", "")

@@ -8,7 +8,8 @@ from pathlib import Path
 import pytest
 
 PACKAGE = Path(__file__).parents[1] / "src/nanbench"
-TOOL = ["errors", "files", "precision", "remedies", "diagnosis", "watching"]
+TOOL = ["errors", "files", "tensor_files", "precision", "remedies", "findings", "diagnosis", "detectors", "monitor"]
+TOOL += ["explain"]
 # From the bottom. Parts on one line may not import each other, but for `config` and `records`.
 BENCH = ["home progress", "corpora", "seeds", "config records", "scoring", "models", "data", "runtime"]
 BENCH += ["training analysis", "report", "measuring workflow"]

@@ -14,10 +14,10 @@ if TYPE_CHECKING:
     from nanbench.diagnosis.diagnose import diagnose
     from nanbench.diagnosis.fidelity import fidelity
     from nanbench.diagnosis.headroom import headroom
+    from nanbench.monitor.incidents import replay
+    from nanbench.monitor.watch import Watch
     from nanbench.precision.policy import autocast
     from nanbench.remedies.remedy import Remedy
-    from nanbench.watching.incidents import replay
-    from nanbench.watching.watch import Watch
 
 __version__ = "0.1.0"
 __all__ = ["CtcSystem", "Loss", "Remedy", "Settings", "Watch", "autocast", "diagnose", "fidelity", "headroom", "replay"]
@@ -28,12 +28,12 @@ _HOMES = {
     "Loss": "bench.models.system",
     "Remedy": "remedies.remedy",
     "Settings": "bench.config.settings",
-    "Watch": "watching.watch",
+    "Watch": "monitor.watch",
     "autocast": "precision.policy",
     "diagnose": "diagnosis.diagnose",
     "fidelity": "diagnosis.fidelity",
     "headroom": "diagnosis.headroom",
-    "replay": "watching.incidents",
+    "replay": "monitor.incidents",
 }
 
 

@@ -15,10 +15,9 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 import nanbench
-from nanbench.diagnosis.findings import Diagnosis
 from nanbench.diagnosis.headroom import Headroom
 from nanbench.diagnosis.ranges import ModuleRange
-from nanbench.watching.trend import Trend
+from nanbench.findings.diagnosis import Diagnosis
 
 
 def diagnosed(make):
@@ -256,9 +255,6 @@ def test_the_place_of_birth_is_printed_in_words(phase, op, module, where):
     assert f"  where     {where}\n" in str(Diagnosis(False, "fp16", "It overflows.", phase, module, op))
 
 
-def test_headroom_and_the_early_warning_name_a_cast_in_words_too():
+def test_headroom_names_a_cast_in_words_too():
     ranges = {"scores": ModuleRange(largest=6e4, bits=0.1, op="to", underflow=None)}
     assert str(Headroom("fp16", 1, ranges)).endswith("scores: a cast")
-    trend = Trend()
-    warnings = [trend.warning(update, ranges) for update in range(5)]
-    assert any("of headroom in a cast," in warning for warning in filter(None, warnings))

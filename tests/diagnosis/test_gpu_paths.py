@@ -11,7 +11,7 @@ import nanbench
 from nanbench.diagnosis import state
 from nanbench.diagnosis.calls import Call, clone_in_place
 from nanbench.diagnosis.exact import in_fp64
-from nanbench.watching import incidents
+from nanbench.monitor import incidents
 
 FUSED = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu.default
 FUSED_BACKWARD = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu_backward.default
@@ -39,7 +39,7 @@ def test_a_copy_of_a_mask_keeps_its_aligned_rows():
 def test_lengths_that_lay_on_the_host_stay_there_in_a_replay():
     model = nn.Linear(2, 2, device="meta")
     batch = {"x": torch.ones(2, device="meta"), "lengths": torch.tensor([2])}
-    incident = incidents.Incident.of(model, batch, {}, state.random_state(), "fp16", 1)
+    incident = incidents.Incident.of(model, batch, state.random_state(), "fp16", 1)
     with replace(incident, batch=batch | {"x": torch.ones(2)}).rerun(model, None) as rerun:  # as it loads
         assert {name: tensor.device.type for name, tensor in rerun.batch.items()} == {"x": "meta", "lengths": "cpu"}
 

@@ -2,11 +2,11 @@
 
 import json
 import re
-import textwrap
 from pathlib import Path
 
 import field
 import pytest
+from watched_loops import loop
 
 SCRIPTS = Path(field.__file__).with_name("scripts")
 INDEX = json.loads((SCRIPTS / "index.json").read_text())
@@ -30,21 +30,26 @@ def final_loss(run):
     return float(re.search(r"final loss (\S+) weights finite True", run.out)[1])
 
 
-@pytest.mark.parametrize("name", [name for name in INDEX if "healthy" not in name])
-def test_each_fault_gets_its_line_stage_and_fp32_verdict_as_the_one_finding(name, tmp_path):
-    run = field.run(SCRIPTS / f"{name}.py", tmp_path)
+@pytest.mark.parametrize("name", [name for name in INDEX if "healthy" not in name and name != "attention_growth"])
+def test_each_fault_gets_its_kind_line_stage_and_fp32_verdict_as_the_one_finding(name, tmp_path):
+    run, truth = field.run(SCRIPTS / f"{name}.py", tmp_path), INDEX[name]
     (finding,) = run.findings
-    expected = field.born_line(SCRIPTS / f"{name}.py"), INDEX[name]["stage"], not INDEX[name]["precision_is_cause"]
-    assert (finding["location"], finding["stage"], finding["fails_in_fp32"]) == expected
+    expected = (
+        truth["finding"],
+        field.born_line(SCRIPTS / f"{name}.py"),
+        truth["stage"],
+        not truth["precision_is_cause"],
+    )
+    assert (finding["kind"], finding["location"], finding["stage"], finding["fails_in_fp32"]) == expected
     assert WORDS.get(name, "") in f"{finding['explanation']} {finding['advice']}"
     assert (run.status, run.out) == field.run(SCRIPTS / f"{name}.py", tmp_path / "unwatched", None)[:2]
 
 
 @pytest.mark.parametrize("name", [name for name in INDEX if "healthy" in name])
 def test_a_healthy_script_gets_no_finding_and_prints_what_it_does_unwatched(name, tmp_path):
-    assert field.run(SCRIPTS / f"{name}.py", tmp_path) == field.run(
-        SCRIPTS / f"{name}.py", tmp_path / "unwatched", None
-    )
+    run = field.run(SCRIPTS / f"{name}.py", tmp_path)
+    assert run[:2] == field.run(SCRIPTS / f"{name}.py", tmp_path / "unwatched", None)[:2]
+    assert run.findings == [] and run.recovered is None and len(run.err.splitlines()) == len(run.notes)
 
 
 @pytest.mark.parametrize(
@@ -61,26 +66,6 @@ def test_a_mended_run_ends_about_where_its_cured_form_does(name, fault, cure, tm
     mended = field.run(SCRIPTS / f"{name}.py", tmp_path, mend=True)
     assert final_loss(mended) == pytest.approx(final_loss(field.run(cured, tmp_path / "cured", None)), rel=0.3)
     assert "To make that last" in mended.findings[0]["mended"]
-
-
-LOOP = """
-import torch
-from torch import nn
-torch.manual_seed(0)
-model = nn.Sequential(nn.Linear(4, 8), nn.BatchNorm1d(8), nn.Dropout(0.1), nn.Linear(8, 1))
-optimiser = torch.optim.Adam(model.parameters(), 1e-2)
-{setup}
-for step in range(30):
-    x = torch.randn(6, 4)
-    optimiser.zero_grad()
-{body}
-print("final loss 0 weights finite", all(bool(each.isfinite().all()) for each in model.state_dict().values()))
-"""
-
-
-def loop(tmp_path, body, setup="", **options):
-    (script := tmp_path / "train.py").write_text(LOOP.format(setup=setup, body=textwrap.indent(body.strip(), "    ")))
-    return field.born_line(script), field.run(script, tmp_path, **options)
 
 
 OTHER_FAULTS = {
@@ -146,31 +131,18 @@ except RuntimeError: pass
 """
     setup = "model.register_buffer('best', torch.tensor(torch.inf))"
     unwatched = loop(tmp_path, body, setup, prepare=None)[1]
-    assert loop(tmp_path, body, setup)[1] == unwatched and unwatched.status == 0
+    run = loop(tmp_path, body, setup)[1]
+    assert run[:2] == unwatched[:2] and (run.status, run.findings) == (0, [])
 
 
 def test_a_failure_that_does_not_repeat_is_said_to_be_one(tmp_path):
     setup = "import itertools; calls = itertools.count()\n"
     setup += "model.register_forward_hook(lambda _, __, y: y / (next(calls) != 3))"
     _, run = loop(tmp_path, "model(x).square().mean().backward()\noptimiser.step()", setup)
-    assert (
-        [finding["step"] for finding in run.findings] == [4] and "did not fail" in run.err and "Healthy" not in run.err
-    )
+    assert [(finding["step"], finding["replay"]) for finding in run.findings] == [(4, "passed")]
 
 
 BAD_SAMPLES = "x[2] /= step < 5 or step % {} != 0\nmodel(x).square().mean().backward()\noptimiser.step()"
-
-
-def test_mend_drops_bad_batches_puts_statistics_back_and_gives_up_after_ten(tmp_path):
-    _, some = loop(tmp_path, BAD_SAMPLES.format(5), mend=True)
-    assert "finite True" in some.out and some.err.count("Put back 2 buffer(s). Dropped") == 5
-    _, many = loop(tmp_path, BAD_SAMPLES.format(1), mend=True)
-    assert "finite False" in many.out and many.err.count("Dropped") == 10 and "gives up after 10" in many.err
-
-
-def test_mend_alters_nothing_where_the_code_must_change(tmp_path):
-    mended = field.run(SCRIPTS / "ctc_masked_class.py", tmp_path, mend=True)
-    assert "Nothing was altered" in mended.findings[0]["mended"] and "final loss nan" in mended.out
 
 
 def test_stop_ends_the_run_at_the_failure(tmp_path):
@@ -179,7 +151,7 @@ def test_stop_ends_the_run_at_the_failure(tmp_path):
 
 
 def test_the_watchs_own_trouble_does_not_end_the_run(tmp_path):
-    setup = "import nanbench.watching.tape as tape; tape.Regions.now = None"
+    setup = "import nanbench.monitor.tape as tape; tape.Regions.now = None"
     _, run = loop(tmp_path, "model(x).square().mean().backward()\noptimiser.step()", setup)
     assert run.status == 0 and "finite True" in run.out and "the watch has stopped" in run.err
 

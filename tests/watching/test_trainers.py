@@ -23,7 +23,7 @@ def watched(folder, *command, flags=()):
         [*WATCH, *flags, "--", *command], cwd=folder, env=environment, capture_output=True, text=True, timeout=400
     )
     stored = json.loads((folder / "nanbench-watch/findings.json").read_text())
-    assert stored["format"] == 1 and stored["notes"] == [], done.stderr
+    assert stored["format"] == 1 and "the watch has stopped" not in done.stderr, done.stderr
     return done, stored["findings"]
 
 
@@ -63,10 +63,66 @@ def test_a_trainers_fault_is_the_one_finding(tmp_path, cli, script, launcher, ex
         assert "Last at epoch 0, batch 5" in cli("explain", next(tmp_path.glob("lightning_logs/*/metrics.csv")))
 
 
-def test_of_two_ranks_the_guilty_one_is_named_and_both_are_mended_alike(tmp_path):
+def on_two_ranks(folder, script, *arguments, flags=("--mend",)):
     torchrun = f"{sys.executable} -m torch.distributed.run --standalone --local-addr 127.0.0.1 --nproc-per-node 2"
-    (tmp_path / "run.sh").write_text(f"{torchrun} {SCRIPTS / 'two_ranks.py'}\n")
-    done, (finding,) = watched(tmp_path, "sh", "run.sh", flags=["--mend"])
+    (folder / "run.sh").write_text(f"{torchrun} {SCRIPTS / script} {' '.join(arguments)}\n")
+    return watched(folder, "sh", "run.sh", flags=flags)
+
+
+def test_a_rank_that_reads_its_nan_loss_does_not_hang_the_others(tmp_path):
+    done, (finding,) = on_two_ranks(tmp_path, "ddp_reads_its_loss.py")
+    assert (done.returncode, done.stdout.count("done")) == (0, 2), done.stderr
+    assert (finding["rank"], finding["step"], finding["samples"], finding["was_mended"]) == (0, 3, [1], True)
+
+
+def test_under_fsdp2_the_rank_step_module_and_line_are_named(tmp_path):
+    done, (finding,) = on_two_ranks(tmp_path, "fsdp2.py")
+    assert (finding["rank"], finding["step"], finding["module"], finding["samples"]) == (1, 3, "0.0", [2]), done.stderr
+    assert finding["location"] == born_line(SCRIPTS / "fsdp2.py")
+    assert (done.returncode, done.stdout.count("nan"), done.stdout.count("step 6")) == (0, 1, 2)
+
+
+def test_a_criterion_that_calls_ddp_with_synchronised_statistics_is_replayed_on_one_rank(tmp_path):
+    done, (finding,) = on_two_ranks(tmp_path, "criterion_calls_ddp.py", flags=())
+    assert (finding["rank"], finding["step"], finding["module"], finding["fails_in_fp32"]) == (1, 4, "energy", False), (
+        done.stderr
+    )
+    assert done.returncode == 0 and finding["cures"][0]["modules"] == ["energy"]
+
+
+@pytest.mark.libraries
+def test_lightning_is_diagnosed_under_ddp(tmp_path):
+    done, (finding,) = watched(tmp_path, sys.executable, SCRIPTS / "with_lightning.py", "ddp", flags=["--mend"])
+    assert (finding["location"], finding["samples"]) == (born_line(SCRIPTS / "with_lightning.py"), ["utt22"]), (
+        done.stderr
+    )
+    assert done.stdout.count("finite True") == 2
+
+
+@pytest.mark.libraries
+@pytest.mark.parametrize("flags", [["--emulate", "fp16"], []])
+def test_the_trainers_fp16_is_emulated_on_request_and_is_otherwise_said_to_be_fp32(tmp_path, flags):
+    done, findings = watched(tmp_path, sys.executable, SCRIPTS / "hf_trainer_fp16.py", flags=flags)
+    expected = [(born_line(SCRIPTS / "hf_trainer_fp16.py"), "fp16", False)] * bool(flags)
+    assert [(each["location"], each["precision"], each["fails_in_fp32"]) for each in findings] == expected, done.stderr
+    assert done.returncode == 0 and ("all fp32" in done.stderr) == (not flags)
+
+
+def test_no_finding_is_lost_to_a_later_command_or_to_one_at_the_same_time(tmp_path):
+    failing = [sys.executable, SCRIPTS.with_name("runs") / "state_in_plain_attributes.py"]
+    waiting = [*WATCH, "--", sys.executable, "-c", "print(flush=True); input()"]
+    watched(tmp_path, *failing)
+    with subprocess.Popen(waiting, cwd=tmp_path, stdin=subprocess.PIPE, stdout=subprocess.PIPE) as other:
+        other.stdout.readline()
+        watched(tmp_path, *failing)
+        other.communicate(b"\n")
+    stored = {path.parent.name: json.loads(path.read_text())["findings"] for path in tmp_path.rglob("findings.json")}
+    assert {name: len(some) for name, some in stored.items()} == {"earlier-1": 1, "run-2": 1, "nanbench-watch": 0}
+    assert (tmp_path / "nanbench-watch/earlier-1" / stored["earlier-1"][0]["incident"] / "step.pt").exists()
+
+
+def test_of_two_ranks_the_guilty_one_is_named_and_both_are_mended_alike(tmp_path):
+    done, (finding,) = on_two_ranks(tmp_path, "two_ranks.py")
     assert (finding["rank"], finding["step"], finding["samples"]) == (1, 6, [2]), done.stderr
     assert finding["location"] == born_line(SCRIPTS / "two_ranks.py") and "run 1 in fp32" in finding["mended"]
     first, second = done.stdout.splitlines()

@@ -1,4 +1,5 @@
 import math
+import re
 import subprocess
 import sys
 import warnings
@@ -136,9 +137,8 @@ def test_growing_scores_are_announced_before_they_overflow(tmp_path, growth, war
     assert (warned is not None, failed is not None) == (warns, warns)
     assert 0 <= watch.headroom["head"].underflow <= 1
     if warns:
-        assert "suspect has" in text and "in bmm" in text
-        assert warned < failed - 10
-        assert abs(int(text.rstrip(".").split()[-1]) - failed) <= 3
+        assert "bmm in suspect" in text and warned < failed - 10
+        assert abs(warned + int(re.search(r"about\s+(\d+)\s+updates", text)[1]) - failed) <= 3
 
 
 def test_headroom_is_the_bits_between_the_largest_product_and_the_limit():
@@ -203,12 +203,20 @@ def test_one_ranks_failure_hangs_no_other(tmp_path, monkeypatch, stop, last_step
     assert nanbench.replay(incident, nn.Linear(2, 2), lambda model, batch: model(batch).sum()).phase == "input"
 
 
-def test_with_a_loss_function_a_fault_is_told_from_a_normal_skip_at_once(tmp_path):
-    for make, is_fault in ((faults.padding_mask, False), (faults.square_root_of_zero, True)):
-        case, scaler = build(make), torch.amp.GradScaler("cpu", 2.0**30)
-        watch = nanbench.Watch(case.model, mean_square, scaler=scaler, folder=tmp_path)
-        assert bool(step(watch, case.model, case.batch, scaler=scaler)) == is_fault
-        assert not all(weight.grad.isfinite().all() for weight in case.model.parameters())
+def test_a_singular_gradient_is_told_from_a_normal_skip_which_is_never_run_again(tmp_path):
+    case, calls = build(faults.square_root_of_zero), []
+    case.model.register_forward_pre_hook(lambda *_: calls.append(None))
+    ordinary, scaler = (torch.randn(4, 12, 8),), torch.amp.GradScaler("cpu", 2.0**30)
+    optimizer = torch.optim.SGD(case.model.parameters(), 0)
+    watch = nanbench.Watch(case.model, mean_square, scaler=scaler, folder=tmp_path)
+    for _ in range(24):
+        assert step(watch, case.model, ordinary, scaler=scaler) is None
+        scaler.step(optimizer)
+        scaler.update()
+    assert len(calls) == 24 and 2**6 < scaler.get_scale() < 2**24
+    scaler.update(64.0)
+    incident = step(watch, case.model, case.batch, scaler=scaler)
+    assert incident.stat().st_mode & 0o777 == 0o700 and nanbench.replay(incident, case.model, mean_square).op == "sqrt"
 
 
 def test_a_micro_batch_that_is_summed_onto_a_failure_takes_no_slot(tmp_path):

@@ -11,8 +11,8 @@ from pydantic import BaseModel, ConfigDict, NonNegativeInt, PositiveInt, field_s
 from nanbench.bench.config.learning import Span
 from nanbench.bench.config.protocol import PROTOCOL, earliest_protocol
 from nanbench.bench.config.settings import validated
-from nanbench.diagnosis.findings import Diagnosis
 from nanbench.files import read_json, require_format, write_json
+from nanbench.findings.diagnosis import Diagnosis
 
 FORMAT = 1
 RECORD_FILE = "record.json"

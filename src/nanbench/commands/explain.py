@@ -7,12 +7,12 @@ from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
-from nanbench.diagnosis.findings import INCIDENT_FILE, Diagnosis, read_incident
 from nanbench.errors import InputError
+from nanbench.explain.log_report import log_report
+from nanbench.explain.logs import read_log
 from nanbench.files import read_json
-from nanbench.watching.findings import FINDINGS_FILE, Findings
-from nanbench.watching.log_report import log_report
-from nanbench.watching.logs import read_log
+from nanbench.findings.diagnosis import INCIDENT_FILE, Diagnosis, read_incident
+from nanbench.findings.ledger import FINDINGS_FILE, Findings
 
 _CHECKPOINTS = (".pt", ".pth", ".ckpt", ".bin", ".safetensors")
 Explained = tuple[str, Any]  # in words, and for --json
@@ -39,7 +39,7 @@ def _explained(path: Path) -> Explained:
     if path.with_name(INCIDENT_FILE).is_file() and path.name in (INCIDENT_FILE, "step.pt"):
         return _of_incident(path)
     if path.suffix.lower() in _CHECKPOINTS:
-        from nanbench.watching.checkpoints import checkpoint_report, inspect_checkpoint
+        from nanbench.explain.checkpoints import checkpoint_report, inspect_checkpoint
 
         count, spoilt = inspect_checkpoint(path)
         return checkpoint_report(count, spoilt), {"tensors": count, "spoilt": list(map(asdict, spoilt))}

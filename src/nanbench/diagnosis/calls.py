@@ -60,6 +60,14 @@ class Call:
         )
         return not (aliases or self.name.startswith(_UNINITIALISED))
 
+    @property
+    def is_fused_attention(self) -> bool:
+        return self.name.startswith("scaled_dot_product") and "backward" not in self.name
+
+    @property
+    def allocates(self) -> bool:
+        return self.name.startswith(_UNINITIALISED[:2])
+
     @cached_property
     def by_name(self) -> dict[str, Any]:
         return (
@@ -91,11 +99,25 @@ class Call:
 
     def outputs(self, result: Any) -> list[Tensor]:
         """What it returned or wrote to, as real tensors."""
+        if self.is_fused_attention:  # its other results are padded with infinities
+            result = result[0]
         unique = {id(tensor): tensor for tensor in (*tensors_in(result), *self.written)}
         return [real_view(tensor) for tensor in unique.values() if is_real_or_complex(tensor)]
 
     def with_tensors(self, change: Callable[[Tensor], Tensor]) -> "Call":
         return Call(self.op, map_tensors(change, self.args), map_tensors(change, self.kwargs))
+
+    def in_dtype(self, dtype: torch.dtype) -> "Call":
+        """For operands that have been widened. CUDA's softmax names its dtypes in other arguments than `dtype`."""
+
+        def wide(name: str, value: Any) -> Any:
+            is_narrower = isinstance(value, torch.dtype) and value.is_floating_point and value.itemsize < dtype.itemsize
+            return dtype if is_narrower else False if name == "half_to_float" else value
+
+        values = [wide(name, value) for name, value in self.by_name.items()]
+        return Call(
+            self.op, tuple(values[: len(self.args)]), dict(zip(self.kwargs, values[len(self.args) :], strict=True))
+        )
 
     def rerun(self, like: list[Tensor]) -> list[Tensor] | None:
         """The outputs, leaving the random state alone. None if it refuses these values or gives other shapes."""

@@ -7,11 +7,11 @@ from torch import nn
 
 from nanbench.diagnosis.exceptions import first_line, symptom_of
 from nanbench.diagnosis.experiments import guilty_samples, highest_safe_scale, working_remedies
-from nanbench.diagnosis.findings import Diagnosis
 from nanbench.diagnosis.mechanisms import UNUSED_BRANCH
 from nanbench.diagnosis.reruns import Ending, LossFunction, Rerun
 from nanbench.diagnosis.sites import Site
 from nanbench.diagnosis.underflow import underflow
+from nanbench.findings.diagnosis import Diagnosis
 
 
 def diagnose(
@@ -32,11 +32,13 @@ def diagnose(
     return examine(rerun)
 
 
-def examine(rerun: Rerun) -> Diagnosis:
+def examine(rerun: Rerun, *, may_underflow: bool = False) -> Diagnosis:
     if (ending := rerun.run(traced=True)).spoilt:
         return investigate(rerun, ending)
     finite = f"The loss ({ending.loss:.4g}), the gradients and the buffers are finite."
-    return (underflow(rerun) if ending.stands_still else None) or Diagnosis(True, rerun.precision, finite)
+    return (underflow(rerun) if ending.stands_still or may_underflow else None) or Diagnosis(
+        True, rerun.precision, finite
+    )
 
 
 def investigate(rerun: Rerun, ending: Ending) -> Diagnosis:
@@ -50,10 +52,10 @@ def investigate(rerun: Rerun, ending: Ending) -> Diagnosis:
         if origin
         else "It was made outside torch's operations, as by NumPy or a custom kernel."
     )
-    holds_in_fp32 = rerun.in_fp32.holds()
-    fails_in_fp32 = None if holds_in_fp32 is None else not holds_in_fp32
+    in_fp32 = rerun.in_fp32.trial()
+    fails_in_fp32 = None if in_fp32.obstacle else in_fp32.failed
     overflow = bool(origin and origin.mechanism.overflow)
-    if holds_in_fp32 and not overflow:
+    if in_fp32.passed and not overflow:
         explanation += f" In fp32 it gets other operands: rounding to {precision} made them so."
     advice = origin.mechanism.cure if origin else None
     if ending.error:
@@ -91,4 +93,5 @@ def investigate(rerun: Rerun, ending: Ending) -> Diagnosis:
         remedies=list(map(str, cures)),
         cures=cures,
         advice=advice,
+        replay="failed",
     )

@@ -12,7 +12,7 @@ def in_fp64(call: Call, like: list[Tensor]) -> list[Tensor]:
     """Its leading outputs, or none if it cannot be run so."""
     wide = _widened(call)
     if call.name.startswith("scaled_dot_product"):
-        return _attention(wide)
+        return attention(wide)
     return wide.rerun(like) or []
 
 
@@ -23,11 +23,10 @@ def _widened(call: Call) -> Call:
         return tensor.to(torch.complex128 if tensor.is_complex() else torch.float64, copy=True)
 
     wide = call.with_tensors(widen)
-    has_dtype = getattr(wide.kwargs.get("dtype"), "is_floating_point", False)
-    return Call(wide.op, wide.args, wide.kwargs | {"dtype": torch.float64}) if has_dtype else wide
+    return wide.in_dtype(torch.float64)
 
 
-def _attention(call: Call) -> list[Tensor]:
+def attention(call: Call) -> list[Tensor]:
     """Written out, as CUDA's fused kernels refuse fp64. Dropout is left out."""
     given = call.by_name
     query, key, value = (given[name] for name in ("query", "key", "value"))

@@ -8,6 +8,7 @@ from torch import Tensor
 
 from nanbench.precision.nested import tensors_in
 
+DEVICE_ASSERTION = "device-side assert"
 _WORDS = re.compile(
     r"\bnans?\b|\binf(s|inity|inite)?\b|finite|overflow|invalid values|constraint|between 0 and 1|probabilit|singular"
     r"|positive.definite|converge|ill-conditioned|diverge|explod|out of (range|bounds)",
@@ -17,6 +18,21 @@ _WORDS = re.compile(
 
 def may_be_numerical(error: BaseException) -> bool:
     return isinstance(error, ArithmeticError | AssertionError) or bool(_WORDS.search(str(error)))
+
+
+def shows_a_failure(error: BaseException) -> bool:
+    """Whether a NaN or an overflow is seen to be behind it. A healthy script may catch any other, and go on."""
+    if not may_be_numerical(error):
+        return False
+    held = (tensor for tensors in tensors_by_frame(error) for tensor in tensors)
+    return "without overflow" in str(error) or any(
+        each.is_floating_point() and not each.is_meta and each.isnan().any() for each in held
+    )
+
+
+def is_out_of_memory(error: BaseException) -> bool:
+    words = re.search(r"out of memory|can't allocate memory|bad_alloc", str(error), re.IGNORECASE)
+    return isinstance(error, MemoryError) or bool(words)
 
 
 def tensors_by_frame(error: BaseException) -> list[list[Tensor]]:
@@ -39,6 +55,6 @@ def first_line(error: BaseException) -> str:
     return ": ".join(filter(None, (type(error).__name__, words)))
 
 
-def symptom_of(error: BaseException) -> str:
+def symptom_of(error: BaseException | str) -> str:
     """What stays the same when the step is run again in another dtype, or on other samples."""
-    return re.sub(r"[\d.e+-]*\d", "", first_line(error))[:48]
+    return re.sub(r"[\d.e+-]*\d", "", error if isinstance(error, str) else first_line(error))[:48]

@@ -6,14 +6,13 @@ import re
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from dataclasses import replace
-from functools import partial
 from itertools import islice
 
 from torch import nn
 
 from nanbench.diagnosis.batches import batch_size, take
-from nanbench.diagnosis.invariances import centrable_keys, idle_biases
-from nanbench.diagnosis.reruns import Rerun
+from nanbench.diagnosis.invariances import idle_biases
+from nanbench.diagnosis.reruns import Rerun, Trial
 from nanbench.diagnosis.tracing import Origin
 from nanbench.precision.wrappers import unwrapped
 from nanbench.remedies.kinds import DropBias, InFp32, LeaveOutSamples, LowerLossScale, RestoreState, UsePrecision
@@ -23,9 +22,10 @@ LOWEST_SCALE = 1e-4
 _STAND_INS_TRIED = 8
 
 
-def _holds_on(rerun: Rerun, indices: Sequence[int]) -> bool | None:
-    holds = replace(rerun, batch=take(rerun.batch, indices)).holds()
-    return replace(rerun, batch=take(rerun.batch, indices, cut_padding=True)).holds() if holds is None else holds
+def _trial_on(rerun: Rerun, indices: Sequence[int]) -> Trial:
+    """There are always as many as before: a model may index its batch by position."""
+    trial = replace(rerun, batch=take(rerun.batch, indices)).trial()
+    return replace(rerun, batch=take(rerun.batch, indices, cut_padding=True)).trial() if trial.obstacle else trial
 
 
 def guilty_samples(rerun: Rerun) -> list[int]:
@@ -33,29 +33,29 @@ def guilty_samples(rerun: Rerun) -> list[int]:
     size = batch_size(rerun.batch)
     everyone = range(size)
     tried = everyone[:: math.ceil(size / _STAND_INS_TRIED)] if size > 1 else []
-    stand_in = next((index for index in tried if _holds_on(rerun, [index] * size)), None)
+    stand_in = next((index for index in tried if _trial_on(rerun, [index] * size).passed), None)
     if stand_in is None:
         return []
 
-    def holds_with(kept: Sequence[int]) -> bool | None:
-        return _holds_on(rerun, [index if index in kept else stand_in for index in everyone])
+    def trial_with(kept: Sequence[int]) -> Trial:
+        return _trial_on(rerun, [index if index in kept else stand_in for index in everyone])
 
     def search(group: range) -> list[int]:
         if len(group) == 1:
             return list(group)
         halves = group[: len(group) // 2], group[len(group) // 2 :]
-        return [index for half in halves if holds_with(half) is False for index in search(half)]
+        return [index for half in halves if trial_with(half).failed for index in search(half)]
 
     guilty = search(everyone)
-    return guilty if guilty and holds_with([index for index in everyone if index not in guilty]) else []
+    return guilty if guilty and trial_with([index for index in everyone if index not in guilty]).passed else []
 
 
 def highest_safe_scale(rerun: Rerun) -> float | None:
     halvings = math.floor(math.log2(rerun.loss_scale / LOWEST_SCALE))
     scales = [rerun.loss_scale / 2**count for count in range(1, halvings + 1)]
-    if not (scales and replace(rerun, loss_scale=scales[-1]).holds()):
+    if not (scales and replace(rerun, loss_scale=scales[-1]).trial().passed):
         return None
-    return scales[bisect.bisect_left(scales, True, key=lambda scale: bool(replace(rerun, loss_scale=scale).holds()))]
+    return scales[bisect.bisect_left(scales, True, key=lambda scale: replace(rerun, loss_scale=scale).trial().passed)]
 
 
 def twins(model: nn.Module, name: str) -> tuple[str, ...]:
@@ -72,33 +72,31 @@ def _fp32_choices(model: nn.Module, name: str) -> Iterator[InFp32]:
         name = name.rpartition(".")[0]
 
 
-def _exact_remedies(rerun: Rerun, module: str) -> list[Remedy]:
+def _exact_remedies(rerun: Rerun, module: str) -> Iterator[Remedy]:
     """They keep the function and cost nothing. The module's own biases are named first."""
-    found: list[Remedy] = []
     with suppress(Exception):  # a model that refuses these experiments has no such remedy
         if idle := idle_biases(rerun):
-            found.append(DropBias(tuple(sorted(idle.biases, key=lambda name: not name.startswith(f"{module}.")))))
-        found += islice(centrable_keys(rerun, module, partial(twins, unwrapped(rerun.model))), 1)
-    return [remedy for remedy in found if replace(rerun, remedy=remedy).holds()]
+            remedy = DropBias(tuple(sorted(idle.biases, key=lambda name: not name.startswith(f"{module}."))))
+            yield from [remedy] if replace(rerun, remedy=remedy).trial().passed else []
 
 
 def working_remedies(
     rerun: Rerun, origin: Origin | None, samples: list[int], scale: float | None, fails_in_fp32: bool | None
 ) -> Iterator[Remedy]:
     """Each was run on this very step, and left the loss, the gradients and the buffers finite."""
-    if origin and origin.site.phase == "state" and replace(rerun, mend_state=True).holds():
+    if origin and origin.site.phase == "state" and replace(rerun, mend_state=True).trial().passed:
         yield RestoreState()
     is_half = rerun.precision != "fp32"
     if is_half and origin and not fails_in_fp32:
         if origin.mechanism.overflow:
             yield from _exact_remedies(rerun, origin.site.module)
         choices = _fp32_choices(unwrapped(rerun.model), origin.site.module)
-        yield from islice((choice for choice in choices if replace(rerun, remedy=choice).holds()), 1)
-    if rerun.precision == "fp16" and replace(rerun, precision="bf16", loss_scale=1).holds():
+        yield from islice((choice for choice in choices if replace(rerun, remedy=choice).trial().passed), 1)
+    if rerun.precision == "fp16" and replace(rerun, precision="bf16", loss_scale=1).trial().passed:
         yield UsePrecision("bf16")
     if scale:
         yield LowerLossScale(scale)
-    if samples and _holds_on(rerun, [index for index in range(batch_size(rerun.batch)) if index not in samples]):
+    if samples:  # the step passed with a healthy sample in their place
         yield LeaveOutSamples(tuple(samples))
     if is_half and fails_in_fp32 is False:
         yield UsePrecision("fp32")

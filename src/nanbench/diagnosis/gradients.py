@@ -1,12 +1,13 @@
 """A step's gradient in any precision, with the same random draws in each, and the cosine between two."""
 
 import math
-from collections.abc import Iterable, Sequence
-from contextlib import AbstractContextManager, nullcontext
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from dataclasses import dataclass, replace
 from typing import Any, Protocol
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.utils._python_dispatch import TorchDispatchMode
 
@@ -15,6 +16,7 @@ from nanbench.diagnosis.reruns import Rerun
 from nanbench.diagnosis.state import is_finite
 from nanbench.precision.emulation import HALF_DTYPES
 from nanbench.precision.nested import recast
+from nanbench.precision.patches import patch
 
 _SCALE_STEP, _LOWEST_SCALE = 16, 2**-12
 Gradient = dict[str, Tensor]  # by parameter, unscaled and in fp32
@@ -39,6 +41,27 @@ class _SameDraws(TorchDispatchMode):
         return call.written[0].copy_(result) if call.written else recast(result, {torch.float32}, half)
 
 
+@contextmanager
+def _without_attention_dropout() -> Iterator[None]:
+    """On a GPU, half and fp32 attention take different kernels, whose masks differ, and every later mask with them."""
+    stock = F.scaled_dot_product_attention
+
+    def attend(
+        query: Tensor,
+        key: Tensor,
+        value: Tensor,
+        attn_mask: Any = None,
+        dropout_p: float = 0,
+        *args: Any,
+        **kwargs: Any,
+    ) -> Tensor:
+        return stock(query, key, value, attn_mask, dropout_p if query.is_cpu else 0.0, *args, **kwargs)
+
+    with ExitStack() as stack:
+        patch(stack, F, "scaled_dot_product_attention", attend)
+        yield
+
+
 def gradient_of(reruns: Sequence[Rerun], probe: Probe | None = None) -> Gradient | None:
     """Summed over the steps. A scale that overflows is lowered, as a scaler would. None if none is finite."""
     total: Gradient = {}
@@ -47,6 +70,7 @@ def gradient_of(reruns: Sequence[Rerun], probe: Probe | None = None) -> Gradient
             with (
                 rerun.staged() as (model, batch),
                 _SameDraws(),
+                _without_attention_dropout(),
                 probe(model, rerun.loss_scale) if probe else nullcontext(),
             ):
                 if not is_finite(rerun.passes(model, batch)):

@@ -11,11 +11,12 @@ import torch
 from torch import nn
 
 from nanbench.diagnosis.batches import copied
-from nanbench.diagnosis.findings import operation_words
+from nanbench.diagnosis.guards import allow_recurrent_backward
 from nanbench.diagnosis.ranges import ForecastingMeter, ModuleRange
 from nanbench.diagnosis.reruns import LossFunction, Rerun, backward_into, convert, scalar_loss
 from nanbench.diagnosis.state import is_finite, left_as_found
 from nanbench.errors import InputError
+from nanbench.findings.diagnosis import operation_words
 from nanbench.precision.policy import dtype_of, no_autocast, weights_dtype
 from nanbench.precision.scaling import SUNK_SCALE
 from nanbench.precision.wrappers import eagerly, really_in, unwrapped
@@ -30,7 +31,8 @@ class Headroom:
     precision: str
     loss_scale: float
     modules: dict[str, ModuleRange]  # the tightest first
-    holds: bool = True  # whether the step, really run in that precision, is finite at some loss scale
+    holds: bool | None = True  # whether the step, really run in that precision, is finite; None if it could not run
+    obstacle: str | None = None
 
     @property
     def underflows(self) -> bool:
@@ -45,17 +47,19 @@ class Headroom:
     @property
     def safe(self) -> bool:
         """On this batch, every value could still double, the step is finite, and the gradients survive."""
-        return self.bits >= SAFE_BITS and self.holds and not self.underflows
+        return self.bits >= SAFE_BITS and bool(self.holds) and not self.underflows
 
     def to_json(self) -> str:
         return json.dumps({"safe": self.safe, "bits": self.bits if self.modules else None, **asdict(self)}, indent=1)
 
     def __str__(self) -> str:
-        verdict = "Safe" if self.safe else "Not safe"
+        verdict = "Safe" if self.safe else "Not shown to be safe" if self.obstacle else "Not safe"
         lines = [
             f"{verdict} in {self.precision} on this batch: the tightest module has {self.bits:.1f} bits of headroom."
         ]
-        if not self.holds:
+        if self.obstacle:
+            lines.append(f"The step could not be run in {self.precision}: {self.obstacle}")
+        elif not self.holds:
             lines.append(
                 f"Run in {self.precision}, the step is not finite at any loss scale. nanbench.diagnose says why."
             )
@@ -78,6 +82,7 @@ def headroom(
     model, meter = unwrapped(model), ForecastingMeter(dtype_of(precision))
     with left_as_found(model), torch.enable_grad(), no_autocast(), warnings.catch_warnings():
         warnings.filterwarnings("ignore", "In CPU autocast")  # activation checkpointing meets our autocast to fp32
+        allow_recurrent_backward(model)
         batch = copied(convert(model, given := batch, weights_dtype(model), torch.float32))
         with eagerly(), really_in(torch.float32, keep_enabled=True), meter.measuring(model):
             with meter.forecasting():
@@ -87,5 +92,5 @@ def headroom(
     if not is_finite(loss):
         raise InputError('The loss is not finite even in fp32. Call nanbench.diagnose(…, precision="fp32") first.')
     # The forecast cannot see all: a region without autocast keeps half operands, and a derivative may be infinite.
-    holds = Rerun(model, loss_fn, given, precision, SUNK_SCALE, whole_model=False).holds()
-    return Headroom(precision, loss_scale, meter.ranges(), holds is not False)
+    trial = Rerun(model, loss_fn, given, precision, SUNK_SCALE, whole_model=False).trial()
+    return Headroom(precision, loss_scale, meter.ranges(), None if trial.obstacle else trial.passed, trial.obstacle)

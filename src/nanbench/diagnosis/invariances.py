@@ -15,8 +15,8 @@ import torch
 from torch import Tensor, nn
 
 from nanbench.diagnosis.reruns import Rerun
-from nanbench.precision.nested import tensors_in
-from nanbench.remedies.kinds import CentreKeys, DropBias
+from nanbench.precision.nested import map_tensors, tensors_in
+from nanbench.remedies.kinds import DropBias
 from nanbench.remedies.shifts import parts_of
 
 # Of the gradient that would be there without cancellation. It only picks what is put to the proof.
@@ -48,7 +48,7 @@ def _candidate_biases(model: nn.Module) -> Iterator[str]:
                     break
 
 
-def _outputs(rerun: Rerun, change: Callable[[nn.Module], object]) -> list[Tensor]:
+def _outputs(rerun: Rerun, evaluating: bool, change: Callable[[nn.Module], object]) -> list[Tensor]:
     """The loss, what the outermost modules return, and the buffers, which a batch norm writes a bias into."""
     outputs, running = list[Tensor](), list[None]()
 
@@ -58,6 +58,8 @@ def _outputs(rerun: Rerun, change: Callable[[nn.Module], object]) -> list[Tensor
 
     forward = replace(rerun.in_fp32, backward=False)
     with forward.staged() as (model, batch), ExitStack() as stack:
+        if evaluating:
+            model.eval()
         if callable(undo := change(model)):
             stack.callback(undo)
         for module in (part for part in model.modules() if not isinstance(part, torch.jit.ScriptModule)):
@@ -68,13 +70,31 @@ def _outputs(rerun: Rerun, change: Callable[[nn.Module], object]) -> list[Tensor
 
 
 def _agree(these: list[Tensor], those: list[Tensor]) -> bool:
+    """Row by row, so that one loud sample cannot hide what happens to the others."""
+
     def close(this: Tensor, that: Tensor) -> bool:
         if this.shape != that.shape or not torch.equal(this.isfinite(), that.isfinite()):
             return False
-        this, that = (tensor.double().nan_to_num(0, 0, 0) for tensor in (this, that))
-        return bool((this - that).norm() <= _UNCHANGED * this.norm())
+        this, that = (torch.atleast_2d(tensor.double().nan_to_num(0, 0, 0)) for tensor in (this, that))
+        rows = range(min(2, this.dim() - 1))  # the batch is on one of the first two axes
+        norms = ([each.movedim(axis, 0).flatten(1).norm(dim=1) for each in (this - that, this)] for axis in rows)
+        return all((gap <= _UNCHANGED * size).all() for gap, size in norms)
 
     return len(these) == len(those) and all(map(close, these, those))
+
+
+def _of_ordinary_size(batch: Any) -> Any:
+    """On a batch that is loud throughout, every bias is too small to matter."""
+
+    def scaled(tensor: Tensor) -> Tensor:
+        if (
+            not tensor.is_floating_point() or tensor.dim() < 2 or not tensor.isfinite().all() or tensor.max() == 0
+        ):  # the last is a mask
+            return tensor
+        size = tensor.detach().double().square().flatten(1).mean(1).sqrt().clamp(min=1)
+        return (tensor.detach().movedim(0, -1) / size).movedim(-1, 0).to(tensor.dtype).contiguous()
+
+    return map_tensors(scaled, batch)
 
 
 def _disturb(biases: Sequence[str], model: nn.Module) -> None:
@@ -84,45 +104,22 @@ def _disturb(biases: Sequence[str], model: nn.Module) -> None:
 
 
 def idle_biases(rerun: Rerun) -> DropBias | None:
-    """Every bias that this step's fp32 output is shown not to depend on."""
+    """Every bias that the fp32 output is shown not to depend on: in this step, on ordinary input, and in evaluation."""
     with rerun.in_fp32.staged() as (model, batch):
         rerun.in_fp32.passes(model, batch)
         candidates = list(_candidate_biases(model))
     if not candidates:
         return None
-    expected = _outputs(rerun, lambda _: None)
+    ordinary = replace(rerun, batch=_of_ordinary_size(rerun.batch))
+    probes = [(rerun, False), (ordinary, False), (ordinary, True)]
+    expected = [_outputs(*probe, lambda _: None) for probe in probes]
 
     def proven(biases: list[str]) -> list[str]:
         changes = (partial(_disturb, biases), DropBias(tuple(biases)).apply)
-        if all(_agree(expected, _outputs(rerun, change)) for change in changes):
+        pairs = zip(probes, expected, strict=True)
+        if all(_agree(outputs, _outputs(*probe, change)) for probe, outputs in pairs for change in changes):
             return biases
         halves = (biases[: len(biases) // 2], biases[len(biases) // 2 :]) if len(biases) > 1 else ()
         return [bias for half in halves for bias in proven(half)]
 
     return DropBias(tuple(idle)) if (idle := proven(candidates)) else None
-
-
-def centrable_keys(rerun: Rerun, within: str, twins: Callable[[str], tuple[str, ...]]) -> Iterator[CentreKeys]:
-    """The layers inside the module `within` whose output may lose its mean over some axis but the last."""
-    candidates: dict[tuple[str, int], None] = {}
-
-    def note(name: str, gradient: Tensor) -> None:
-        for axis in range(gradient.dim() - 1):
-            if gradient.sum(axis).norm() < _CANCELLED * gradient.norm():
-                candidates[name, axis] = None
-
-    def watch(name: str, module: nn.Module, inputs: Any, output: Any) -> None:
-        if isinstance(output, Tensor) and output.requires_grad:
-            output.register_hook(partial(note, name))
-
-    with rerun.in_fp32.staged() as (model, batch), ExitStack() as hooks:
-        for name, module in model.get_submodule(within).named_modules(prefix=within):
-            if name != within and any(weight.dim() > 1 for weight in module.parameters(recurse=False)):
-                hooks.enter_context(module.register_forward_hook(partial(watch, name)))
-        rerun.in_fp32.passes(model, batch)
-    expected = _outputs(rerun, lambda _: None) if candidates else []
-    for name, axis in candidates:
-        for remedy in (CentreKeys(names, axis) for names in dict.fromkeys([twins(name), (name,)])):
-            if _agree(expected, _outputs(rerun, remedy.apply)):
-                yield remedy
-                break

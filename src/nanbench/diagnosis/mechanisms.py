@@ -26,6 +26,17 @@ class Mechanism:
     overflow: bool = False
 
 
+SINGULAR = Mechanism(
+    "A matrix is singular, or too near it to be solved or factorised.",
+    "Add a small multiple of the identity to it (diagonal loading), and look for silent samples.",
+)
+UNSEEN_KERNEL = Mechanism(
+    "This operation is the first to read it. A kernel outside torch, as of Triton, k2 or NumPy, wrote it into memory "
+    "that this step had allocated, or nothing wrote there at all.",
+    "Look at the call just before this line.",
+)
+
+
 def dtype_name(dtype: torch.dtype) -> str:
     return _DTYPE_NAMES.get(dtype, str(dtype))
 
@@ -66,7 +77,7 @@ def given(name: str, phase: str, bad: Tensor) -> Mechanism:
     )
 
 
-def of_birth(call: Call, outputs: list[Tensor], born: list[Tensor], site: Site) -> Mechanism:
+def of_origin(call: Call, outputs: list[Tensor], born: list[Tensor], site: Site) -> Mechanism:
     """`call` has the operands as they were before the operation. `born` marks the elements to explain."""
     which = next(index for index, places in enumerate(born) if places.any())
     output, places = outputs[which], born[which]
@@ -114,6 +125,11 @@ def of_birth(call: Call, outputs: list[Tensor], born: list[Tensor], site: Site) 
         f"{subject} {what}, as it would on these operands in any dtype; {_ranges(call)}.",
         _singular_cure(site, point, is_derivative),
     )
+
+
+def of_runaway(call: Call, peak: float) -> Mechanism:
+    sentence = f"Values grow without bound. Here {call.name} takes them to {_number(peak)}, and later they overflow."
+    return Mechanism(sentence, "Bound what feeds back into them, such as a filter's pole or a gain.", overflow=True)
 
 
 def of_exception(call: Call, error: Exception) -> Mechanism | None:

@@ -4,21 +4,26 @@ import math
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 
 from nanbench.diagnosis.batches import copied
-from nanbench.diagnosis.exceptions import symptom_of
+from nanbench.diagnosis.exceptions import first_line, is_out_of_memory, symptom_of
+from nanbench.diagnosis.guards import CheckedArguments, allow_recurrent_backward, without_tf32
+from nanbench.diagnosis.progress import count_pass
 from nanbench.diagnosis.sites import Site
+from nanbench.diagnosis.snapshot import plain_tensors
 from nanbench.diagnosis.state import is_finite, is_newly_spoilt, is_spoilt, left_as_found, named_state
 from nanbench.diagnosis.tracing import Origin, Tracer
 from nanbench.errors import InputError
+from nanbench.findings.diagnosis import Result
+from nanbench.precision.collectives import alone
 from nanbench.precision.emulation import HALF_DTYPES, installed, sums_left_in_half
 from nanbench.precision.nested import named_tensors, recast
 from nanbench.precision.policy import arithmetic, dtype_of, no_autocast, weights_dtype
-from nanbench.precision.wrappers import eagerly, really_in, unwrapped, without_collectives
+from nanbench.precision.wrappers import eagerly, really_in, unwrapped
 from nanbench.remedies.remedy import Remedy
 
 LossFunction = Callable[[Any, Any], Tensor]
@@ -33,10 +38,29 @@ class Ending:
     stands_still: bool = False  # there are gradients, and every one is zero
 
 
+class Trial(NamedTuple):
+    """One that could not run says nothing about the fault, so it has neither passed nor failed."""
+
+    result: Result
+    obstacle: str | None = None
+
+    @classmethod
+    def stopped_by(cls, error: Exception) -> "Trial":
+        return cls("could_not_run", "it ran out of memory" if is_out_of_memory(error) else first_line(error))
+
+    @property
+    def passed(self) -> bool:
+        return self.result == "passed"
+
+    @property
+    def failed(self) -> bool:
+        return self.result == "failed"
+
+
 def convert(module: nn.Module, batch: Any, old: torch.dtype, new: torch.dtype) -> Any:
     """Changes what is in the dtype `old`, in the module and in the returned batch. Use it inside `left_as_found`."""
-    for tensor in named_state(module).values():
-        if tensor.dtype == old:
+    for tensor in (named_state(module) | plain_tensors(module)).values():
+        if tensor.dtype == old != new:
             tensor.data = tensor.data.to(new)
     return recast(batch, {old}, new)
 
@@ -86,6 +110,8 @@ class Rerun:
     symptom: str | None = None  # of the exception that is this step's failure; any other is a refusal
     # The precision in which `loss_fn` runs by itself, with the script's own autocast. That one is left just as it is.
     as_written: str | None = None
+    around_backward: Callable[[], AbstractContextManager[Any]] = nullcontext
+    attributes: tuple[str, ...] = ()  # plain tensors that must stay finite, as buffers must
 
     @classmethod
     def of(
@@ -108,6 +134,7 @@ class Rerun:
     def staged(self) -> Iterator[tuple[nn.Module, Any]]:
         """The model and a copy of the batch, under these conditions. All is put back, the random state too."""
         model = unwrapped(self.model)
+        count_pass()
         with left_as_found(model), torch.enable_grad(), no_autocast(), eagerly(), ExitStack() as stack:
             torch.clear_autocast_cache()  # inside an open region it would hand one rerun's casts to the next
             old = weights_dtype(model)
@@ -116,7 +143,7 @@ class Rerun:
                 old, new = dtype_of(self.as_written), dtype_of(self.precision)
             batch = copied(convert(model, self.batch, old, new))
             if self.mend_state:
-                for tensor in named_state(model).values():
+                for tensor in (named_state(model) | plain_tensors(model)).values():
                     tensor.data = tensor.data.masked_fill(tensor.isnan() | tensor.isposinf(), 1)
             if self.remedy:
                 stack.callback(self.remedy.apply(model))
@@ -124,7 +151,12 @@ class Rerun:
                 stack.enter_context(installed())  # for a checkpoint's second pass too
             if self.precision != self.as_written:
                 stack.enter_context(really_in(dtype_of(self.precision)))
-            stack.enter_context(without_collectives())
+            if self.precision == "fp32" and self.as_written != "fp32":
+                stack.enter_context(without_tf32())
+            if any(weight.is_cuda for weight in model.parameters()):
+                allow_recurrent_backward(model)
+                stack.enter_context(CheckedArguments())
+            stack.enter_context(alone())
             yield model, batch
 
     def passes(self, model: nn.Module, batch: Any) -> Tensor:
@@ -133,13 +165,14 @@ class Rerun:
             loss = scalar_loss(self.loss_fn, model, batch)
         # A non-finite loss settles the matter, and its backward pass would only spread it.
         if self.backward and loss.requires_grad and is_finite(loss):
-            backward_into(model, loss.float() * self.loss_scale)
+            with self.around_backward():
+                backward_into(model, loss.float() * self.loss_scale)
         return loss.detach()
 
     def run(self, *, traced: bool = False) -> Ending:
         tracer, error = Tracer() if traced else None, None
         with self.staged() as (model, batch):
-            buffers = {name: buffer.clone() for name, buffer in model.named_buffers()}
+            buffers = {name: buffer.clone() for name, buffer in self._buffers(model).items()}
             with self._tracing(tracer, model, batch) if tracer else nullcontext():
                 try:
                     loss = self.passes(model, batch)
@@ -155,7 +188,9 @@ class Rerun:
             spoilt = {
                 "loss": [] if is_finite(loss) else [loss],
                 "gradients": [gradient for gradient in gradients if not is_finite(gradient)],
-                "buffers": [buffer for name, buffer in model.named_buffers() if is_bad(buffer, buffers.get(name))],
+                "buffers": [
+                    buffer for name, buffer in self._buffers(model).items() if is_bad(buffer, buffers.get(name))
+                ],
             }
             first = next((name for name, tensors in spoilt.items() if tensors), None)
             origin = tracer.first_origin(spoilt[first]) if tracer and first else None
@@ -166,12 +201,16 @@ class Rerun:
     def in_fp32(self) -> "Rerun":
         return replace(self, precision="fp32", loss_scale=1)
 
-    def holds(self) -> bool | None:
-        """None if the model refuses these conditions, which says nothing about the fault."""
+    def trial(self) -> Trial:
         try:
-            return self.run().spoilt is None
+            return Trial("failed" if self.run().spoilt else "passed")
         except Exception as error:
-            return False if symptom_of(error) == self.symptom or "without overflow" in str(error) else None
+            is_the_fault = symptom_of(error) == self.symptom or "without overflow" in str(error)
+            return Trial("failed") if is_the_fault else Trial.stopped_by(error)
+
+    def _buffers(self, model: nn.Module) -> dict[str, Tensor]:
+        plain = plain_tensors(model) if self.attributes else {}
+        return dict(model.named_buffers()) | {name: plain[name] for name in self.attributes if name in plain}
 
     def _arithmetic(self, model: nn.Module) -> AbstractContextManager[None]:
         if self.as_written:
@@ -184,7 +223,7 @@ class Rerun:
     def _tracing(tracer: Tracer, model: nn.Module, batch: Any) -> Iterator[None]:
         for name, tensor in named_tensors(batch):
             tracer.mark_given(tensor, Site("input", ""), name)
-        for name, tensor in named_state(model).items():
+        for name, tensor in (named_state(model) | plain_tensors(model)).items():
             tracer.mark_given(tensor, Site("state", name.rpartition(".")[0]), name)
         with tracer.sites.following(model), sums_left_in_half(), tracer:
             yield

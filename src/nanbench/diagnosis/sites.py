@@ -1,6 +1,7 @@
 """Which module and which line an operation belongs to, in the forward pass or the backward one."""
 
 import contextlib
+import functools
 import sys
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
@@ -12,10 +13,11 @@ from torch import Tensor, nn
 from torch.nn.modules.module import register_module_forward_hook, register_module_forward_pre_hook
 
 _PACKAGE = Path(__file__).parents[1]
-_TOOL = ("precision", "remedies", "diagnosis", "watching")
+_TOOL = ("precision", "remedies", "diagnosis", "detectors", "monitor")
 _NOT_THE_USERS = (
     *(f"{folder}/" for folder in (Path(torch.__file__).parent, *(_PACKAGE / part for part in _TOOL))),
     contextlib.__file__,
+    functools.__file__,
     "<frozen ",
 )
 

@@ -10,6 +10,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from nanbench.diagnosis.snapshot import Snapshot, may_remember, plain_tensors
+
 
 def random_state() -> dict[str, Any]:
     """Of torch, Python and NumPy, in plain types. Hugging Face's wav2vec 2.0 draws its masks from NumPy."""
@@ -22,13 +24,14 @@ def random_state() -> dict[str, Any]:
     return state
 
 
-def set_random_state(state: dict[str, Any]) -> None:
+def set_random_state(state: dict[str, Any], device: torch.device | None = None) -> None:
+    """A stored state has under "cuda" that of the model's own card, which need not be the one that `device` is."""
     torch.set_rng_state(state["torch"])
     random.setstate(state["python"])
-    if "cuda" in state and torch.cuda.is_available():  # a stored incident may hold only the current GPU's
-        torch.cuda.set_rng_state(state["cuda"])
     if "cudas" in state and torch.cuda.is_available():
         torch.cuda.set_rng_state_all(state["cudas"][: torch.cuda.device_count()])
+    if "cuda" in state and device and device.type == "cuda":
+        torch.cuda.set_rng_state(state["cuda"], device)
     if "numpy" in state and (numpy := sys.modules.get("numpy")):
         numpy.random.set_state(state["numpy"])
 
@@ -41,8 +44,8 @@ def named_state(model: nn.Module) -> dict[str, Tensor]:
 @contextmanager
 def left_as_found(model: nn.Module) -> Iterator[None]:
     """The block works on copies of the weights and buffers, with no gradients. It may change anything."""
-    tensors = [(tensor, tensor.data, tensor.grad) for tensor in named_state(model).values()]
-    # Plain attributes too, since modules cache tables and count steps in them.
+    snapshot, state = Snapshot(filter(may_remember, model.modules())), named_state(model) | plain_tensors(model)
+    tensors = [(tensor, tensor.data, tensor.grad) for tensor in state.values() if not tensor.is_inference()]
     tables = [(table, dict(table)) for module in model.modules() for table in _tables(module)]
     randomness = random_state()
     try:
@@ -56,6 +59,7 @@ def left_as_found(model: nn.Module) -> Iterator[None]:
         for table, contents in tables:
             table.clear()
             table.update(contents)
+        snapshot.restore()
         set_random_state(randomness)
 
 
@@ -63,8 +67,13 @@ def _tables(module: nn.Module) -> list[dict[str, Any]]:
     return [] if isinstance(module, torch.jit.ScriptModule) else [vars(module), module._buffers, module._parameters]
 
 
+def values_of(tensor: Tensor) -> Tensor:
+    """A sparse tensor's stored values, and a sharded one's part on this rank."""
+    return tensor._values() if tensor.is_sparse else getattr(tensor, "_local_tensor", tensor)
+
+
 def is_finite(tensor: Tensor) -> bool:
-    return bool((tensor.coalesce().values() if tensor.is_sparse else tensor).isfinite().all())
+    return bool(values_of(tensor).isfinite().all())
 
 
 def is_spoilt(buffer: Tensor, before: Tensor | None) -> bool:
@@ -79,20 +88,3 @@ def is_spoilt(buffer: Tensor, before: Tensor | None) -> bool:
 
 def is_newly_spoilt(buffer: Tensor, before: Tensor | None) -> bool:
     return is_spoilt(buffer, before) and not (before is not None and is_spoilt(before, before))
-
-
-def sum_is_finite(tensors: list[Tensor]) -> bool:
-    """One wait on each device while all is well. False may also be a mere overflow of the sum."""
-    by_device: dict[torch.device, list[Tensor]] = {}
-    for tensor in tensors:
-        by_device.setdefault(tensor.device, []).append(tensor._values() if tensor.is_sparse else tensor)
-    with torch.no_grad():
-        for device, some in by_device.items():
-            totals = [tensor.sum() for tensor in some] if device.type == "cpu" else torch._foreach_norm(some)
-            if not torch.stack(totals).sum().isfinite():
-                return False
-    return True
-
-
-def nonfinite_among(tensors: list[Tensor]) -> list[Tensor]:
-    return [] if sum_is_finite(tensors) else [tensor for tensor in tensors if not is_finite(tensor)]

@@ -1,4 +1,4 @@
-"""Following every non-finite element back to its birth.
+"""Following every non-finite element back to its origin.
 
 Each storage that holds one has a shadow, with the number of each such element's origin. Views share it for free.
 When an operation returns non-finite values, it is run again with its non-finite operands healed: what is still
@@ -8,9 +8,9 @@ overflow can lie in one tensor, and only the one that does the harm is blamed.
 
 import math
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
-from weakref import WeakKeyDictionary
+from weakref import WeakKeyDictionary, WeakSet
 
 import torch
 from torch import Tensor
@@ -23,6 +23,8 @@ from nanbench.diagnosis.sites import Site, Sites
 
 _MOST_ORIGINS_TOLD_APART = 6
 _UNKNOWN = -1
+# No healthy value is near the root of fp32's limit. Where they pass it while growing, values have run away.
+_RUNAWAY, _GROWING = 1e19, 1e15
 
 
 @dataclass(frozen=True)
@@ -30,6 +32,7 @@ class Origin:
     site: Site
     mechanism: mechanisms.Mechanism
     deliberate: bool = False  # an infinity that someone wrote on purpose, as masks are
+    given: str | None = None  # the name of a tensor that was non-finite before the step
 
 
 def _fill(values: Tensor, places: Tensor, number: int) -> None:
@@ -39,12 +42,21 @@ def _fill(values: Tensor, places: Tensor, number: int) -> None:
     whole[positions.as_strided(values.shape, values.stride(), values.storage_offset())[places]] = number
 
 
+def _largest(tensors: list[Tensor]) -> float:
+    sizes = (
+        real_view(each).abs().nan_to_num(0, 0).max() for each in tensors if is_real_or_complex(each) and each.numel()
+    )
+    return max(map(float, sizes), default=0)
+
+
 class Tracer(TorchDispatchMode):
     def __init__(self) -> None:
         super().__init__()
         self.sites = Sites()
         self._refusal: tuple[str, Origin | None] = "", None  # the last operation that raised
         self._origins: list[Origin] = []
+        self._runaway: Origin | None = None
+        self._allocated: WeakSet[Any] = WeakSet()  # in this step, for a kernel outside torch to fill
         self._shadows: WeakKeyDictionary[Any, dict[int, Tensor]] = WeakKeyDictionary()
 
     def mark_given(self, tensor: Tensor, site: Site, name: str) -> None:
@@ -54,11 +66,11 @@ class Tracer(TorchDispatchMode):
         values = real_view(tensor.detach())
         for places, deliberate in ((values.isnan() | values.isposinf(), False), (values.isneginf(), True)):
             if places.any():
-                origin = Origin(site, mechanisms.given(name, site.phase, values[places]), deliberate)
+                origin = Origin(site, mechanisms.given(name, site.phase, values[places]), deliberate, name)
                 self._label(values, places, self._add(origin))
 
     def first_origin(self, tensors: Iterable[Tensor]) -> Origin | None:
-        """The earliest birth among the non-finite elements of these tensors."""
+        """The earliest origin among the non-finite elements of these tensors."""
         found = {
             number for tensor in filter(is_real_or_complex, tensors) for number in self._numbers(real_view(tensor))
         }
@@ -78,17 +90,26 @@ class Tracer(TorchDispatchMode):
         call = Call(func, args, kwargs or {})
         site = self.sites.current(func, call.operands)
         if not call.computes:
-            return call.run()
+            result = call.run()
+            self._allocated.update(each.untyped_storage() for each in call.outputs(result) if call.allocates)
+            return result
         overwritten = {id(tensor): tensor.clone() for tensor in call.written}
         try:
             result = call.run()
         except RuntimeError as error:
             mechanism = mechanisms.of_exception(call, error)
             self._refusal = str(error), Origin(site, mechanism) if mechanism else self.first_origin(call.operands)
+            if isinstance(error, torch.linalg.LinAlgError):
+                given = (each for each in self._origins if not (each.deliberate or "linalg" in (each.site.op or "")))
+                singular = Origin(replace(site, op=call.by_name.get("api_name", site.op)), mechanisms.SINGULAR)
+                self._refusal = str(error), next(given, singular)
             raise
         outputs = call.outputs(result)
         if not all(bool(output.isfinite().all()) for output in outputs):
             self._attribute(call, overwritten, outputs, site)
+        elif not self._runaway and site.phase == "forward" and (peak := _largest(outputs)) > _RUNAWAY:
+            before = _largest([overwritten.get(id(each), each) for each in call.operands])
+            self._runaway = Origin(site, mechanisms.of_runaway(call, peak)) if _GROWING < before <= _RUNAWAY else None
         return result
 
     def _attribute(self, call: Call, overwritten: dict[int, Tensor], outputs: list[Tensor], site: Site) -> None:
@@ -121,7 +142,9 @@ class Tracer(TorchDispatchMode):
         born = [places & alone for places, alone in zip(bad, bad_with_only(None), strict=True)] if inherited else bad
         if any(places.any() for places in born):
             written_on_purpose = call.has_infinite_constant and not any(output.isnan().any() for output in outputs)
-            blame(born, self._add(Origin(site, mechanisms.of_birth(before, outputs, born, site), written_on_purpose)))
+            origin = Origin(site, mechanisms.of_origin(before, outputs, born, site), written_on_purpose)
+            is_the_last_straw = _largest(before.operands) > _RUNAWAY
+            blame(born, self._add(self._runaway if self._runaway and is_the_last_straw else origin))
         for number in inherited[:_MOST_ORIGINS_TOLD_APART] if len(inherited) > 1 else []:
             blame(bad_with_only(number), number)
         if inherited:
@@ -144,7 +167,7 @@ class Tracer(TorchDispatchMode):
                 continue
             spoilt = [output.isnan() & (numbers == number) for output, numbers in zip(outputs, blamed, strict=True)]
             if any(places.any() for places in spoilt):
-                new = self._add(Origin(site, mechanisms.of_birth(call, outputs, spoilt, site)))
+                new = self._add(Origin(site, mechanisms.of_origin(call, outputs, spoilt, site)))
                 for numbers, places in zip(blamed, spoilt, strict=True):
                     numbers.masked_fill_(places, new)
 
@@ -156,6 +179,8 @@ class Tracer(TorchDispatchMode):
             is_mask = not values[strangers].isnan().any()
             mechanism = mechanisms.given("a tensor made outside this step", "state", values[strangers])
             origin = Origin(site if is_mask else Site("state", site.module, site.op, site.location), mechanism, is_mask)
+            if original.untyped_storage() in self._allocated:
+                origin = Origin(site, mechanisms.UNSEEN_KERNEL, is_mask)
             self._label(real_view(original), strangers, self._add(origin))
         return shadow.masked_fill(~bad, _UNKNOWN)
 

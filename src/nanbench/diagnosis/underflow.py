@@ -11,16 +11,29 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from nanbench.diagnosis.calls import Call
 from nanbench.diagnosis.exact import in_fp64
-from nanbench.diagnosis.findings import Diagnosis
 from nanbench.diagnosis.gradients import Gradient, cosine, gradient_of
 from nanbench.diagnosis.reruns import Rerun
 from nanbench.diagnosis.sites import Site, Sites
+from nanbench.findings.diagnosis import Diagnosis
 from nanbench.remedies.kinds import RaiseLossScale, UsePrecision
 from nanbench.remedies.remedy import Remedy
 
 _SMALLEST = 2**-24  # fp16's; half of it rounds to zero
+_VANISHED = 2**-44  # as behind a saturated softmax, where no loss scale would help
 _MOST = 0.5
 _SCALER_STEP = 2**16
+
+
+def flushes(call: Call, result: Any) -> float | None:
+    """If fp16 rounds most of its result to zero, and with that much of its size, the typical value that it lost."""
+    outputs = [] if call.written else call.outputs(result)
+    if not outputs or outputs[0].dtype != torch.float16 or outputs[0].count_nonzero() > _MOST * outputs[0].numel():
+        return None
+    for exact in in_fp64(call, outputs)[:1]:
+        is_mostly_zero = outputs[0].count_nonzero() < (1 - _MOST) * exact.count_nonzero()
+        if is_mostly_zero and exact[outputs[0] == 0].norm() > max(exact.norm() / 10, _VANISHED):
+            return float(exact[exact != 0].abs().median())
+    return None
 
 
 class _Flush(TorchDispatchMode):
@@ -39,11 +52,8 @@ class _Flush(TorchDispatchMode):
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         call = Call(func, args, kwargs or {})
         site, result = self._sites.current(func, call.operands), call.run()
-        outputs = call.outputs(result) if call.computes and not (self.found or call.written) else []
-        if site.phase == "backward" and outputs and outputs[0].dtype == torch.float16:
-            for exact in in_fp64(call, outputs)[:1]:
-                if outputs[0].count_nonzero() < (1 - _MOST) * exact.count_nonzero():
-                    self.found = site, float(exact[exact != 0].abs().median())
+        if site.phase == "backward" and call.computes and not self.found and (typical := flushes(call, result)):
+            self.found = site, typical
         return result
 
 
@@ -76,7 +86,9 @@ def underflow(rerun: Rerun) -> Diagnosis | None:
         UsePrecision("bf16"): replace(rerun, precision="bf16"),
     }
     cures = [
-        remedy for remedy, other in tried.items() if other.holds() and _lost_share(gradient_of([other]), true) <= _MOST
+        remedy
+        for remedy, other in tried.items()
+        if other.trial().passed and _lost_share(gradient_of([other]), true) <= _MOST
     ]
     cures.append(UsePrecision("fp32"))
     return Diagnosis(

@@ -14,8 +14,8 @@ from nanbench.precision.emulation import HALF_DTYPES
 
 
 def unwrapped(model: nn.Module) -> nn.Module:
-    """Without DDP, whose passes would wait for the other ranks, and without torch.compile, which hides operations."""
-    while isinstance(model, nn.parallel.DistributedDataParallel) or "_orig_mod" in model._modules:
+    """Without the parallel wrappers, which need other ranks or threads, and torch.compile, which hides operations."""
+    while isinstance(model, nn.parallel.DistributedDataParallel | nn.DataParallel) or "_orig_mod" in model._modules:
         model = model.get_submodule("_orig_mod" if "_orig_mod" in model._modules else "module")
     return model
 
@@ -72,20 +72,3 @@ def really_in(dtype: torch.dtype, *, keep_enabled: bool = False) -> Iterator[Non
         if dtype == torch.float32:
             stack.enter_context(_Retyped(dtype))
         yield
-
-
-class _Alone(TorchDispatchMode):
-    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if "c10d" in func.namespace:
-            raise RuntimeError("the step talks to other ranks, so one rank cannot run it again")
-        return func(*args, **(kwargs or {}))
-
-
-def without_collectives() -> AbstractContextManager[Any]:
-    """A rank that ran SyncBatchNorm's collective alone would hang, or be answered by another step's."""
-    return _Alone() if is_distributed() else nullcontext()
-
-
-def is_distributed() -> bool:
-    distributed = torch.distributed
-    return distributed.is_available() and distributed.is_initialized() and distributed.get_world_size() > 1

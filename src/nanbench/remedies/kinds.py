@@ -42,14 +42,14 @@ class DropBias(Remedy):
 
 @dataclass(frozen=True)
 class CentreKeys(Remedy):
-    """Exact only where each call sees all the keys, so undo it before decoding with a cache."""
+    """No diagnosis offers it, as it breaks decoding with a cache. A stored one still applies."""
 
     kind = "centre_keys"
     modules: tuple[str, ...]
     axis: int
 
     def __str__(self) -> str:
-        return f"centre the output of {_with_twins(self.modules)} over time, which leaves the model's output as it is"
+        return f"centre the output of {_with_twins(self.modules)} over time, which is right only where each call sees all the keys"
 
     def _change(self, model: "nn.Module") -> list[Undo]:
         from nanbench.remedies.shifts import centre

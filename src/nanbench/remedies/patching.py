@@ -1,9 +1,12 @@
 """Changing how a live module runs, without touching its class, its weights or their names."""
 
+import copy
 import sys
+import warnings
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from functools import partial
+from types import FunctionType
 from typing import Any
 
 import torch
@@ -17,6 +20,7 @@ from nanbench.precision.wrappers import imposing, unwrapped
 from nanbench.remedies.remedy import Undo
 
 _TRACEABLE = hasattr(torch.compiler, "set_stance")
+_COPYING = {"__getstate__": "_pickled", "__deepcopy__": "_copied", "_replicate_for_data_parallel": "_replicated"}
 
 
 def applied(change: Callable[[nn.Module], list[Undo]], model: nn.Module) -> Undo:
@@ -50,16 +54,30 @@ def modules_named(model: nn.Module, names: Sequence[str]) -> list[nn.Module]:
 
 
 class Forward:
-    """Stands in a module's `forward`. It is an object, not a closure, so that a copy of the model gets its own."""
+    """Stands in a module's `forward`. A copy or a replica of the module gets its own, and a pickle gets none."""
 
     def __init__(self, module: nn.Module) -> None:
         self.module, self.inner, self.active = module, vars(module).get("forward"), True
-        module.forward = self
+        self._stand_in()
+
+    def _stand_in(self) -> None:
+        vars(self.module).update(forward=self, **{name: getattr(self, own) for name, own in _COPYING.items()})
 
     @property
     def __wrapped__(self) -> Callable[..., Any]:
         """Trainers read the signature of `forward`."""
         return self.inner or type(self.module).forward.__get__(self.module)
+
+    @property  # type: ignore[misc]
+    def __class__(self) -> type:
+        """TorchScript compiles only what passes for a function."""
+        return FunctionType if sys._getframe(1).f_globals["__name__"] == "inspect" else type(self)
+
+    def __getattr__(self, name: str) -> Any:
+        """Exporters read its source."""
+        if name not in ("__name__", "__qualname__", "__code__", "__globals__", "__closure__", "__annotations__"):
+            raise AttributeError(name)
+        return getattr(self.__wrapped__, name)
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         return self.run(*args, **kwargs) if self.active else self.__wrapped__(*args, **kwargs)
@@ -69,11 +87,42 @@ class Forward:
 
     def undo(self) -> None:
         """One that lies under a later wrapper cannot be taken out, and passes its calls on."""
-        self.active = False
-        while isinstance(top := vars(self.module).get("forward"), Forward) and not top.active:
-            del self.module.forward
-            if top.inner:
-                self.module.forward = top.inner
+        self.active, own = False, vars(self.module)
+        while isinstance(top := own.get("forward"), Forward) and not top.active:
+            for name in ("forward", *_COPYING):
+                own.pop(name, None)
+            own.update({"forward": top.inner} if top.inner else {})
+        if isinstance(top, Forward):
+            top._stand_in()
+
+    def _pickled(self) -> dict[str, Any]:
+        warnings.warn(
+            "nanbench: the saved model does not hold the remedy, so that it loads without nanbench. "
+            "Apply the remedy again, or run the model in fp32.",
+            stacklevel=1,
+        )
+        state = {
+            name: value for name, value in vars(self.module).items() if name not in (*_COPYING, "_compiled_call_impl")
+        }
+        while isinstance(state.get("forward"), Forward):
+            state |= {"forward": state["forward"].inner}
+        return {name: value for name, value in state.items() if name != "forward" or value}
+
+    def _copied(self, memo: dict[int, Any]) -> nn.Module:
+        memo[id(self.module)] = twin = object.__new__(type(self.module))
+        vars(twin).update(copy.deepcopy(vars(self.module), memo))
+        return twin
+
+    def _replicated(self) -> nn.Module:
+        """DataParallel's replica shares the module's attributes, and so would run the first card's weights."""
+        replica = type(self.module)._replicate_for_data_parallel(self.module)
+        self._for(replica)._stand_in()
+        return replica
+
+    def _for(self, replica: nn.Module) -> "Forward":
+        twin = copy.copy(self)
+        twin.module, twin.inner = replica, self.inner._for(replica) if isinstance(self.inner, Forward) else self.inner
+        return twin
 
 
 class _InDtype(Forward):
@@ -81,18 +130,13 @@ class _InDtype(Forward):
         super().__init__(module)
         self.dtype, self.output = dtype, output
         self.has_own_autocast = hasattr(self.__wrapped__, "__wrapped__") or self.inner is not None
-        self.half_weights = [
-            (owner, name)
-            for owner in module.modules()
-            for name, weight in owner._parameters.items()
-            if weight is not None and weight.dtype in HALF_DTYPES
-        ]
+        self.has_half_weights = any(weight.dtype in HALF_DTYPES for weight in module.parameters())
 
     def run(self, *args: Any, **kwargs: Any) -> Any:
         if not torch.compiler.is_compiling():
             return self._imposed(*args, **kwargs)
         # The compiler would trace past what is imposed or swapped, and before torch 2.6 cannot trace the casts.
-        if self.has_own_autocast or self.half_weights or not _TRACEABLE:
+        if self.has_own_autocast or self.has_half_weights or not _TRACEABLE:
             return torch.compiler.disable(self._imposed)(*args, **kwargs)
         return self._cast(*args, **kwargs)
 
@@ -112,12 +156,14 @@ class _InDtype(Forward):
 
     @contextmanager
     def _weights_widened(self) -> Iterator[None]:
-        """For one call, so the optimiser and the state dict keep the half weights, which get the gradients."""
+        """For one call, so the optimizer and the state dict keep the half weights, which get the gradients."""
         with ExitStack() as restore:
-            for owner, name in self.half_weights:
+            for owner in self.module.modules():
                 table: dict[str, Any] = owner._parameters
-                restore.callback(table.__setitem__, name, table[name])
-                table[name] = table[name].float()
+                for name, weight in list(table.items()):
+                    if weight is not None and weight.dtype in HALF_DTYPES:
+                        restore.callback(table.__setitem__, name, weight)
+                        table[name] = weight.float()
             yield
 
 

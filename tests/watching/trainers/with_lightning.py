@@ -1,5 +1,7 @@
 """Lightning, whose step runs in the optimizer's closure and calls no `forward` of its own module."""
 
+import sys
+
 import lightning
 import torch
 from torch import nn
@@ -23,5 +25,7 @@ class Enhancer(lightning.LightningModule):
         return torch.optim.Adam(self.parameters(), 1e-2)
 
 
-trainer = lightning.Trainer(max_epochs=1, gradient_clip_val=1, enable_checkpointing=False, log_every_n_steps=1)
-trainer.fit(Enhancer(), DataLoader(clips, batch_size=4, num_workers=1))
+ranks = {"strategy": "ddp", "devices": 2, "accelerator": "cpu"} if "ddp" in sys.argv else {}
+trainer = lightning.Trainer(max_epochs=1, gradient_clip_val=1, enable_checkpointing=False, log_every_n_steps=1, **ranks)
+trainer.fit(model := Enhancer(), DataLoader(clips, batch_size=4, num_workers=0 if ranks else 1))
+print("finite", bool(model.filter.weight.isfinite().all()))

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from nanbench.bench.progress import progress
-from nanbench.watching.tensor_files import load, save
+from nanbench.tensor_files import load, save
 
 CLIPS_IN_A_PIECE = 2000
 

@@ -15,7 +15,7 @@ from nanbench.bench.models.building import load_model
 from nanbench.bench.models.system import Task
 from nanbench.bench.records import Teacher
 from nanbench.errors import InputError
-from nanbench.watching.tensor_files import load
+from nanbench.tensor_files import load
 
 TARGETS_FILE, JUDGE_FILE = "targets.pt", "judge.pt"
 

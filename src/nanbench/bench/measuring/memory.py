@@ -85,6 +85,15 @@ def count_stages(cell: Cell, model: System, device: torch.device, most: int = _M
         yield counted._replace(flops=counted.flops / share, operations=counted.operations / share)
 
 
+def with_every_layer(cell: Cell) -> Cell:
+    """The peak comes in an update from which LayerDrop has dropped nothing."""
+    if not getattr(cell.config.model, "layer_drop", 0):
+        return cell
+    return Cell.of(
+        cell.recipe, cell.variant, cell.precision, cell.size, overrides={**cell.overrides, "model.layer_drop": 0}
+    )
+
+
 def check_method(cell: Cell) -> MethodCheck:
     """The count on fake CPU tensors, beside the profiler's of a real update."""
     cpu, model, step = torch.device("cpu"), untrained_model(cell), Step(pretraining=False, progress=0.9)
@@ -108,7 +117,7 @@ def count_memory(recipe: str, size: str, overrides: Mapping[str, Any]) -> Memory
     """Of `reported` and `fixed` in each precision. The method is checked at the recipe's first size."""
     known = find_recipe(recipe)[1]
     variants = [name for name in BASELINES if name in known.variants] or list(known.variants)[:1]
-    cells = {name: Cell.of(recipe, name, size=size, overrides=overrides) for name in variants}
+    cells = {name: with_every_layer(Cell.of(recipe, name, size=size, overrides=overrides)) for name in variants}
     check = check_method(Cell.of(recipe, variants[0], size=next(iter(known.sizes))))
     footprints, peaks = [], dict[str, int]()
     for variant, in_fp32 in cells.items():

@@ -11,7 +11,7 @@ from nanbench.bench.config.recipes import own_model, system_settings
 from nanbench.bench.models.system import System, Task
 from nanbench.bench.seeds import seed_torch
 from nanbench.precision.policy import dtype_of
-from nanbench.watching.tensor_files import load, save
+from nanbench.tensor_files import load, save
 
 
 def system_class(recipe: str, system: str) -> type[System]:

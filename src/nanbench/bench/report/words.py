@@ -9,7 +9,7 @@ from nanbench.bench.analysis.grouping import Row, Workload
 from nanbench.bench.analysis.statistics import Difference
 from nanbench.bench.config.recipes import Recipe, find_recipe, recipe_files
 from nanbench.bench.records import Record
-from nanbench.diagnosis.findings import Diagnosis, operation_words
+from nanbench.findings.diagnosis import Diagnosis, operation_words
 
 NO_DIFFERENCE = "no difference shown"
 _OPERATIONS = {

@@ -12,7 +12,7 @@ from nanbench.bench.data.targets import TARGETS_FILE
 from nanbench.bench.records import RECORD_FILE, Record
 from nanbench.bench.training.kept import Kept
 from nanbench.errors import InputError
-from nanbench.watching.tensor_files import load
+from nanbench.tensor_files import load
 
 
 @dataclass(frozen=True)

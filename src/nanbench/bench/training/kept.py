@@ -3,7 +3,7 @@
 from pathlib import Path
 from typing import Any
 
-from nanbench.watching.tensor_files import save
+from nanbench.tensor_files import save
 
 FOLDER, BEST = "checkpoints", "best.pt"
 _RECENT = 3

@@ -23,7 +23,7 @@ from nanbench.bench.runtime.devices import find_device, set_gpu_arithmetic
 from nanbench.bench.training.run import MODEL_FILE, run_cell
 from nanbench.errors import InputError
 from nanbench.files import atomic
-from nanbench.watching.tensor_files import load, save
+from nanbench.tensor_files import load, save
 
 
 def ensure_targets(cell: Cell, corpus: Corpus, folder: Path) -> Path:

@@ -28,7 +28,7 @@ from nanbench.bench.training.schedule import ramp_factor, rate_share
 from nanbench.bench.training.update import Failure, Updater
 from nanbench.errors import InputError
 from nanbench.precision.scaling import LossScaler
-from nanbench.watching.tensor_files import load, save
+from nanbench.tensor_files import load, save
 
 _CURVE_POINTS, _RAMP_POINTS = 25, 80
 _ROLLBACK_POINTS = 10

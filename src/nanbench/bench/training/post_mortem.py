@@ -14,10 +14,10 @@ from nanbench.bench.models.system import Batch, System
 from nanbench.bench.seeds import seed_torch
 from nanbench.bench.training.loop import Trainer
 from nanbench.bench.training.update import Failure
-from nanbench.diagnosis.findings import Diagnosis
 from nanbench.diagnosis.reruns import LossFunction, Rerun
 from nanbench.diagnosis.state import left_as_found, random_state
-from nanbench.watching.incidents import Incident
+from nanbench.findings.diagnosis import Diagnosis
+from nanbench.monitor.incidents import Incident
 
 
 def _failing_loss(failure: Failure, number: int, device: torch.device) -> LossFunction:
@@ -54,10 +54,10 @@ def post_mortem(trainer: Trainer, held_out: Iterable[Batch], out: Path) -> Diagn
             steps = [(_held_out_loss, on_device(batch, trainer.device)) for batch in islice(held_out, 100)]
         scale, whole_model = failure.scale if failure else 1.0, cell.config.half == "whole-model"
         seed_torch(trainer.device, "held out")
-        failing = (step for step in steps if not Rerun(model, *step, cell.precision, scale, whole_model).holds())
+        failing = (step for step in steps if not Rerun(model, *step, cell.precision, scale, whole_model).trial().passed)
         loss_fn, batch = next(failing, steps[0])
-        incident = Incident.of(model, batch, {}, random_state(), cell.precision, scale)
-        diagnosis = incident.diagnose(model, loss_fn)
+        incident = Incident.of(model, batch, random_state(), cell.precision, scale)
+        diagnosis = incident.diagnose_safely(model, loss_fn)
         if diagnosis.location:  # a record is published, so it names no folder of this machine
             diagnosis = replace(
                 diagnosis, location=re.sub(r".*/(site-packages/|src/|(?=recipes/))", "", diagnosis.location)

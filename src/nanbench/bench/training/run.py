@@ -23,8 +23,8 @@ from nanbench.bench.training.forks import Origin
 from nanbench.bench.training.history import History
 from nanbench.bench.training.loop import Trainer
 from nanbench.bench.training.post_mortem import post_mortem
-from nanbench.diagnosis.findings import INCIDENT_FILE
 from nanbench.errors import InputError
+from nanbench.findings.diagnosis import INCIDENT_FILE
 
 MODEL_FILE = "model.pt"
 

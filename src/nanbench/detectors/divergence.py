@@ -1,0 +1,119 @@
+"""A loss that has blown up, fallen back or frozen.
+
+A curriculum also makes a loss jump. So a loss that is merely worse counts only with a sign that the weights were
+harmed: a gradient far beyond any before it, a higher rate, or weights that have grown.
+"""
+
+import math
+from dataclasses import dataclass
+from itertools import pairwise
+from typing import Literal
+
+from nanbench.detectors.detector import Detector, Notice, Place, number
+from nanbench.detectors.history import BLOCK, Update
+
+_BLOWN_UP, _RISES = 1e4, 3  # times the first loss, after so many rises in a row
+_LOST = 0.25  # of what the loss had gained
+_BLOCKS_APART = 6
+_SPIKE, _HIGHER_RATE, _GROWN = 10, 3, 1.5
+Sign = Literal["blow_up", "spike", "rate", "weights", "frozen"]
+
+
+@dataclass(frozen=True)
+class Diverged(Notice):
+    kind, stage = "diverged", "optimizer"
+    sign: Sign
+    began: int
+    first: float
+    good: Update
+    now: Update
+    checkpoint: str | None
+
+    def explanation(self) -> str:
+        good, now, first = self.good, self.now, self.first
+        course = f"The loss began at {number(first)}, was {number(good.loss)} at update {good.step}, and is {number(now.loss)} now."
+        if self.sign not in ("blow_up", "frozen") and now.loss > first - 0.1 * (first - good.loss):
+            course += " That is back at chance, or worse."
+        signs = {
+            "blow_up": f"It has blown up, at a learning rate of {now.rate:g}, which is the likely cause.",
+            "spike": f"One gradient, with a norm of {number(now.norm)}, was far larger than any before it, and the model has not recovered.",
+            "rate": f"The learning rate has risen from {good.rate:.2g} to {now.rate:.2g}, which is the likely cause.",
+            "weights": f"The weights' norm has grown from {number(good.weights)} to {number(now.weights)}. The learning rate of {now.rate:.2g} is the likely cause.",
+            "frozen": "It has frozen: every gradient is zero, as when units have died or saturated.",
+        }
+        return f"{course} {signs[self.sign]} The trouble began at about update {self.began}."
+
+    def advice(self) -> str:
+        back = (
+            f"Go back to {self.checkpoint}"
+            if self.checkpoint
+            else f"Go back to a checkpoint from before update {self.began}"
+        )
+        if self.sign == "spike":
+            return f"{back}. Clip the gradient norm, and look at that update's batch."
+        return f"{back}. Lower the learning rate, or warm it up for longer."
+
+
+class Divergence(Detector):
+    has_blown_up = False
+    _is_told, _last_look = False, 0
+
+    def updated(self) -> None:
+        history = self.run.history
+        last = [history.recent[-back] for back in range(min(len(history.recent), _RISES + 1), 0, -1)]
+        reference = max(abs(history.recent[0].loss), abs(history.first_loss) * (history.count > 8))
+        is_rising = len(last) > _RISES and all(later.loss > 2 * abs(earlier.loss) for earlier, later in pairwise(last))
+        if is_rising and last[-1].loss > _BLOWN_UP * reference > 0:
+            self.has_blown_up = True
+            good = min(history.recent, key=lambda update: update.loss)
+            began = next(
+                update.step for update in history.recent if update.step > good.step and update.loss > 2 * reference
+            )
+            self._tell("blow_up", began, good, last[-1])
+        elif history.has_new_block and len(history.blocks) > 1:
+            self._look_closer(*list(history.blocks)[-2:])
+            if not (history.is_adversarial or self._is_told or {"inaccurate", "lost_update"} & self.run.told):
+                self._judge(list(history.blocks))
+
+    def _look_closer(self, before: Update, now: Update) -> None:
+        """Other input may have met a fault of precision."""
+        has_changed = now.loss > 1.5 * before.loss > 0 or now.norm == 0 < before.norm
+        if has_changed and now.step > 2 * self._last_look:
+            self._last_look = now.step
+            self.run.ask_for_sample(shadowed=True)
+
+    def _judge(self, blocks: list[Update]) -> None:
+        history, last = self.run.history, blocks[-_BLOCKS_APART:]
+        best, first = history.best, history.first_loss
+        if best is None or len(blocks) <= _BLOCKS_APART:
+            return
+        if all(block.norm == 0 and block.loss > first / 2 > 0 for block in last):
+            began = next(block.step + BLOCK for block in [*blocks[::-1], blocks[0]] if block.norm or block is blocks[0])
+            self._tell("frozen", began, best, last[-1])
+        bound = best.loss + max(_LOST * (first - best.loss), best.loss / 2)
+        if not (first - best.loss > abs(first) / 5 and all(block.loss > bound for block in last)):
+            return
+        onset = max((place for place, block in enumerate(blocks) if block.loss <= bound), default=0)
+        calm, around, after = blocks[: max(1, onset)], blocks[onset : onset + 2], blocks[onset + 1]
+        spike = max(around, key=lambda block: block.norm if math.isfinite(block.norm) else 0)
+        good, now = min(blocks[: onset + 1][-32:], key=lambda block: block.loss), last[-1]
+        is_gradual = after.loss - blocks[max(0, onset - 1)].loss < 0.6 * (max(block.loss for block in last) - good.loss)
+        is_same_data = 0.77 < now.size / (good.size or 1) < 1.3
+        has_rate_jumped = after.rate > _HIGHER_RATE * blocks[max(0, onset - 1)].rate
+        if spike.norm > _SPIKE * max(block.norm for block in calm):
+            self._tell("spike", spike.step, good, now._replace(norm=spike.norm))
+        elif (has_rate_jumped or is_gradual) and is_same_data and now.rate > _HIGHER_RATE * min(good.rate, best.rate):
+            self._tell("rate", blocks[onset].step, good, now)
+        elif is_gradual and is_same_data and now.weights > _GROWN * good.weights:
+            self._tell("weights", blocks[onset].step, good, now)
+
+    def _tell(self, sign: Sign, began: int, good: Update, now: Update) -> None:
+        history, was_told, self._is_told = self.run.history, self._is_told, True
+        # A later save to the same file has replaced an earlier one.
+        last_saved = {path: step for step, path in history.saved}
+        checkpoint = max(
+            (path for path in last_saved if last_saved[path] < began), key=last_saved.__getitem__, default=None
+        )
+        if not was_told:
+            first = history.recent[0].loss if history.count <= 8 else history.first_loss
+            self.run.tell(Diverged(Place(history.step_location), sign, began, first, good, now, checkpoint))

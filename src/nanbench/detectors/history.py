@@ -1,0 +1,68 @@
+"""The few numbers of each update, kept within a bound however long the run is."""
+
+import math
+from collections import deque
+from statistics import median
+from typing import NamedTuple
+
+BLOCK = 16  # updates
+_MOST_POINTS, _MOST_BLOCKS, _FIRST = 1024, 512, 4
+
+
+class Update(NamedTuple):
+    step: int
+    loss: float
+    norm: float  # of the unscaled gradient
+    rate: float
+    size: float  # of its input, in elements
+    weights: float  # their norm
+
+
+class Curve:
+    """When it is full, every other point goes."""
+
+    def __init__(self) -> None:
+        self.points: list[tuple[int, float]] = []
+        self._every, self._count = 1, 0
+
+    def add(self, step: int, value: float) -> None:
+        self.points += [(step, value)] * (self._count % self._every == 0)
+        self._count += 1
+        if len(self.points) >= _MOST_POINTS:
+            self.points, self._every = self.points[::2], 2 * self._every
+
+
+class History:
+    """Of the updates whose loss was finite. A block has their medians, but their first step and their largest norm."""
+
+    def __init__(self) -> None:
+        self.recent: deque[Update] = deque(maxlen=4 * BLOCK)
+        self.blocks: deque[Update] = deque(maxlen=_MOST_BLOCKS)
+        self.best: Update | None = None
+        self.count = 0
+        self.is_adversarial = False  # several optimizers have losses of their own, and none need fall
+        self.step_location: str | None = None
+        self.saved: deque[tuple[int, str]] = deque(maxlen=256)  # checkpoints, each after which update
+        self._first: list[float] = []
+
+    @property
+    def first_loss(self) -> float:
+        return median(self._first or [math.nan])
+
+    @property
+    def level(self) -> float:
+        return median([update.loss for update in self.recent][-2 * BLOCK :] or [math.nan])
+
+    @property
+    def has_new_block(self) -> bool:
+        return self.count % BLOCK == 0
+
+    def add(self, update: Update) -> None:
+        self.recent.append(update)
+        self.count += 1
+        self._first += [update.loss] * (len(self._first) < _FIRST)
+        if self.has_new_block:
+            steps, losses, norms, *others = zip(*list(self.recent)[-BLOCK:], strict=True)
+            largest = max(filter(math.isfinite, norms), default=math.nan)
+            self.blocks.append(block := Update(steps[0], median(losses), largest, *map(median, others)))
+            self.best = block if self.best is None or block.loss < self.best.loss else self.best

@@ -1,0 +1,72 @@
+"""Gradients that are never cleared, or not after a skipped update."""
+
+import ast
+import linecache
+from contextlib import suppress
+from dataclasses import dataclass
+from weakref import WeakKeyDictionary
+
+from torch import Tensor
+
+from nanbench.detectors.detector import Detector, Notice, Place, Run, Step, weights_of
+from nanbench.diagnosis.state import values_of
+
+_STEPS_CHECKED, _SKIPS_IN_A_ROW = 4, 2
+
+
+@dataclass(frozen=True)
+class NotCleared(Notice):
+    kind, stage = "lost_update", "backward"
+    after_skip: bool
+
+    def explanation(self) -> str:
+        if self.after_skip:
+            return (
+                "The gradients were not cleared after a skipped update: .grad held an Inf or NaN before the backward "
+                "pass began. Each pass adds to it, so every later update is skipped too."
+            )
+        return "The gradients are never cleared, so each step uses the sum of all earlier gradients."
+
+    def advice(self) -> str:
+        return "Call optimizer.zero_grad() after every update, whether it was taken or skipped."
+
+
+def _condition_around(location: str) -> str:
+    """The line of the `if` that guards this one, which is the line to change."""
+    file, _, line = location.rpartition(":")
+    with suppress(SyntaxError):
+        tests = [node for node in ast.walk(ast.parse("".join(linecache.getlines(file)))) if isinstance(node, ast.If)]
+        around = (node.lineno for node in tests if node.lineno <= int(line) <= (node.end_lineno or 0))
+        return f"{file}:{max(around, default=line)}"
+    return location
+
+
+class UnclearedGradients(Detector):
+    def __init__(self, run: Run) -> None:
+        super().__init__(run)
+        self._cleared_at: str | None = None
+        self._left: set[int] = set()  # non-finite at the start of every backward pass since the last step
+        self._skips, self._is_first_pass = 0, True
+        self._never_cleared: WeakKeyDictionary[object, int] = WeakKeyDictionary()  # by optimizer, its steps so far
+
+    def cleared(self, location: str | None) -> None:
+        self._cleared_at = location
+
+    def before_backward(self, weights: list[Tensor], gradients_left: list[Tensor]) -> None:
+        if self._is_first_pass:
+            self._left, self._is_first_pass = set(map(id, gradients_left)), False
+        for optimizer in list(self._never_cleared):
+            own = set(map(id, weights_of(optimizer)))  # master weights are written, and need no clearing
+            gradients = [weight.grad for weight in weights if id(weight) in own and weight.grad is not None]
+            if self._cleared_at or not any(values_of(gradient).any() for gradient in gradients):
+                del self._never_cleared[optimizer]
+
+    def stepped(self, step: Step) -> None:
+        is_left = bool(self._left) and not self._left.isdisjoint(map(id, weights_of(step.optimizer)))
+        self._skips, self._is_first_pass, self._left = self._skips + 1 if is_left else 0, True, set()
+        if self._skips == _SKIPS_IN_A_ROW and self._cleared_at:
+            self.run.tell(NotCleared(Place(_condition_around(self._cleared_at), "zero_grad"), after_skip=True))
+        if step.number == 1 and not self._cleared_at:
+            self._never_cleared[step.optimizer] = 0
+        elif step.number == _STEPS_CHECKED and self._never_cleared.pop(step.optimizer, None) is not None:
+            self.run.tell(NotCleared(Place(step.location, "zero_grad"), after_skip=False))

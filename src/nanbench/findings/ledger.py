@@ -1,0 +1,81 @@
+"""findings.json: one finding for each cause, the first cause first. Every process of a run merges its own into it."""
+
+import fcntl
+from collections.abc import Callable
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+
+from nanbench.errors import InputError
+from nanbench.files import read_json, require_format, write_json
+from nanbench.findings.finding import Finding
+
+FINDINGS_FILE, FORMAT = "findings.json", 1
+RECOVERY = {
+    True: "After the mend, the loss came back to its level before the trouble.",
+    False: "After the mend, the loss did NOT come back to its level before the trouble.",
+}
+
+
+def first_causes(findings: list[Finding]) -> list[Finding]:
+    """A rank that found no cause has only been handed the failure, if another rank has an open cause by then."""
+    kept: dict[object, Finding] = {}
+    for finding in sorted(findings, key=lambda each: (each.step, not each.has_cause, each.diagnosis.spoilt != "loss")):
+        failures = (other for other in kept.values() if other.kind == "nonfinite")
+        if finding.has_cause or not any(other.step == finding.step or not other.was_mended for other in failures):
+            kept.setdefault(finding.identity, finding)
+    return list(kept.values())
+
+
+@dataclass(frozen=True)
+class Findings:
+    findings: list[Finding] = field(default_factory=list)
+    watched: bool = False  # whether any process was seen to train. If not, an empty list proves nothing
+    notes: list[str] = field(default_factory=list)  # of what the watch could not check
+    recovered: bool | None = None  # after a mend
+
+    @classmethod
+    def read(cls, path: Path) -> "Findings":
+        require_format(path, stored := read_json(path), FORMAT)
+        try:
+            findings = [Finding.from_dict(finding, path) for finding in stored["findings"]]
+            return cls(findings, stored["watched"], stored["notes"], stored.get("recovered"))
+        except (KeyError, TypeError):
+            raise InputError(f"{path}: its findings are damaged.") from None
+
+    def write(self, path: Path) -> None:
+        write_json(path, {"format": FORMAT, **vars(self), "findings": [each.to_dict() for each in self.findings]})
+
+    def __str__(self) -> str:
+        none = "No step failed." if self.watched else "No training was seen, so nothing is known."
+        recovery = [] if self.recovered is None else [RECOVERY[self.recovered]]
+        return "\n\n".join([*(map(str, self.findings) if self.findings else [none]), *self.notes, *recovery])
+
+
+class Ledger:
+    """One process's way to the run's findings.json."""
+
+    def __init__(self, path: Path) -> None:
+        self.path = path
+
+    def change(self, change: Callable[[Findings], Findings]) -> tuple[Findings, Findings]:
+        """Returns them as they were, and as they are."""
+        with self.path.with_name(".findings.lock").open("a") as lock:
+            fcntl.flock(lock, fcntl.LOCK_EX)
+            if (after := change(before := Findings.read(self.path))) != before:
+                after.write(self.path)
+        return before, after
+
+    def read(self) -> Findings:
+        return self.change(lambda stored: stored)[0]
+
+    def add(self, finding: Finding) -> bool:
+        """Whether it is news."""
+        before, after = self.change(
+            lambda old: replace(old, findings=first_causes([*old.findings, finding]), watched=True)
+        )
+        return finding in after.findings and all(finding.identity != other.identity for other in before.findings)
+
+    def note(self, text: str) -> bool:
+        """Whether it is news."""
+        before, after = self.change(lambda old: replace(old, notes=list(dict.fromkeys([*old.notes, text]))))
+        return before != after

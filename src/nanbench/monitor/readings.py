@@ -1,0 +1,71 @@
+"""Numbers on their way from the device. The watch reads them once they have arrived, and does not wait for them."""
+
+from collections import defaultdict, deque
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from nanbench.diagnosis.state import values_of
+from nanbench.precision.emulation import HALF_DTYPES
+
+
+@torch.no_grad()
+def norms(tensors: Sequence[Tensor]) -> Tensor:
+    """Of each, in one vector. That of an integer tensor, such as a quantised weight, is 0."""
+    groups: dict[tuple[torch.device, torch.dtype], dict[int, Tensor]] = defaultdict(dict)
+    for place, tensor in enumerate(map(values_of, tensors)):
+        groups[tensor.device, tensor.dtype][place] = tensor
+    found: dict[int, Tensor] = {}
+    first = next((device for device, _ in groups if device.type != "cpu"), torch.device("cpu"))
+    for (device, dtype), group in groups.items():
+        if (dtype.is_floating_point or dtype.is_complex) and dtype.itemsize > 1:
+            own = torch._foreach_norm(list(group.values()), 2, torch.float32 if dtype in HALF_DTYPES else None)
+            if len(groups) == 1:
+                return torch.stack(own)
+            found |= zip(
+                group, (each if device == first else each.to(first, non_blocking=True) for each in own), strict=True
+            )
+    zero = torch.zeros((), device=first)
+    return torch.stack([found.get(place, zero) for place in range(len(tensors))]) if tensors else torch.zeros(0)
+
+
+def send_to_host(tensor: Tensor) -> tuple[Tensor, Any]:
+    """With the event of its arrival, or None if it is there."""
+    if not tensor.is_cuda:
+        return (tensor.clone() if tensor.is_cpu else tensor.cpu()), None
+    copy, event = tensor.to("cpu", non_blocking=True), torch.cuda.Event()
+    event.record(torch.cuda.current_stream(tensor.device))
+    return copy, event
+
+
+class Readings:
+    """Each is handed to its reader in the order in which they were sent."""
+
+    def __init__(self) -> None:
+        self._waiting: deque[tuple[list[tuple[Tensor, Any]], Callable[..., None]]] = deque()
+        self._is_reading = False
+
+    def __len__(self) -> int:
+        return len(self._waiting)
+
+    def send(self, reader: Callable[..., None], *tensors: Tensor) -> None:
+        self._waiting.append(([send_to_host(tensor.detach()) for tensor in tensors], reader))
+
+    def read(self, *, leaving: float = float("inf")) -> None:
+        """All that have arrived. It waits only while more than `leaving` are left."""
+        if self._is_reading:
+            return
+        self._is_reading = True
+        try:
+            while self._waiting:
+                events = [event for _, event in self._waiting[0][0] if event is not None and not event.query()]
+                if events and len(self._waiting) <= leaving:
+                    return
+                for event in events:
+                    event.synchronize()
+                copies, reader = self._waiting.popleft()
+                reader(*(copy.tolist() for copy, _ in copies))
+        finally:
+            self._is_reading = False

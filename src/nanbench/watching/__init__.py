@@ -1,1 +1,0 @@
-"""Following a run: the watch, its incidents, and what a dead run leaves."""

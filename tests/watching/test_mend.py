@@ -1,0 +1,170 @@
+"""`--mend`: what it says it did is what happened."""
+
+import subprocess
+import sys
+
+import field
+import pytest
+from watched_loops import RUNS, found, loop, script
+
+DROPPING = """
+class Centre(nn.Module):
+    mean, count = torch.zeros(8), 0
+    def forward(self, x):
+        self.count += 1
+        self.mean = self.mean + (x.detach().mean(0) - self.mean) / self.count
+        return x - self.mean
+model = nn.Sequential(nn.Linear(8, 8), Centre(), nn.BatchNorm1d(8), nn.Linear(8, 2))
+batches = torch.randn(8, 2, 16, 8)
+batches[4, {bad}, 3, 0] = torch.nan
+optimiser = None if {by_hand} else torch.optim.AdamW(model.parameters())
+scaler, loss_of = torch.amp.GradScaler("cpu", 4.0), lambda x: model(x).square().mean()
+for pair in batches if {watched} else batches[[0, 1, 2, 3, 5, 6, 7]]:
+    {body}
+print([each.tolist() for each in (*model.state_dict().values(), model[1].mean)], model[1].count)
+"""
+LOOPS = {
+    "by hand": "model.zero_grad(); loss_of(pair[0]).backward()\n    for each in model.parameters(): each.data -= 0.01 * each.grad",
+    "accumulating": "optimiser.zero_grad()\n    for x in pair: (loss := loss_of(x)).item(); loss.backward()\n    optimiser.step()",
+    "skipping before backward": "if (loss := loss_of(pair[0])).isfinite(): optimiser.zero_grad(); loss.backward(); optimiser.step()",
+    "skipping after backward": "(loss := loss_of(pair[0])).backward()\n    if loss.isfinite(): optimiser.step(); optimiser.zero_grad()",
+    "a scaler": "optimiser.zero_grad(); scaler.scale(loss_of(pair[0])).backward(); scaler.step(optimiser); scaler.update()",
+    "a closure": "optimiser.step(lambda: (optimiser.zero_grad(), loss_of(pair[0]).backward()))",
+}
+
+
+@pytest.mark.parametrize(
+    ("name", "bad"), [*((name, "0") for name in LOOPS), ("accumulating", "1"), ("accumulating", ":")]
+)
+def test_a_dropped_update_ends_as_the_run_without_that_batch_does(tmp_path, name, bad):
+    text = lambda watched: DROPPING.format(bad=bad, by_hand=name == "by hand", body=LOOPS[name], watched=watched)  # noqa: E731
+    mended, without = (
+        script(tmp_path, text(True), mend=True)[1],
+        script(tmp_path / "plain", text(False), prepare=None)[1],
+    )
+    assert found(mended, "step", "was_mended") == [(5, True)] and mended.out == without.out != ""
+
+
+BAD_SAMPLES = "x[2] /= step < 5 or step % {} != 0\nmodel(x).square().mean().backward()\noptimiser.step()"
+
+
+def test_bad_batches_are_dropped_for_as_long_as_they_are_rare(tmp_path):
+    rare = loop(tmp_path, BAD_SAMPLES.format(5), steps=70, mend=True)[1]
+    assert "finite True" in rare.out and rare.err.count("Dropped") == 13 and rare.recovered
+    often = loop(tmp_path / "often", BAD_SAMPLES.format(1), mend=True)[1]
+    assert found(often, "step", "was_mended") == [(6, True), (16, False)] and often.recovered is False
+
+
+def test_nothing_is_altered_where_the_code_must_change(tmp_path):
+    run = field.run(RUNS.parents[2] / "benchmarks/scripts/ctc_masked_class.py", tmp_path, mend=True)
+    assert found(run, "was_mended") == [(False,)] and "final loss nan" in run.out and run.recovered is None
+
+
+def test_a_failure_after_a_mend_is_told_and_stops_the_run(tmp_path):
+    body = """
+with torch.autocast("cpu", torch.float16): y = model(x * 1e6 ** (step == 2)).float()
+(y * (step < 6)).abs().sqrt().mean().backward()  # born
+optimiser.step()
+"""
+    born, run = loop(tmp_path, body, mend=True, stop=True)
+    assert found(run, "step", "was_mended") == [(3, True), (7, False)] and run.findings[1]["location"] == born
+    assert (run.status, run.recovered) == (1, False)
+
+
+def test_backward_is_taken_out_of_autocast_where_the_remedy_needs_that(tmp_path):
+    inside, outside = (
+        field.run(RUNS / "backward_inside_autocast.py", tmp_path / f"{len(words)}", arguments=words, mend=True)
+        for words in ([], ["outside"])
+    )
+    assert inside.out == outside.out and inside.out.count("nan") == 1 and found(inside, "module") == [("proj",)]
+
+
+def test_a_plain_attribute_that_an_earlier_step_corrupted_is_put_back(tmp_path):
+    run = field.run(RUNS.parents[2] / "benchmarks/scripts/attribute_statistics.py", tmp_path, mend=True)
+    assert float(run.out.split()[2]) < 0.2 and run.recovered
+
+
+KEY_BIAS = """
+class Net(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.front, self.q, self.k, self.v, self.head = (nn.Linear(16, 16) for _ in range(5))
+    def forward(self, x):
+        x = self.front(x)
+        return self.head(x + (self.q(x) @ self.k(x).mT).float().softmax(-1).to(x.dtype) @ self.v(x))
+model, sound = Net(), torch.randn(4, 10, 16)
+model.k.bias.data.normal_(0, 300); model.q.weight.data *= 0.1; model.k.weight.data *= 0.01
+before, optimiser = model(sound).detach(), torch.optim.SGD(model.parameters(), 0.0)
+for step in range(4):
+    batch = sound.clone()
+    batch[{}] *= 3000 if step == 2 else 1
+    with torch.autocast("cpu", torch.float16):
+        loss = model(batch).float().log_softmax(-1).mean()
+    optimiser.zero_grad(); loss.backward(); optimiser.step()
+(fresh := Net()).load_state_dict(model.state_dict())
+print(float((fresh(sound).detach() - before).norm() / before.norm()))
+"""
+
+
+@pytest.mark.parametrize("loud", ["0", ":"])
+def test_an_exact_remedy_keeps_the_function_on_ordinary_batches(tmp_path, loud):
+    run = script(tmp_path, KEY_BIAS.format(loud), mend=True)[1]
+    assert (
+        run.findings[0]["cures"][0] == {"format": 1, "kind": "drop_bias", "biases": ["k.bias"]}
+        and float(run.out) < 1e-3
+    )
+
+
+def test_what_is_saved_or_traced_after_a_mend_needs_no_nanbench(tmp_path):
+    text = """
+    model, x = nn.Sequential(nn.Linear(4, 4), nn.LayerNorm(4)), torch.randn(2, 4) * 1e6
+    with torch.autocast("cpu", torch.float16):
+        loss = model(x).float().square().mean()
+    loss.backward()
+    torch.save((model, x, model(x)), "model.pt")
+    torch.jit.trace(model, x).save("traced.pt")
+    torch.jit.script(model).save("scripted.pt")
+    torch.export.save(torch.export.export(model, (x,)), "exported.pt2")
+    """
+    run = script(tmp_path, text, mend=True)[1]
+    assert (run.status, found(run, "was_mended")) == (0, [(True,)]) and "does not hold the remedy" in run.err, run.err
+    check = """import sys, torch; sys.modules["nanbench"] = None
+model, x, y = torch.load("model.pt", weights_only=False)
+others = torch.jit.load("traced.pt"), torch.jit.load("scripted.pt"), torch.export.load("exported.pt2").module()
+assert all(torch.allclose(each(x), y) for each in (model, *others))"""
+    subprocess.run([sys.executable, "-c", check], cwd=tmp_path, check=True)
+
+
+HEADS = """
+import torch.nn.functional as F
+class Attention(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.front, self.mix = nn.Linear(8, 8), nn.Linear(8, 24)
+    def forward(self, x):
+        q, k, v = self.mix(self.front(x)).unflatten(-1, (3, 2, 4)).permute(2, 0, 3, 1, 4)
+        self.peaks = (q @ k.mT / 2).detach().float().amax(-1).abs().amax((0, 2))
+        return {attend}
+model, x = Attention().to({dtype}), torch.randn(3, 6, 8).to({dtype})
+masters = [each if each.dtype == torch.float32 else each.detach().float() for each in model.parameters()]
+start, optimiser = [each.detach().clone() for each in masters], torch.optim.SGD(masters, 0.0)
+for step in range(120):
+    model.zero_grad(); model(x).float().mean().backward(); optimiser.step()
+    masters[2].data[[4, 5, 6, 7, 12, 13, 14, 15]] *= 1.05  # the second head's queries and keys
+    for each, master in zip(model.parameters(), masters): each.data.copy_(master)
+print(int(model.peaks[1]), [(now != then).reshape(len(now), -1).any(1).nonzero().flatten().tolist() for now, then in zip(masters, start)])
+"""
+
+
+@pytest.mark.parametrize(
+    ("attend", "dtype"),
+    [
+        ("(q @ k.mT / 2).softmax(-1) @ v", "torch.float32"),
+        ("F.scaled_dot_product_attention(q, k, v)", "torch.bfloat16"),
+    ],
+)
+def test_growing_scores_are_clipped_in_their_own_heads_weights_alone(tmp_path, attend, dtype):
+    run = script(tmp_path, HEADS.format(attend=attend, dtype=dtype), mend=True)[1]
+    peak, rows = run.out.strip().split(" ", 1)
+    assert found(run, "kind", "was_mended") == [("growth", True)] and 50 < int(peak) < 300, run.err
+    assert rows == str([[], [], *[[4, 5, 6, 7, 12, 13, 14, 15]] * 2])
