@@ -19,7 +19,7 @@ groups:
   - &speech2c {corpus: grid, recipes: [speech2c], stress: [14], seeds: *five}
 
   # The remedies. A remedy for the Conformer's scores is tried with its second fault mended.
-  - {<<: *conformer, precisions: [fp16], variants: [lower_lr_asr, clip_asr, large_batch_asr, fp32_scores]}
+  - {<<: *conformer, precisions: [fp16], variants: [lower_lr_asr, clip_asr, large_batch_asr, fp32_scores, watch_mend]}
   - <<: *conformer
     precisions: [fp16]
     variants: [scale_first, logit_clip, score_penalty, soft_cap, independent_decay, qk_norm]

@@ -36,7 +36,7 @@ sizes:
     units: {kind: bpe, size: 256}  # the judge's
     updates: 500000
     optimiser.learning_rate: 3.0e-4
-    batches: {seconds: 150, accumulate: 16, crop: 16}
+    batches: {seconds: 75, accumulate: 32, crop: 16}
     decoding.ode_steps: 16
 
 variants:

@@ -120,6 +120,11 @@ variants:
     about: Give each query and key the length √depth, times a learned gain.
     changes: model
     set: {model.attention.query_key_norm: true}
+  watch_mend:
+    title: nanbench watch --mend
+    about: As reported, under `nanbench watch --mend`, which is told nothing of the model.
+    changes: training
+    set: {watch_mend: true}
   lower_lr:
     title: a lower rate in pre-training
     about: Pre-train at a third of the rate, as the error message advises.

@@ -109,10 +109,8 @@ print(float((fresh(sound).detach() - before).norm() / before.norm()))
 @pytest.mark.parametrize("loud", ["0", ":"])
 def test_an_exact_remedy_keeps_the_function_on_ordinary_batches(tmp_path, loud):
     run = script(tmp_path, KEY_BIAS.format(loud), mend=True)[1]
-    assert (
-        run.findings[0]["cures"][0] == {"format": 1, "kind": "drop_bias", "biases": ["k.bias"]}
-        and float(run.out) < 1e-3
-    )
+    dropped = [name for cure in run.findings[0]["cures"] for name in cure.get("biases", [])]
+    assert dropped == ["k.bias"] * (loud == "0") and float(run.out) < 1e-3
 
 
 def test_what_is_saved_or_traced_after_a_mend_needs_no_nanbench(tmp_path):

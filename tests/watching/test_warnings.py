@@ -122,5 +122,7 @@ def test_tensorboard_gets_each_point_once(tmp_path):
     printed = [
         line.split() for line in loop(tmp_path, body, prepare=with_a_board, tensorboard="board")[1].out.splitlines()
     ]
-    own, written = ([words[1:] for words in printed if words[0] == name] for name in ("own", "nanbench/loss"))
+    own, written = (
+        [words[1:] for words in printed if words[0] == name and len(words) == 3] for name in ("own", "nanbench/loss")
+    )
     assert own == written and len(own) == 30

@@ -87,6 +87,15 @@ class Teacher(Part):
     training_seconds: float | None
 
 
+class Told(Part):
+    """A finding of the watch."""
+
+    step: int
+    kind: str
+    module: str | None
+    was_mended: bool
+
+
 class Record(Stored):
     format: int = FORMAT
     protocol: int
@@ -113,6 +122,7 @@ class Record(Stored):
     held_out_curve: list[tuple[int, float | None]] = []  # by update; None where it was not finite
     scores: list[Score]
     diagnosis: Diagnosis | None = None
+    findings: list[Told] = []  # of a run under the watch
 
     updates: int
     nonfinite_losses: int = 0

@@ -116,8 +116,8 @@ class Growth(Detector):
                 max(size, climb.highest),
             )
             large += [climb] * (is_climbing and not climb.is_told)
-            if is_record and size > 1 / 8 and not climb.is_told:
-                self.run.ask_for_sample(max(4, step // 32))
+            if climb.has_grown and size > 1 / 4 and not climb.is_told:
+                self.run.ask_for_sample(max(4, step // (32 if is_record else 6)))
         for climb in sorted(large, key=lambda climb: (not climb.is_attention, -climb.size)):
             climb.is_told = True
             if climb.is_attention or "growth" not in self.run.told:  # what follows it grows with it

@@ -36,6 +36,7 @@ class Hooks:
     def __init__(self, options: Options) -> None:
         self.recorder, self.stack = Recorder(Session(options)), ExitStack()
         self._session, self._safely = self.recorder.session, self.recorder.safely
+        self._kinds: set[type] = set()  # of optimizer
         self._scaler: Any = None  # while its factor is in the gradients
 
     def install(self) -> "Hooks":
@@ -100,39 +101,12 @@ class Hooks:
         patch(self.stack, torch.autograd.Function, "apply", classmethod(opaque(apply, is_compiled=False)))
 
     def _optimizers(self) -> None:
-        recorder, session, base = self.recorder, self._session, torch.optim.Optimizer
-        initialise, watched = base.__init__, set[type]()
-
-        def watch(stock: Callable[..., Any]) -> Callable[..., Any]:
-            @functools.wraps(stock)
-            def wrapper(optimizer: Any, *args: Any, **kwargs: Any) -> Any:
-                if torch.compiler.is_compiling() or recorder.broken:
-                    return stock(optimizer, *args, **kwargs)
-                if session.triage.is_replaying and optimizer in session.steps:  # a module may take its own steps
-                    return None
-                if recorder.is_listening:
-                    with recorder.switched(on=False):
-                        return self._step(stock, optimizer, args, kwargs)
-                if recorder.in_call:
-                    self._safely(
-                        session.responder.reporter.note,
-                        "the optimizer steps inside a module or a compiled function, where it is not watched.",
-                    )
-                return (
-                    None
-                    if session.responder.is_dropping and not recorder.in_call
-                    else stock(optimizer, *args, **kwargs)
-                )
-
-            return wrapper
+        session, base, initialise = self._session, torch.optim.Optimizer, torch.optim.Optimizer.__init__
 
         @functools.wraps(initialise)
         def known(optimizer: Any, *args: Any, **kwargs: Any) -> None:
             initialise(optimizer, *args, **kwargs)
-            session.steps[optimizer] = 0
-            if (kind := type(optimizer)) not in watched:
-                watched.add(kind)
-                patch(self.stack, kind, "step", watch(kind.step))
+            self.know(optimizer)
 
         def zero(stock: Any, owner: Any, *args: Any, **kwargs: Any) -> None:
             self._safely(session.before_zeroing, owner if isinstance(owner, base) else None, users_line())
@@ -141,6 +115,33 @@ class Hooks:
         patch(self.stack, base, "__init__", known)
         for owner in (base, nn.Module):
             self._wrap(owner, "zero_grad", zero)
+
+    def know(self, optimizer: Any) -> None:
+        self._session.steps[optimizer] = 0
+        if (kind := type(optimizer)) not in self._kinds:
+            self._kinds.add(kind)
+            patch(self.stack, kind, "step", self._watched_step(kind.step))
+
+    def _watched_step(self, stock: Callable[..., Any]) -> Callable[..., Any]:
+        recorder, session = self.recorder, self._session
+
+        @functools.wraps(stock)
+        def wrapper(optimizer: Any, *args: Any, **kwargs: Any) -> Any:
+            if torch.compiler.is_compiling() or recorder.broken:
+                return stock(optimizer, *args, **kwargs)
+            if session.triage.is_replaying and optimizer in session.steps:  # a module may take its own steps
+                return None
+            if recorder.is_listening:
+                with recorder.switched(on=False):
+                    return self._step(stock, optimizer, args, kwargs)
+            if recorder.in_call:
+                self._safely(
+                    session.responder.reporter.note,
+                    "the optimizer steps inside a module or a compiled function, where it is not watched.",
+                )
+            return None if session.responder.is_dropping and not recorder.in_call else stock(optimizer, *args, **kwargs)
+
+        return wrapper
 
     def _step(self, stock: Any, optimizer: Any, args: Any, kwargs: Any) -> Any:
         """Lightning runs the whole forward and backward pass in a closure, inside the step."""

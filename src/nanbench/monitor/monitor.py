@@ -1,7 +1,6 @@
 """The engine behind `nanbench watch` and `Watch`. It only observes, and says of each backward pass how it ended."""
 
 import math
-import time
 from collections import defaultdict
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, nullcontext
@@ -28,7 +27,6 @@ from nanbench.monitor.skips import Skips
 
 _SHADOWED_AT, _SHADOWED_EVERY, _SAMPLED_EVERY = (2, 32, 256), 2048, 512
 _LONGER_INPUT, _GROWN_WEIGHT = 1.5, 1.2  # since the last sample; either is a reason for another
-_SHARE_OF_TIME, _FREE_SECONDS = 0.005, 1.0  # for the samples that grown weights ask for
 _MOST_UNREAD, _VANISHED_SCALE = 16, 2**-64
 _PRECISIONS = {torch.float16: "fp16", torch.bfloat16: "bf16"}
 
@@ -69,8 +67,6 @@ class Monitor:
         self._observer: Observer | None = None
         self._is_forward = self._may_underflow = self._had_bad_gradients = False
         self._longest_input = self._input = self._last_sample = 0
-        self._started = self._opened_at = time.monotonic()
-        self._seconds_sampling = 0.0
         self._losses: list[float] = []
         self._norm = self._scale = self._weights_norm = math.nan
         self._norms_at_sample: dict[int, float] = {}
@@ -109,7 +105,7 @@ class Monitor:
     def _open_sample(self) -> None:
         run = self.run
         if self.may_sample and run.step >= run.next_sample:
-            run.is_shadowed, self._opened_at = run.step >= run.next_shadow, time.monotonic()
+            run.is_shadowed = run.step >= run.next_shadow
             self._observer, self._is_forward = Observer(self.detectors, shadowed=run.is_shadowed), True
 
     def gradients_left(self, weights: list[Tensor]) -> list[Tensor]:
@@ -135,7 +131,7 @@ class Monitor:
         is_whole = self.may_sample and not observer.is_dropped and is_finite(loss)
         for detector in self.detectors:
             detector.sampled(loss if is_whole else None)
-        self._norms_at_sample, self._seconds_sampling = {}, self._seconds_sampling + time.monotonic() - self._opened_at
+        self._norms_at_sample = {}
 
     def after_backward(self, one: Pass, then: Callable[[Ending], None]) -> None:
         """`then` is called once the numbers have arrived from the device."""
@@ -215,7 +211,7 @@ class Monitor:
                         if not (size < math.inf or is_finite(weight))
                     ]
                 )
-            elif self.run.step - self._last_sample >= max(8, self.run.step // 16) or not self._norms_at_sample:
+            elif self.run.step - self._last_sample >= max(8, self.run.step // 4) or not self._norms_at_sample:
                 self._look_for_growth(
                     {
                         id(each): size
@@ -233,7 +229,7 @@ class Monitor:
         has_grown = any(
             size > _GROWN_WEIGHT * self._norms_at_sample.setdefault(key, size) > 0 for key, size in sizes.items()
         )
-        if has_grown and self._seconds_sampling < _FREE_SECONDS + _SHARE_OF_TIME * (time.monotonic() - self._started):
+        if has_grown:
             self.run.ask_for_sample(0)
 
     def end_update(self, next_step: int, rate: float | Tensor, *, is_recorded: bool = True) -> None:

@@ -1,5 +1,6 @@
 """What becomes of a case: it is written down if it is new, and may stop the run."""
 
+import math
 import os
 import sys
 from collections.abc import Mapping
@@ -101,7 +102,9 @@ class Reporter:
             return
         board = self._board = self._board or SummaryWriter(self._options.tensorboard)
         for name, points in curves.items():
-            for step, value in (point for point in points if point[0] > self._written.get(name, 0)):
+            for step, value in (
+                point for point in points if point[0] > self._written.get(name, 0) and math.isfinite(point[1])
+            ):
                 board.add_scalar(f"nanbench/{name}", value, step)
                 self._written[name] = step
         board.flush()

@@ -131,6 +131,7 @@ class Config(Stage):
     logit_clip: PositiveFloat | None = added(None)
     score_penalty: NonNegativeFloat = added(0)
     independent_decay: ProperShare = added(0)  # every weight loses this share in each update, whatever the rate
+    watch_mend: bool = added(False)  # it trains under `nanbench watch --mend`
     sweep: bool = added(False)  # the run helps to choose a workload, so it never sees the test split
     held_out_every: PositiveInt | None = added(None)  # updates between two checks of the held-out loss
     ramp: Ramp | None = added(None)

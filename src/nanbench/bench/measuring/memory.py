@@ -87,7 +87,7 @@ def count_stages(cell: Cell, model: System, device: torch.device, most: int = _M
 
 def with_every_layer(cell: Cell) -> Cell:
     """The peak comes in an update from which LayerDrop has dropped nothing."""
-    if not getattr(cell.config.model, "layer_drop", 0):
+    if not cell.config.model.get("layer_drop"):
         return cell
     return Cell.of(
         cell.recipe, cell.variant, cell.precision, cell.size, overrides={**cell.overrides, "model.layer_drop": 0}

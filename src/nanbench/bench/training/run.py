@@ -1,6 +1,7 @@
 """One cell from start to record."""
 
 import shutil
+from contextlib import nullcontext
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, Literal
@@ -23,6 +24,7 @@ from nanbench.bench.training.forks import Origin
 from nanbench.bench.training.history import History
 from nanbench.bench.training.loop import Trainer
 from nanbench.bench.training.post_mortem import post_mortem
+from nanbench.bench.training.watched import mended_by_watch
 from nanbench.errors import InputError
 from nanbench.findings.diagnosis import INCIDENT_FILE
 
@@ -90,8 +92,10 @@ def run_cell(
     if ranks.leads and not checkpoint.exists():
         checker.kept.clear()
 
+    watching = mended_by_watch(out, trainer.updater) if cell.config.watch_mend else nullcontext([])
     with ranks.together(device), devices.enough_memory(lambda: _smaller_batches(trainer.batch_key)):
-        divergence = trainer.train(checkpoint, checkpoint_seconds, checker)
+        with watching as findings:
+            divergence = trainer.train(checkpoint, checkpoint_seconds, checker)
         trainer.stop_loading()
         other_cores = other_work.cores(own=ranks.local_seconds(other_work.own_seconds()))
     if not ranks.leads:
@@ -134,6 +138,7 @@ def run_cell(
         learned=checker.has_learned,
         held_out_curve=history.checks,
         diagnosis=diagnosis,
+        findings=findings,
         **rounded(_progress(history)),
         other_busy_cores=other_cores,
         peak_memory_mb=peak_memory,
