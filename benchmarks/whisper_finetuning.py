@@ -15,7 +15,7 @@ clips, name = Corpus(Path(sys.argv[1])).train, "openai/whisper-tiny"
 processor, model = WhisperProcessor.from_pretrained(name), WhisperForConditionalGeneration.from_pretrained(name).train()
 optimizer = torch.optim.AdamW(model.parameters(), 1e-5)
 for number in range(50):
-    features = processor(clips.sound(number), sampling_rate=16000, return_tensors="pt").input_features
+    features = processor(clips.sound(number) / 32768, sampling_rate=16000, return_tensors="pt").input_features
     labels = processor.tokenizer(clips.texts[number], return_tensors="pt").input_ids[:, 1:]
     with nanbench.autocast("bf16"):
         loss = model(features, labels=labels).loss

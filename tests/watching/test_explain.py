@@ -1,12 +1,16 @@
 """What a dead run leaves. The logs are made up, in each trainer's format."""
 
 import argparse
+import gzip
 import json
 import os
 from collections import defaultdict
+from pathlib import Path
 
 import pytest
 import torch
+
+from nanbench.explain import logs
 
 FAIRSEQ = (
     """\
@@ -77,21 +81,177 @@ def test_a_log_gives_its_last_healthy_update_and_what_it_cannot_tell(cli, tmp_pa
     assert json.loads(cli("explain", tmp_path / name, "--json"), parse_constant=pytest.fail)["points"]
 
 
+LOGS = Path(__file__).with_name("logs")
+
+
+def reading(cli, path):
+    found = json.loads(cli("explain", path, "--json"))
+    return found["trainer"], found["verdict"]
+
+
+@pytest.mark.parametrize(
+    ("name", "trainer", "verdict", "facts"),
+    [
+        ("fairseq_without_timestamps.log", "fairseq", "failed", ["update 4800 (line 4)", "14 update(s) since"]),
+        ("espnet_every_update_skipped.log", "ESPnet", "failed", ["batch 40 (line 2)", "60 update(s)", "backward"]),
+        ("espnet_ctc_nan_samples.log", "ESPnet", "no_failure", ["longer than their subsampled input"]),
+        ("trainer_state.json", "the Trainer", "failed", ["not finite from step 400", "From step 800", "No checkpoint"]),
+        ("wenet_ctc_inf.log", "WeNet", "no_failure", ["batch 1100; epoch 0, batch 1300", "CTC alone"]),
+        ("deepspeed_overflow.log", "DeepSpeed", "failed", ["18 update(s) from the start", "ends at 1."]),
+        ("megatron_nan_norm.log", "Megatron", "failed", ["Last at iteration 2103", "From iteration 2104", "weights"]),
+    ],
+)
+def test_each_trainers_log_gets_its_reading(cli, name, trainer, verdict, facts):
+    words = " ".join(cli("explain", LOGS / name).split())
+    assert reading(cli, LOGS / name) == (trainer, verdict) and [fact for fact in facts if fact not in words] == []
+
+
+def lines(form, *values):
+    return "".join(
+        form.format(value, number=number, update=100 * number) + "\n" for number, value in enumerate(values, 1)
+    )
+
+
+STEP = "{{'loss': {0[0]}, 'grad_norm': {0[1]}, 'learning_rate': 1e-05, 'epoch': {number}}}"
+FINE = lines(STEP, *[(2, 1.5)] * 6)
+UPDATES = lines(
+    "| INFO | train_inner | epoch 001: 1 / 9 loss={}, num_updates={update}, gnorm=1.2, loss_scale=128", 3, 2, 2
+)
+OVERFLOW = "NOTE: gradient overflow detected, ignoring gradient, setting loss scale to: {}"
+BATCHES = "[n] (trainer:1) INFO: 1epoch:train:{}batch: loss=4.0, backward_time=0.1, optim_step_time=0.04\n"
+SKIPPED = "[n] (trainer:1) WARNING: The grad norm is nan. Skipping updating the model.\n"
+RANK = "INFO [train.py:1] ({0[0]}/2) Epoch 1, batch {number}, loss[loss={0[1]}, over 9 frames. ], grad_scale: 16.0"
+BRAIN = "epoch: {number}, lr: 1e-04 - train loss: 7.2e-01 - valid loss: {}, valid WER: 9.1"
+BAR = "Epoch 0:  4%|▍| {number}/99 [00:01<00:02, 3it/s, v_num=0, {}]"
+CASES = {
+    "converged": ("no_failure", FINE + lines(STEP, (0.0001, 0.003), (0.0, 0.002), (0.0, 0.001))),
+    "converged, with no norm": ("no_failure", lines("{{'loss': {}, 'epoch': {number}}}", 1, 0.001, 0.0, 0.0)),
+    "suddenly zero": ("failed", lines("{{'loss': {}, 'epoch': {number}}}", 3, 2, 0.0, 0.0)),
+    "quoted": ("failed", lines(STEP, ("'3.1'", "'2'"), ("'0'", "'nan'"))),
+    "the scaler's first skips": ("cannot_tell", lines(STEP, *[(3, "inf")] * 5)),
+    "one skip at the end": ("no_failure", FINE + lines(STEP, (2, "nan"))),
+    "only skips at the end": ("failed", FINE + lines(STEP, *[(2, "nan")] * 5)),
+    "an evaluation": ("failed", FINE + "{'eval_loss': nan, 'eval_wer': 1.0, 'epoch': 20}"),
+    "anomaly mode": ("failed", FINE + "RuntimeError: Function 'LogBackward0' returned nan values in its 0th output."),
+    "another error": ("cannot_tell", FINE + "torch.OutOfMemoryError: CUDA out of memory."),
+    "requeued": ("no_failure", UPDATES + "FloatingPointError: Minimum loss scale reached (0.0001).\n" + UPDATES),
+    "one skip on 32 ranks": ("no_failure", UPDATES + lines("{number}: " + OVERFLOW, *[64] * 32)),
+    "a falling scale": ("cannot_tell", UPDATES + lines(OVERFLOW, 64, 32, 16, 8, 4)),
+    "fairseq's --amp": (
+        "failed",
+        UPDATES + lines("AMP: overflow detected, setting scale to to {}", *(2.0**-n for n in range(9))),
+    ),
+    "fairseq's bar": (
+        "failed",
+        lines("epoch 001:  2%|▏| 1/9 [00:01<00:09, 1it/s, loss={}, num_updates={update}]", 3, "nan"),
+    ),
+    "fairseq's validation": (
+        "failed",
+        UPDATES + '{"epoch": 1, "dev_other_loss": "nan", "dev_other_num_updates": "300"}',
+    ),
+    "most of ESPnet's updates": ("failed", BATCHES.format("1-300") + 285 * SKIPPED + BATCHES.format("301-600")),
+    "ESPnet's validation": ("failed", BATCHES.format("1-300") + "1epoch results: [train] loss=4.0, [valid] loss=nan"),
+    "one rank": ("failed", lines(RANK, (0, 1), (1, 1), (1, "nan"), (0, 1), (1, "nan"), (0, 1))),
+    "SpeechBrain": ("no_failure", lines(BRAIN, 1, 0.9)),
+    "SpeechBrain's validation": ("failed", lines(BRAIN, 1, "nan")),
+    "Lightning, converged": ("no_failure", lines(BAR, "loss_step=0.002", "loss_step=0.000")),
+    "Lightning's validation": ("failed", lines(BAR, "loss_step=0.2", "loss_step=0.2, val_loss=nan.0")),
+    "a table": ("failed", "epoch,loss_step,step\n0,0.5,0\n0,nan,1\n"),
+    "a spreadsheet's": ("no_failure", "My run\n\nStep;Loss\n1;0,5\n2;0,4\n"),
+    "plain": ("failed", lines("Step {number} | Loss: {}", 2.5, 2.1, "NaN", "NaN")),
+    "plain, held out": ("failed", lines("epoch {number} train_loss=0.5 val_loss={}", 0.6, "nan")),
+    "plain, blown up": ("failed", lines("iter {number} loss {}", 3, 2, 2, 900, 4e4, 1e7)),
+    "plain, healthy": ("no_failure", lines("iter {number} loss {} (information gain)", 3, 2, 1)),
+}
+
+
+@pytest.mark.parametrize("name", CASES)
+def test_no_failure_is_said_only_where_the_log_shows_it(cli, tmp_path, name):
+    (tmp_path / "log").write_text(CASES[name][1])
+    assert reading(cli, tmp_path / "log")[1] == CASES[name][0]
+
+
+@pytest.mark.parametrize(
+    "stored",
+    [
+        lambda log: log + " 10%|██".encode()[:-1],
+        lambda log: b"ref: caf\xe9\n" + log,
+        lambda log: bytes(4096) + log,
+        lambda log: log.decode().encode("utf-16"),
+        lambda log: gzip.compress(log[:20]) + gzip.compress(log[20:]),
+        lambda log: gzip.compress(log)[:-8],
+        lambda log: b" 1%| | 1/99\r" * 2_100_000 + log,
+    ],
+)
+def test_a_log_is_read_however_it_was_left(cli, tmp_path, stored):
+    (tmp_path / "log.json").write_bytes(stored(TRAINER.encode()))
+    assert reading(cli, tmp_path / "log.json") == ("the Trainer", "failed")
+
+
 @pytest.mark.parametrize(
     ("content", "message"),
     [
-        (b"\0\1\2", "zero bytes"),
-        (b"\x89PNG", "not UTF-8"),
-        (b"hello\n", "no training log of"),
-        (b"", "no training log of"),
+        (b"\0\1\x89PNG", "no training log"),
+        (b"", "no training log"),
+        (b"\x1f\x8bno", "damaged gzip"),
         (None, "limit of 200 MB"),
     ],
 )
 def test_a_binary_unknown_or_huge_log_gets_one_message(cli, tmp_path, content, message):
     (path := tmp_path / "train.log").write_bytes(content or b"")
     if content is None:
-        os.truncate(path, 2**33)
+        os.truncate(path, 200 * 2**20 + 1)
     assert message in (error := cli("explain", path, fails=True)) and error.count("\n") == 1
+
+
+def test_the_limit_holds_for_what_a_gzip_file_unpacks_to(cli, tmp_path, monkeypatch):
+    monkeypatch.setattr(logs, "MAX_LOG_BYTES", 2**20)
+    (tmp_path / "log.gz").write_bytes(gzip.compress(bytes(2**20) + b"loss 1"))
+    assert "limit of 1 MB" in cli("explain", tmp_path / "log.gz", fails=True)
+
+
+def inspected(cli, path):
+    found = json.loads(cli("explain", path, "--json"))
+    return found["tensors"], [each["name"] for each in found["spoilt"]], len(found["unread"])
+
+
+NAN = torch.tensor([1, torch.nan])
+
+
+@pytest.mark.parametrize(
+    "tensor",
+    [
+        torch.complex(NAN, NAN),
+        NAN.to(torch.float8_e4m3fn),
+        NAN.double(),
+        torch.nn.Buffer(NAN.clone()),
+        torch.nn.Parameter(NAN),
+    ],
+)
+@pytest.mark.parametrize("name", ["last.pth.tar", "no-ending"])
+def test_a_nan_is_found_in_every_kind_of_tensor(cli, tmp_path, tensor, name):
+    torch.save({"good": torch.ones(2), "bad": tensor}, tmp_path / name)
+    assert inspected(cli, tmp_path / name) == (2, ["bad"], 0)
+
+
+def test_lightnings_own_infinity_is_no_fault_and_what_is_not_read_is_not_called_finite(cli, tmp_path):
+    stored = {
+        "state_dict": {"a": torch.ones(2)},
+        "callbacks": {"ModelCheckpoint": {"kth_value": torch.tensor(torch.inf)}},
+    }
+    torch.save(stored, tmp_path / "a.ckpt")
+    torch.save(stored | {"mean": NAN.numpy()}, tmp_path / "b.ckpt")
+    assert ["Go on from it" in cli("explain", tmp_path / name) for name in ("a.ckpt", "b.ckpt")] == [True, False]
+
+
+@pytest.mark.parametrize("given", [".", "model-00001-of-00002.bin", "model.bin.index.json"])
+def test_every_shard_is_read_and_a_missing_one_is_named(cli, tmp_path, given):
+    shards = {"a": "model-00001-of-00002.bin", "b": "model-00002-of-00002.bin"}
+    (tmp_path / "model.bin.index.json").write_text(json.dumps({"weight_map": shards}))
+    torch.save({"a": torch.ones(2)}, tmp_path / shards["a"])
+    assert inspected(cli, tmp_path / given) == (1, [], 1) and "Go on from it" not in cli("explain", tmp_path / given)
+    torch.save({"b": NAN}, tmp_path / shards["b"])
+    assert inspected(cli, tmp_path / given) == (2, [f"{shards['b']}: b"], 0)
 
 
 class Trap:

@@ -1,20 +1,20 @@
 """Say what a failed run left: an incident or a folder of them, a watch's findings, a training log or a checkpoint."""
 
 import json
-import math
 from argparse import ArgumentParser, Namespace
 from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
 from nanbench.errors import InputError
-from nanbench.explain.log_report import log_report
+from nanbench.explain.checkpoint_files import files_of, is_checkpoint
+from nanbench.explain.judge import judge
+from nanbench.explain.log_report import log_data, log_report
 from nanbench.explain.logs import read_log
 from nanbench.files import read_json
 from nanbench.findings.diagnosis import INCIDENT_FILE, Diagnosis, read_incident
 from nanbench.findings.ledger import FINDINGS_FILE, Findings
 
-_CHECKPOINTS = (".pt", ".pth", ".ckpt", ".bin", ".safetensors")
 Explained = tuple[str, Any]  # in words, and for --json
 
 
@@ -31,31 +31,46 @@ def run(options: Namespace) -> None:
 def _explained(path: Path) -> Explained:
     if not path.exists():
         raise InputError(f"{path}: not found.")
-    if (findings := path / FINDINGS_FILE if path.is_dir() else path).name == FINDINGS_FILE and findings.is_file():
-        return str(Findings.read(findings)), read_json(findings)
+    if (path / FINDINGS_FILE).is_file():
+        return _of_findings(path / FINDINGS_FILE)
     if path.is_dir():
-        inside = sorted(path.glob(f"*/{INCIDENT_FILE}"))
-        return _of_incidents(inside) if inside and not (path / "incident").is_dir() else _of_incident(path)
+        if (inside := sorted(path.glob(f"*/{INCIDENT_FILE}"))) and not (path / "incident").is_dir():
+            return _of_incidents(inside)
+        is_ours = any((path / name).exists() for name in (INCIDENT_FILE, "incident", "record.json"))
+        return _of_incident(path) if is_ours else _of_checkpoint(path)
     if path.with_name(INCIDENT_FILE).is_file() and path.name in (INCIDENT_FILE, "step.pt"):
         return _of_incident(path)
-    if path.suffix.lower() in _CHECKPOINTS:
-        from nanbench.explain.checkpoints import checkpoint_report, inspect_checkpoint
-
-        count, spoilt = inspect_checkpoint(path)
-        return checkpoint_report(count, spoilt), {"tensors": count, "spoilt": list(map(asdict, spoilt))}
-    if path.suffix == ".json" and path.name != "trainer_state.json":
+    if is_checkpoint(path):
+        return _of_checkpoint(path)
+    if path.suffix.lower() == ".json" and _is_ours(path):
         # A published record carries its diagnosis, and has no incident beside it.
-        stored = read_json(path).get("diagnosis")
-        return (str(Diagnosis.from_dict(stored, path)), stored) if stored else _of_incident(path)
-    log = read_log(path)
-    points = [
-        {
-            key: str(value) if isinstance(value, float) and not math.isfinite(value) else value
-            for key, value in asdict(point).items()
-        }
-        for point in log.points
+        if "findings" in (stored := read_json(path)) and "watched" in stored:
+            return _of_findings(path)
+        diagnosis = stored.get("diagnosis")
+        return (str(Diagnosis.from_dict(diagnosis, path)), diagnosis) if diagnosis else _of_incident(path)
+    found = judge(log := read_log(path))
+    return log_report(log, found), log_data(log, found)
+
+
+def _is_ours(path: Path) -> bool:
+    with path.open("rb") as file:
+        return b'"format"' in file.read(256).replace(b"\0", b"")
+
+
+def _of_findings(path: Path) -> Explained:
+    others = [
+        f"Another run's findings are in {each.parent}." for each in sorted(path.parent.glob(f"*/{FINDINGS_FILE}"))
     ]
-    return log_report(log), {"trainer": log.trainer.name, "points": points, "messages": log.messages}
+    return "\n\n".join([str(Findings.read(path)), *others]), read_json(path)
+
+
+def _of_checkpoint(path: Path) -> Explained:
+    if not (files := files_of(path)):
+        raise InputError(f"{path}: has no findings, incident or checkpoint. To have a log read, name its file.")
+    from nanbench.explain.checkpoints import checkpoint_report, inspect_checkpoint
+
+    found = inspect_checkpoint(path, files)
+    return checkpoint_report(found), asdict(found)
 
 
 def _of_incident(path: Path) -> Explained:
@@ -65,7 +80,7 @@ def _of_incident(path: Path) -> Explained:
     return (
         f"At step {about.get('step')} a non-finite value reached the {about.get('spoilt')} "
         f"in {about.get('precision')}.\n"
-        "Finding its birth needs your model's code:\n\n"
+        "Finding its origin needs your model's code:\n\n"
         f"    print(nanbench.replay({str(folder)!r}, model, loss_fn))",
         None,
     )

@@ -2,25 +2,79 @@
 
 import math
 from collections.abc import Iterator
+from typing import Any
 
-from nanbench.explain.logs import MESSAGES, Log, Point
+from nanbench.explain.events import Probe
+from nanbench.explain.judge import Judgement, Point, State, unhealthy_end
+from nanbench.explain.logs import Log
 from nanbench.findings.diagnosis import labelled
-from nanbench.precision.scaling import SUNK_SCALE
 
-_FATAL = ("Minimum loss", "gradients are Nan", "The gradients at all", "grad_scale is too", "Attempting")
-_SKIPS_IN_A_ROW = 25  # more than any scaler needs to come down from its first scale
+_VERDICTS = {
+    "failed": "The run has failed.",
+    "no_failure": "It shows no lasting failure.",
+    "cannot_tell": "It cannot tell whether the run has failed.",
+}
+_MOST_LISTED = 5
+Rows = Iterator[tuple[str, str]]
 
 
 def _described(point: Point) -> str:
-    values = {"loss": point.loss, "gradient norm": point.norm, "loss scale": point.scale}
-    return f"{point.place} (line {point.line}): " + ", ".join(
-        f"{name} {value:g}" for name, value in values.items() if value is not None
-    )
+    report = point.report
+    values = {"loss": report.loss, "gradient norm": report.norm, "loss scale": report.scale}
+    place = report.place + f" on rank {report.rank}" * bool(report.rank) + f" (line {point.line})" * bool(point.line)
+    return f"{place}: " + ", ".join(f"{name} {value:g}" for name, value in values.items() if value is not None)
 
 
-def _first_of_last_failures(log: Log) -> int:
-    """The place of the first point in the unhealthy run at the end. A bad point that it recovers from is a skip."""
-    return next((number for number in range(len(log.points), 0, -1) if log.points[number - 1].is_healthy), 0)
+def _places(points: list[Point]) -> str:
+    more = f", and {len(points) - _MOST_LISTED} more" * (len(points) > _MOST_LISTED)
+    return "; ".join(point.report.place for point in points[:_MOST_LISTED]) + more
+
+
+def _of_training(found: Judgement) -> Rows:
+    points, end = found.points, unhealthy_end(found.points)
+    earlier = points[: len(points) - len(end)]
+    yield "healthy", f"Last at {_described(earlier[-1])}." if earlier else "No line shows a healthy update."
+    if end:
+        yield (
+            "failing" if found.verdict == "failed" else "at the end",
+            f"From {_described(end[0])}. {_reason(end)}".strip(),
+        )
+    if skips := found.last_skips + sum(point.skips for point in end):
+        yield "skipped", f"{skips} update(s) {'since then' if earlier else 'from the start'}."
+    if passing := [point for point in earlier if point.state is State.BAD_LOSS]:
+        ctc = " CTC alone was infinite there, most likely from texts that are too long for their audio."
+        yield (
+            "passing",
+            f"The loss was not finite at {_places(passing)}, and then came back."
+            + ctc * all(each.report.is_ctc_alone for each in passing),
+        )
+    if found.has_blown_up:
+        yield (
+            "diverged",
+            f"The loss is finite, but has blown up since {_described(points[0])}. Lower the learning rate.",
+        )
+
+
+def _reason(end: list[Point]) -> str:
+    first = end[0].report
+    if end[0].state is State.SKIPPING:
+        return "Most updates are skipped." + " The loss is finite, which points at the backward pass." * (
+            first.loss is not None
+        )
+    if end[0].state is State.BAD_NORM:
+        return "A non-finite norm beside a finite loss is a skipped update, if a loss scaler is in use."
+    if first.loss == 0:
+        return "The Trainer logs a NaN loss as 0."
+    return "Nothing was skipped, so the weights are probably corrupted." if first.has_stepped else ""
+
+
+def _of_evaluations(points: list[Point]) -> Rows:
+    if end := unhealthy_end(points):
+        good = points[: -len(end)]
+        back = f"The last finite one is at {good[-1].report.place}." if good else "No checkpoint is known to be good."
+        yield "held out", f"The evaluation is not finite from {_described(end[0])}. {back}"
+    elif bad := [point for point in points if point.state is not State.HEALTHY]:
+        yield "held out", f"The evaluation was not finite at {_places(bad)}, but the last one is."
 
 
 def _course(log: Log) -> str:
@@ -29,59 +83,54 @@ def _course(log: Log) -> str:
         return "The log has no loss scale: either none is used, as in bf16 and fp32, or it is not logged."
     falls = next((number for number in range(len(scales) - 1, 0, -1) if scales[number] > scales[number - 1]), 0)
     course = f"It starts at {scales[0]:g}, is {max(scales):g} at its highest, and ends at {scales[-1]:g}."
-    if 0 < scales[-1] <= scales[falls] / 16:
+    if 0 < scales[-1] <= scales[falls] / 16 < math.inf:
         halvings = math.log2(scales[falls] / scales[-1])
         course += f" From line {log.scales[falls][0]} it halves {halvings:.0f} times and never rises again."
     return course
 
 
-def _rows(log: Log, first_bad: int) -> Iterator[tuple[str, str]]:
-    yield (
-        "healthy",
-        f"Last at {_described(log.points[first_bad - 1])}." if first_bad else "No line shows a healthy update.",
-    )
-    for point in log.points[first_bad:][:1]:
-        zero = " The Trainer logs a NaN loss as 0." if point.loss == 0 and log.trainer.name == "the Trainer" else ""
-        yield "failing", f"From {_described(point)}.{zero}"
-    yield "scale", _course(log)
+def _of_messages(log: Log) -> Rows:
     for message, lines in log.messages.items():
-        yield "message", f'"{message}", {len(lines)} time(s) from line {lines[0]}. {MESSAGES[message]}'
-    for probe in dict.fromkeys(log.probes):
+        yield "message", f'"{message.text}", {len(lines)} time(s) from line {lines[0]}. {message.meaning}'
+    for probe in list(dict.fromkeys(event for _, event in log.events if isinstance(event, Probe)))[:_MOST_LISTED]:
         if probe.is_forward_infinity and not probe.module:
             words = "It is the whole model's output, so it is likely the -inf that masks a logit, and harmless."
         elif probe.is_forward_infinity:
             words = "If it masks scores or logits with -inf, that is harmless. If it does not, it has overflowed."
         else:
-            words = "That is where a hook first met a bad value. It may have been born in an operation before it."
+            words = "That is where a hook first met a bad value. It may have come from an operation before it."
         yield "hook", f"The trainer names {probe.module or 'the top level'}. {words}"
+    if log.error:
+        yield "error", f"Line {log.error[0]}: {log.error[1]}"
 
 
-def log_report(log: Log) -> str:
-    first_bad, last_line = _first_of_last_failures(log), log.points[-1].line if log.points else 0
-    has_sunk = bool(log.scales) and log.scales[-1][1] < SUNK_SCALE
-    skips = sum(line > last_line for lines in log.messages.values() for line in lines)
-    ends_badly = any(point.loss == 0 or not math.isfinite(point.loss or 0) for point in log.points[first_bad:])
-    has_failed = (
-        ends_badly
-        or has_sunk
-        or len(log.points) - first_bad > 1
-        or skips >= _SKIPS_IN_A_ROW
-        or any(message.startswith(_FATAL) for message in log.messages)
-    )
-    whose = f"A log of {log.trainer.name}" if log.points else "A log with no line of progress"
-    rows = [
-        *_rows(log, first_bad),
-        (
-            "unknown",
-            "A log cannot tell in which operation a value was born, on which samples, or whether fp32 would hold.",
-        ),
-    ]
-    command = f"nanbench watch -- {log.trainer.command if log.points else 'COMMAND'}"
+def log_report(log: Log, found: Judgement) -> str:
+    rows = [*_of_training(found), *_of_evaluations(found.evaluations), ("scale", _course(log)), *_of_messages(log)]
+    rows.append(("unknown", "A log cannot tell in which operation a value first appeared, or whether fp32 would pass."))
     return "\n".join(
         [
-            f"{whose}. {'The run has failed.' if has_failed else 'It shows no lasting failure.'}",
+            f"A log of {log.trainer.name}. {_VERDICTS[found.verdict]}",
             *(labelled(*row) for row in rows),
             "  To find out, go on from the last good checkpoint under the watch:",
-            f"    {command}",
+            f"    nanbench watch -- {log.trainer.command}",
         ]
     )
+
+
+def log_data(log: Log, found: Judgement) -> dict[str, Any]:
+    def plain(point: Point) -> dict[str, Any]:
+        values = {name: getattr(point.report, name) for name in ("place", "loss", "norm", "scale")} | {
+            "line": point.line
+        }
+        return {
+            name: str(each) if isinstance(each, float) and not math.isfinite(each) else each
+            for name, each in values.items()
+        }
+
+    return {
+        "trainer": log.trainer.name,
+        "verdict": found.verdict,
+        "points": list(map(plain, found.points)),
+        "evaluations": list(map(plain, found.evaluations)),
+        "messages": {message.text: lines for message, lines in log.messages.items()},
+    }

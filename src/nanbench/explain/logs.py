@@ -1,157 +1,147 @@
-"""Reading the log of a dead run: of fairseq, ESPnet, icefall, Lightning or the Hugging Face Trainer."""
+"""Reading a log as a killed job, a requeued one or logrotate left it."""
 
 import csv
-import math
+import json
 import re
-from collections.abc import Iterator
+import zlib
+from collections import Counter
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
+from itertools import chain, islice
 from pathlib import Path
 
 from nanbench.errors import InputError
-from nanbench.files import parse_json, split_lines
+from nanbench.explain.events import Event, Message, Report, Skip, Trainer, named
+from nanbench.explain.trainers import PLAIN, TRAINERS
+from nanbench.files import parse_json, without_colours
 
-MAX_LOG_BYTES, _LONGEST_LINE = 200 * 2**20, 2000
-_NUMBER = r"""["']?([-+]?(?:\d+\.?\d*|\.\d+)(?:e[-+]?\d+)?|[-+]?(?i:nan|inf))(?!\w)"""
-
-
-def _field(*names: str) -> re.Pattern[str]:
-    return re.compile(rf"""(?<![\w/])["']?(?:{"|".join(names)})["']?(?: *[=:] *| ){_NUMBER}""")
-
-
-@dataclass(frozen=True)
-class Trainer:
-    name: str
-    report: re.Pattern[str]  # a line of progress; its groups name the place in the run
-    place: str
-    command: str
-
-
-_TRAINERS = (
-    Trainer("fairseq", re.compile(r"\btrain(?:_inner)?\b.*?num_updates\W+(\d+)"), "update {}", "fairseq-train …"),
-    Trainer(
-        "ESPnet",
-        re.compile(r"(\d+)epoch:train:\d+-(\d+)batch:"),
-        "epoch {}, batch {}",
-        "python -m espnet2.bin.asr_train …",
-    ),
-    Trainer(
-        "icefall", re.compile(r"Epoch (\d+), batch (\d+),.*loss\["), "epoch {}, batch {}", "python zipformer/train.py …"
-    ),
-    Trainer(
-        "Lightning",
-        re.compile(r"Epoch (\d+)(?:/\d+)?[: ].*?(\d+)/(?:\d+|\?).*loss\w*[=:]"),
-        "epoch {}, batch {}",
-        "python train.py …",
-    ),
-    Trainer(
-        "the Trainer",
-        re.compile(r"""\{['"]loss['"]: .*['"]epoch['"]: ['"]?([\d.e-]+)"""),
-        "epoch {}",
-        "python train.py …",
-    ),
-)
-_LOSS, _NORM = _field("loss", "train[_/]loss(?:_step)?"), _field("gnorm", "grad_norm", "train_gnorm")
-_SCALE = _field(
-    "(?:train_)?loss_scale",
-    "grad_scale",
-    "setting loss scale to",
-    "Grad scale is small",
-    "grad_scale is too small, exiting",
-)
-_PROBE = re.compile(
-    r"(NaN|Inf) detected in output of ([\w.]*),.*?\b(forward|backward)\b|The sum of (\S+) is not finite"
-)
-MESSAGES = {
-    "gradient overflow detected": "The scaler skipped an update and halved the loss scale. A few of these are normal. "
-    "A run of them with no update between is a fault that no scale cures.",
-    "Minimum loss scale reached": "Every update overflowed until the scale hit its floor, "
-    "so the value does not depend on "
-    "the scale. It is usually born in the forward pass, and a lower rate or clipping need not help.",
-    "gradients are Nan/Inf": "A gradient was not finite with no scaler to skip it.",
-    "The grad norm is": "ESPnet skipped that update. "
-    "Under AMP a few are the scaler's normal skips; an unbroken run is a fault.",
-    "The gradients at all steps are invalid": "Every update of an epoch was skipped, so ESPnet stopped.",
-    "Grad scale is small": "The loss scale has sunk far below what a healthy run needs.",
-    "grad_scale is too small": "Every update overflowed until icefall gave up, so no scale cures it.",
-    "Attempting to unscale FP16 gradients": "The weights are in fp16. A scaler needs them in fp32, under autocast.",
-}
-
-
-@dataclass(frozen=True)
-class Point:
-    place: str
-    line: int
-    loss: float | None
-    norm: float | None = None
-    scale: float | None = None
-
-    @property
-    def is_healthy(self) -> bool:
-        """A loss of exactly 0 is how the Trainer logs a NaN."""
-        return all(math.isfinite(value) for value in (self.loss, self.norm) if value is not None) and self.loss != 0
-
-
-@dataclass(frozen=True)
-class Probe:
-    """A module that the trainer's own hooks named."""
-
-    module: str
-    is_forward_infinity: bool
+MAX_LOG_BYTES = 200 * 2**20
+_LONGEST_LINE, _LINES_TO_CHOOSE_BY, _MOST_EVENTS = 4000, 2000, 200_000
+_MESSAGES = {message.text: (trainer, message) for trainer in (*TRAINERS, PLAIN) for message in trainer.messages}
+_ERROR = re.compile(r"^(?:\[\w+\]: )?([\w.]*(?:Error|Exception))\b:?.*")
+_WORDS = ("oss", "OSS", "Error", "Exception", *_MESSAGES)
+_sunk_scale = named("Grad scale is small", "grad_scale is too small, exiting")
+Line = tuple[int, str]
 
 
 @dataclass
 class Log:
     trainer: Trainer
-    points: list[Point] = field(default_factory=list)
-    scales: list[tuple[int, float]] = field(default_factory=list)  # by line
-    messages: dict[str, list[int]] = field(default_factory=dict)
-    probes: list[Probe] = field(default_factory=list)
+    events: list[tuple[int, Event]] = field(default_factory=list)  # each with its line
+    scales: list[tuple[int, float]] = field(default_factory=list)
+    messages: dict[Message, list[int]] = field(default_factory=dict)
+    error: Line | None = None  # the last that Python printed
 
 
-def _value(pattern: re.Pattern[str], line: str) -> float | None:
-    return float(found[1]) if (found := pattern.search(line)) else None
+def _too_large(path: Path) -> InputError:
+    return InputError(
+        f"{path}: larger than the limit of {MAX_LOG_BYTES >> 20} MB for a log. Give its end: tail -n 100000"
+    )
 
 
-def _as_lines(path: Path, lines: list[str]) -> Iterator[str]:
-    """trainer_state.json and Lightning's metrics.csv, as those trainers would have printed them."""
-    if any('"log_history"' in line for line in lines) and lines[0].lstrip().startswith("{"):
-        state = parse_json("\n".join(lines), path)
-        history = state.get("log_history") if isinstance(state, dict) else None
-        yield from (
-            str({"loss": entry["loss"]} | entry)
-            for entry in history or []
-            if isinstance(entry, dict) and "loss" in entry
+def _text(path: Path) -> str:
+    if path.stat().st_size > MAX_LOG_BYTES:
+        raise _too_large(path)
+    data = path.read_bytes()
+    if data.startswith(b"\x1f\x8b"):
+        try:  # unlike gzip's own reader, this keeps what comes before the place where a file was cut off
+            parts, rest = [], data
+            while rest.startswith(b"\x1f\x8b") and sum(map(len, parts)) <= MAX_LOG_BYTES:
+                parts.append((stream := zlib.decompressobj(wbits=31)).decompress(rest, MAX_LOG_BYTES + 1))
+                rest = stream.unused_data
+        except zlib.error as error:
+            raise InputError(f"{path}: a damaged gzip file ({error}).") from None
+        if len(data := b"".join(parts)) > MAX_LOG_BYTES:
+            raise _too_large(path)
+    return data.decode(json.detect_encoding(data.lstrip(b"\0")), errors="replace")
+
+
+def _of_table(lines: list[str]) -> Iterator[Line] | None:
+    """Such as Lightning's metrics.csv, as lines of names and values."""
+    cut = (line[:_LONGEST_LINE].partition("\r")[0] for line in lines)
+    for number, header in enumerate(islice(cut, 10)):
+        delimiter = max(",;\t", key=header.count)
+        names = [name.strip().lower() for name in next(csv.reader([header], delimiter=delimiter), [])]
+        if (
+            len(names) > 1
+            and any("loss" in name for name in names)
+            and all(re.fullmatch(r"[a-z_][\w/. -]*|", name) and not re.search(r" [\d.]", name) for name in names)
+        ):
+            rows = csv.reader(cut, delimiter=delimiter)
+            return ((at, _row_text(dict(zip(names, row, strict=False)))) for at, row in enumerate(rows, number + 2))
+    return None
+
+
+def _row_text(row: dict[str, str]) -> str:
+    values = {name: value.strip().replace(",", ".") for name, value in row.items() if value.strip()}
+    start = f"Epoch {values['epoch']}: {values['step']}/? " if {"epoch", "step"} <= values.keys() else ""
+    return start + ", ".join(f"{name}={value}" for name, value in values.items())
+
+
+def _lines(path: Path) -> Iterator[Line]:
+    """Those that may say something. A progress bar's redrawings all have the number of their line."""
+    text = without_colours(_text(path)).replace("\0", "").replace("\ufeff", "").replace("\xa0", " ")
+    if text.lstrip().startswith("{") and '"log_history"' in text:
+        state = parse_json(text, path)
+        entries = state.get("log_history") if isinstance(state, dict) else None
+        return ((0, str(entry)) for entry in entries or ())
+    lines = text.split("\n" if "\n" in text else "\r")
+    parts = ((number, part[:_LONGEST_LINE]) for number, line in enumerate(lines, 1) for part in line.split("\r"))
+    wanted = re.compile("|".join(map(re.escape, (word for word in _WORDS if word in text))) or "$^").search
+    return _of_table(lines) or (line for line in parts if wanted(line[1]))
+
+
+def _trainer_of(lines: Iterable[Line]) -> Trainer:
+    reports, messages = Counter[int](), Counter[int]()
+    for _, line in lines:
+        reports.update(place for place, trainer in enumerate(TRAINERS) if list(trainer.reports(line)))
+        messages.update(
+            place for place, trainer in enumerate(TRAINERS) if any(each.text in line for each in trainer.messages)
         )
-    elif {"epoch", "step"} <= set(lines[0].split(",")):
-        yield ""
-        for row in csv.DictReader(line[:_LONGEST_LINE] for line in lines):
-            values = ", ".join(f"{name}={value}" for name, value in row.items() if value)
-            yield f"Epoch {row['epoch']}: {row['step']}/? {values}"
-    else:
-        yield from lines
+        reports[len(TRAINERS)] += any(PLAIN.reports(line)) / 1000
+    counts = +reports or messages
+    return [*TRAINERS, PLAIN][max(sorted(counts), key=counts.__getitem__, default=len(TRAINERS))]
 
 
 def read_log(path: Path) -> Log:
-    if path.stat().st_size > MAX_LOG_BYTES:
+    lines = _lines(path)
+    log = Log(_trainer_of(start := list(islice(lines, _LINES_TO_CHOOSE_BY))))
+    any_message = re.compile("|".join(map(re.escape, _MESSAGES))).search
+    last: dict[bool, Report] = {}
+    for number, line in chain(start, lines):
+        if found := any_message(line):
+            _add_message(log, number, line, *_MESSAGES[found[0]])
+        elif "E" in line and _ERROR.match(line):
+            log.error = number, line[:200]
+        else:
+            for report in log.trainer.reports(line):
+                if last.get(report.is_evaluation) != report:  # a bar shows the same again and again
+                    _add_report(log, number, last.setdefault(report.is_evaluation, report), report)
+                    last[report.is_evaluation] = report
+    if not (log.events or log.messages):
         raise InputError(
-            f"{path}: larger than the limit of {MAX_LOG_BYTES >> 20} MB for a log. Give its end: tail -n 100000"
+            f"{path}: no training log, as no line has a loss. Run the training under: nanbench watch -- COMMAND"
         )
-    lines = [line[:_LONGEST_LINE].replace("\xa0", " ") for line in _as_lines(path, split_lines(path))]
-    with_loss = [line for line in lines if "loss" in line][:2000]
-    trainer = max(_TRAINERS, key=lambda trainer: sum(bool(trainer.report.search(line)) for line in with_loss))
-    log = Log(trainer)
-    for number, line in enumerate(lines, 1):
-        if "loss" in line and (found := trainer.report.search(line)) and (loss := _value(_LOSS, line)) is not None:
-            log.points.append(
-                Point(trainer.place.format(*found.groups()), number, loss, _value(_NORM, line), _value(_SCALE, line))
-            )
-        if "scale" in line and (scale := _value(_SCALE, line)) is not None:
-            log.scales.append((number, scale))
-        for message in (message for message in MESSAGES if message in line):
-            log.messages.setdefault(message, []).append(number)
-        if ("detected in" in line or "not finite" in line) and (probe := _PROBE.search(line)):
-            log.probes.append(Probe(probe[4] or probe[2], probe[1] == "Inf" and probe[3] == "forward"))
-    if not (log.points or log.messages):
-        known = ", ".join(trainer.name for trainer in _TRAINERS)
-        raise InputError(f"{path}: no training log of {known}. Run the training again under: nanbench watch -- COMMAND")
     return log
+
+
+def _add_message(log: Log, number: int, line: str, trainer: Trainer, message: Message) -> None:
+    log.messages.setdefault(message, []).append(number)
+    if (event := trainer.warnings(line)) is not None:
+        log.events.append((number, event))
+    if (scale := event.scale if isinstance(event, Skip) else _sunk_scale(line)) is not None:
+        log.scales.append((number, scale))
+
+
+def _add_report(log: Log, number: int, before: Report, report: Report) -> None:
+    if report.scale is not None and (not log.scales or log.scales[-1][1] != report.scale):
+        log.scales.append((number, report.scale))
+    # Of a very long log, a run of alike lines keeps only its last.
+    is_alike = len(log.events) > _MOST_EVENTS and log.events[-1][1] is before and before.rank == report.rank
+    if is_alike and _is_ordinary(before) and _is_ordinary(report):
+        log.events.pop()
+    log.events.append((number, report))
+
+
+def _is_ordinary(report: Report) -> bool:
+    return 0 < abs((report.loss or 0) + (report.norm or 0)) < float("inf")

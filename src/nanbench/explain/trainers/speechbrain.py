@@ -1,0 +1,34 @@
+"""SpeechBrain: its train_log.txt, and its progress bar, whose mean leaves non-finite losses out."""
+
+import re
+from collections.abc import Iterator
+
+from nanbench.explain.events import Message, Report, Skip, Trainer, named
+
+_EPOCH, _BAR = (
+    re.compile(r"epoch: (\d+).*? - train loss:", re.IGNORECASE),
+    re.compile(r"^\s*\d+%\|.*?(\d+)/\d+ \[.*train_loss="),
+)
+_loss, _held_out = named("train[ _]loss"), named("valid loss")
+_IGNORED = "Patience not yet exhausted"
+
+
+def _reports(line: str) -> Iterator[Report]:
+    if (found := _EPOCH.search(line) or _BAR.search(line)) and (loss := _loss(line)) is not None:
+        place = f"epoch {found[1]}" if found.re is _EPOCH else f"batch {found[1]}"
+        yield Report(place, loss)
+        if (loss := _held_out(line)) is not None:
+            yield Report(place, loss, is_evaluation=True)
+
+
+TRAINER = Trainer(
+    "SpeechBrain",
+    _reports,
+    "python train.py hparams.yaml",
+    lambda line: Skip() if _IGNORED in line else None,
+    [
+        Message(_IGNORED, "The loss of that batch was not finite, and the run went on."),
+        Message("Parameter is not finite", "A weight is not finite, which no later update can undo.", is_fatal=True),
+        Message("patience is exhausted", "Too many losses of one epoch were not finite.", is_fatal=True),
+    ],
+)
