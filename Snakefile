@@ -3,17 +3,14 @@
 import os
 import sys
 
-from nanbench.bench.workflow import staleness
 from nanbench.bench.workflow.console import show_progress
-from nanbench.bench.workflow.engine import as_typed, command_line_goals, plain_errors, prepare_jobs, warn
+from nanbench.bench.workflow.engine import as_typed, plain_errors, prepare_jobs, review
 from nanbench.bench.workflow.jobs import each
 from nanbench.bench.workflow.plan import REPORT_FILES, Plan
 
 with plain_errors():
     plan = Plan(as_typed(config))
-    plan.require_goals(command_line_goals())
-    if workflow.is_main_process:
-        warn(staleness.warnings(plan))
+    review(plan, is_main_process=workflow.is_main_process)
 prepare_jobs()
 
 OUT = plan.out
@@ -82,9 +79,9 @@ rule prepare:
 
 rule targets:
     input:
-        lambda wildcards: plan.targets[wildcards.name].inputs,
+        lambda wildcards: ancient(plan.targets[wildcards.name].inputs),
     output:
-        f"{OUT}/targets/{{name}}/targets.pt",
+        update(f"{OUT}/targets/{{name}}/targets.pt"),
     log:
         f"{OUT}/targets/{{name}}/log.txt",
     priority: 1
@@ -103,11 +100,12 @@ rule targets:
 
 
 # The checkpoint is no declared output, as Snakemake would delete it before the run could go on from it.
+# Nor may it delete a record, or judge one by its date: `review` finds what is stale, by content.
 rule train:
     input:
-        lambda wildcards: plan.train[wildcards.name].inputs,
+        lambda wildcards: ancient(plan.train[wildcards.name].inputs),
     output:
-        f"{OUT}/cells/{{name}}/record.json",
+        update(f"{OUT}/cells/{{name}}/record.json"),
     log:
         f"{OUT}/cells/{{name}}/log.txt",
     conda:
@@ -164,8 +162,8 @@ rule memory:
         "nanbench memory {params.arguments:q} --out {params.out:q} >{log:q} 2>&1"
 
 
-# Only once a ramp has ended is it known whether there is a failure to fork.
-checkpoint ramp:
+# The end of a ramp, or of a sweep's run, decides which runs follow.
+checkpoint ended:
     input:
         f"{OUT}/cells/{{name}}/record.json",
     output:
@@ -175,9 +173,9 @@ checkpoint ramp:
 
 rule report:
     input:
-        ends=lambda wildcards: plan.ramp_ends(wildcards.name),
+        ends=lambda wildcards: [f"{OUT}/cells/{name}/ended" for name in plan.awaited(wildcards.name)],
         records=lambda wildcards: plan.report[wildcards.name].inputs,
-        forks=lambda wildcards: plan.ramp_forks(wildcards.name, lambda name: checkpoints.ramp.get(name=name)),
+        decided=lambda wildcards: plan.decided(wildcards.name, lambda name: checkpoints.ended.get(name=name)),
     output:
         [f"{OUT}/report/{{name}}/{file}" for file in REPORT_FILES],
     log:
@@ -190,7 +188,7 @@ rule report:
     params:
         out=subpath(output[0], parent=True),
     shell:
-        "printf '%s\\n' {input.records:q} {input.forks:q} | nanbench report - --out {params.out:q} --quiet >{log:q} 2>&1"
+        "printf '%s\\n' {input.records:q} {input.decided:q} | nanbench report - --out {params.out:q} --quiet >{log:q} 2>&1"
 
 
 # The only rule that writes to the checkout. It trains nothing, so a suite can be published in pieces.

@@ -37,7 +37,7 @@ def _factor(value: float | None) -> str:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    programs.add_arguments(parser)
+    programs.add_arguments(parser, list(programs.SOURCES))
     options = parser.parse_args()
     torch.set_num_threads(1)
     folder, python = programs.prepared(options)

@@ -85,7 +85,8 @@ def notice() -> None:
     keep(
         "watch-notice",
         lines,
-        f"{recipe_title(mended[0].recipe)} in fp16, at the hard workload. {source(mended, mended[0].protocol)} This table was made on",
+        f"{recipe_title(mended[0].recipe)} in fp16, at the hard workload. "
+        f"{source(mended, mended[0].protocol)} This table was made on",
     )
 
 

@@ -15,6 +15,7 @@ from jinja2 import Environment, FileSystemLoader, StrictUndefined
 from nanbench.bench.analysis.memory import MEMORY_FILE, Memory
 from nanbench.bench.analysis.speed import SPEED_FILE, Speed
 from nanbench.bench.config.recipes import recipe_files
+from nanbench.bench.privacy import public
 from nanbench.bench.records import RECORD_FILE, Record
 from nanbench.bench.report.benchmark import BENCHMARK_FILE, Benchmark
 from nanbench.bench.report.cause_tables import cause_table
@@ -24,7 +25,7 @@ from nanbench.bench.report.formats import markdown_text
 from nanbench.bench.report.gpu_checks import CHECKS_FILE, GpuChecks
 from nanbench.bench.report.web import web_page
 from nanbench.errors import InputError
-from nanbench.files import write_text
+from nanbench.files import read_json, write_json, write_text
 
 RESULTS = Path(__file__).parent
 _MARKED = re.compile(r"(<!-- figures(?:: ([\w-]+))? -->\n).*?(?=<!-- /figures -->)", re.DOTALL)
@@ -42,7 +43,7 @@ def add(place: Path) -> None:
         folder, kind = _KINDS.get(path.name, _KINDS[RECORD_FILE])
         target = RESULTS / folder / kind.read(path).published_path  # reading refuses a damaged one
         target.parent.mkdir(parents=True, exist_ok=True)
-        shutil.copyfile(path, target)
+        write_json(target, public(read_json(path)))
 
 
 def _pages(evidence: Evidence) -> Environment:

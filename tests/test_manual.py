@@ -9,7 +9,7 @@ from markdown_it import MarkdownIt
 
 from nanbench.bench.config.recipes import recipe_files
 from nanbench.bench.config.suites import find_suite
-from nanbench.bench.workflow.plan import Options
+from nanbench.bench.workflow.options import Options
 from nanbench.cli import _parser
 
 ROOT = Path(__file__).parents[1]

@@ -25,6 +25,9 @@ CHECKOUTS = {
     "fairseq-speech2c": Checkout("facebookresearch/fairseq", "ca36b437e463c9f202efacd67ce80ae201361dc8"),
     # Its licence is non-commercial.
     "MIR-GAN": Checkout("YUCHEN005/MIR-GAN", "f814da253857ce6d027e735adf18365c7b846a62"),
+    "MATLAB-tensor-core": Checkout(
+        "north-numerical-computing/MATLAB-tensor-core", "b12b5a700957655375a1b0c1d0c26e76065da015"
+    ),
 }
 # By recipe, the folders that its program imports from.
 SOURCES = {
@@ -36,17 +39,31 @@ SOURCES = {
 }
 
 
-def ensure_checkouts(folder: Path, recipe: str) -> None:
-    for name in {source.partition("/")[0] for source in SOURCES[recipe]}:
-        repository, commit = CHECKOUTS[name]
-        git = ["git", "-C", str(folder / name)]
-        if not (folder / name).exists():
-            subprocess.run(["git", "clone", "-q", f"https://github.com/{repository}", folder / name], check=True)
-            subprocess.run([*git, "checkout", "-q", commit], check=True)
-        if subprocess.check_output([*git, "rev-parse", "HEAD"], text=True).strip() != commit:
-            sys.exit(f"{folder / name}: is not at commit {commit}.")
-        if subprocess.run([*git, "diff", "--quiet", "HEAD", "--", "*.py", "*.yaml"]).returncode:
-            sys.exit(f"{folder / name}: has been edited. These programs are run as they were published.")
+def outside(folder: Path) -> Path:
+    if (folder := folder.resolve()).is_relative_to(ROOT):
+        sys.exit(f"{folder}: is inside this project. Keep other people's code outside it.")
+    return folder
+
+
+def ensure_checkout(folder: Path, name: str) -> None:
+    repository, commit = CHECKOUTS[name]
+    git = ["git", "-C", str(folder / name)]
+    if not (folder / name).exists():
+        subprocess.run(["git", "clone", "-q", f"https://github.com/{repository}", folder / name], check=True)
+        subprocess.run([*git, "checkout", "-q", commit], check=True)
+    if subprocess.check_output([*git, "rev-parse", "HEAD"], text=True).strip() != commit:
+        sys.exit(f"{folder / name}: is not at commit {commit}.")
+    if subprocess.run([*git, "diff", "--quiet", "HEAD", "--", "*.py", "*.yaml"]).returncode:
+        sys.exit(f"{folder / name}: has been edited. These programs are run as they were published.")
+
+
+def ensure_batching(checkout: Path, python: Path) -> None:
+    """The one compiled file that fairseq needs in order to train."""
+    if not any(checkout.glob("fairseq/data/data_utils_fast*.so")):
+        headers = next(python.parents[1].glob("lib/*/site-packages/numpy/core/include"))
+        flags = dict.fromkeys(("CFLAGS", "CXXFLAGS"), f"-O0 -w -I{headers}")
+        command = [python.with_name("cythonize"), "-q", "-i", "--cplus", "fairseq/data/data_utils_fast.pyx"]
+        subprocess.run(command, cwd=checkout, env=os.environ | flags, check=True)
 
 
 def ensure_python(folder: Path, python: str) -> Path:
@@ -67,17 +84,15 @@ def variables(folder: Path, recipe: str) -> dict[str, str]:
     return os.environ | {"PYTHONPATH": os.pathsep.join(map(str, paths)), "OMP_NUM_THREADS": "1"}
 
 
-def add_arguments(parser: argparse.ArgumentParser) -> None:
+def add_arguments(parser: argparse.ArgumentParser, recipes: list[str]) -> None:
     parser.add_argument("folder", type=Path, help="of the checkouts, outside this project; those missing are cloned")
-    parser.add_argument("--recipes", nargs="+", choices=list(SOURCES), default=list(SOURCES))
+    parser.add_argument("--recipes", nargs="+", choices=recipes, default=recipes)
     parser.add_argument("--python", default="3.10", help="a Python 3.10, for the programs' environment")
 
 
 def prepared(options: argparse.Namespace) -> tuple[Path, Path]:
     """The folder of the checkouts, and the Python that runs them."""
-    folder = options.folder.resolve()
-    if folder.is_relative_to(ROOT):
-        sys.exit(f"{folder}: is inside this project. Keep other people's code outside it.")
-    for recipe in options.recipes:
-        ensure_checkouts(folder, recipe)
+    folder = outside(options.folder)
+    for name in {source.partition("/")[0] for recipe in options.recipes for source in SOURCES[recipe]}:
+        ensure_checkout(folder, name)
     return folder, ensure_python(folder, options.python)

@@ -43,6 +43,17 @@ sizes:
     schedule: {warmup: 0.1, decay: linear}
     batches: {seconds: 12, joined: 0.6}
     decoding: {beam: 1, babble_db: []}
+  gpu_day:
+    model:
+      sound_channels: 32
+      spec_augment: {time_masks: 2}
+      sound: {widths: [144, 192], blocks: [2, 4], strides: [2]}
+    updates: 14000
+    optimiser.learning_rate: 2.0e-3
+    schedule: {warmup: 0.1, decay: linear}
+    batches: {seconds: 240, longest_clip: 17}
+    held_out_every: 1000
+    decoding: {beam: 1, babble_db: [], validation_utterances: 200}
   paper:
     model:
       sound: {widths: [180, 256, 360], blocks: [5, 6, 5], strides: [2, 2]}

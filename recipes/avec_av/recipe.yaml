@@ -52,6 +52,19 @@ sizes:
     schedule: {warmup: 0.1, decay: linear}
     batches: {seconds: 12, joined: 0.6}
     decoding: {beam: 1, babble_db: []}
+  gpu_day:
+    model:
+      sound_channels: 32
+      lips: {crop: [64, 80], shrink: 2, stem_kernel: [3, 5], channels: [32, 64, 128], blocks: 1}
+      sound: {widths: [144, 192], blocks: [2, 1], strides: [2], intermediate: [3]}
+      video: {widths: [192], blocks: [2], intermediate: [2]}
+      joint: {widths: [192], blocks: [2]}
+    updates: 14000
+    optimiser.learning_rate: 2.0e-3
+    schedule: {warmup: 0.1, decay: linear}
+    batches: {seconds: 120, longest_clip: 17}
+    held_out_every: 1000
+    decoding: {beam: 1, babble_db: [], validation_utterances: 200}
   paper:
     model:
       sound: {widths: [180, 256, 360], blocks: [5, 6, 1], strides: [2, 2], intermediate: [8, 11]}

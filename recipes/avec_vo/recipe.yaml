@@ -37,6 +37,16 @@ sizes:
     schedule: {warmup: 0.1, decay: linear}
     batches: {seconds: 12, joined: 0.7}
     decoding: {beam: 1}
+  gpu_day:
+    model:
+      lips: {crop: [64, 80], shrink: 2, stem_kernel: [3, 5], channels: [32, 64, 128], blocks: 1}
+      video: {widths: [192], blocks: [6], intermediate: [3]}
+    updates: 14000
+    optimiser.learning_rate: 2.0e-3
+    schedule: {warmup: 0.1, decay: linear}
+    batches: {seconds: 120, longest_clip: 17}
+    held_out_every: 1000
+    decoding: {beam: 1, validation_utterances: 200}
   paper:
     model:
       video: {widths: [256, 360], blocks: [6, 6], strides: [2], intermediate: [3, 6, 9]}

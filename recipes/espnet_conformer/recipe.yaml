@@ -33,6 +33,14 @@ sizes:
     schedule: {warmup: 0.6, decay: linear}
     batches: {seconds: 12, joined: 0.3}
     decoding: {ctc_weight: 0.7, beam: 4, validation_utterances: 30}
+  gpu_day:
+    model.config: gpu_day.yaml
+    updates: 14000
+    optimiser.learning_rate: 2.0e-3
+    schedule: {warmup: 0.3, decay: linear}
+    batches: {seconds: 240, longest_clip: 17}
+    held_out_every: 1000
+    decoding: {ctc_weight: 0.7, beam: 4, utterances: 500, validation_utterances: 50}
   paper:
     model.config: paper.yaml
     units: {kind: unigram, size: 5000}

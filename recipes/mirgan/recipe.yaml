@@ -47,6 +47,18 @@ sizes:
     schedule: {warmup: 0.6, decay: linear}
     batches: {seconds: 12, joined: 0.3, babble: 0}
     decoding: {babble_db: [], validation_utterances: 30}
+  gpu_day:
+    model:
+      {width: 192, heads: 4, decoder_heads: 4, inner: 768, two_stream_layers: 1, generator_layers: 1, encoder_layers: 3,
+       decoder_layers: 2, position_kernel: 32, position_groups: 8, ctc_weight: 0.5, front_end_gradient: 1}
+    model.adversary.widths: [48, 12]
+    model.lips: {crop: [64, 80], shrink: 2, stem_kernel: [3, 5], channels: [32, 64, 128], blocks: 1, mask_frames: 0}
+    updates: 14000
+    optimiser.learning_rate: 1.5e-3
+    schedule: {warmup: 0.3, decay: linear}
+    batches: {seconds: 120, longest_clip: 17}
+    held_out_every: 1000
+    decoding: {babble_db: [], utterances: 500, validation_utterances: 200}
   paper:
     model:
       {width: 1024, heads: 16, decoder_heads: 8, inner: 4096, two_stream_layers: 3, generator_layers: 3,

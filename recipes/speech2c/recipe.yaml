@@ -56,6 +56,18 @@ sizes:
     schedule: {warmup: 0.6, hold: 0, decay: linear, final: 0}
     batches: {seconds: 12, joined: 0.1}
     decoding: {decoder_alone: true, validation_utterances: 30}
+  gpu_day:
+    model: {width: 256, heads: 4, inner: 1024, encoder_layers: 6, decoder_layers: 2, position_kernel: 32}
+    model.front_end: {input: log_mel, channels: [256, 256], kernels: [4, 2], strides: [2, 2], finetuning_gradient: 1}
+    model.masks: {span: 5, finetuning: 0.01, channels: 0}
+    labels: null
+    pretraining: null
+    updates: 14000
+    optimiser.learning_rate: 1.5e-3
+    schedule: {warmup: 0.6, hold: 0, decay: linear, final: 0}
+    batches: {seconds: 240, longest_clip: 17}
+    held_out_every: 1000
+    decoding: {utterances: 500, validation_utterances: 50}
   paper:
     model:
       {width: 768, heads: 12, inner: 3072, encoder_layers: 12, decoder_layers: 6, layer_drop: 0.05,

@@ -31,6 +31,14 @@ sizes:
     schedule: {warmup: 0.3, decay: linear}
     batches: {seconds: 12, joined: 0.9, joined_clips: 1}
     decoding: {ode_steps: 3, guidance: 2, references: false, validation_utterances: 30}
+  gpu_day:
+    model: {width: 256, layers: 6, heads: 4, inner: 682}
+    updates: 14000
+    optimiser.learning_rate: 1.5e-3
+    schedule: {warmup: 0.3, decay: linear}
+    batches: {seconds: 60, crop: 6}
+    held_out_every: 1000
+    decoding: {ode_steps: 4, utterances: 500, validation_utterances: 50}
   paper:
     model: {width: 1024, layers: 24, heads: 16, inner: 2730}
     units: {kind: bpe, size: 256}  # the judge's

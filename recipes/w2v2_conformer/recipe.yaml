@@ -50,6 +50,17 @@ sizes:
     schedule: {warmup: 0.6, hold: 0, decay: linear, final: 0}
     batches: {seconds: 12, joined: 0.2}
     decoding.beam: 1
+  gpu_day:
+    model: {width: 256, heads: 4, inner: 512, blocks: 6, kernel: 15}
+    model.front_end: {input: log_mel, channels: [256, 256], kernels: [4, 2], strides: [2, 2], finetuning_gradient: 1}
+    model.masks: {span: 5, finetuning: 0.01, channels: 0}
+    pretraining: null
+    updates: 14000
+    optimiser.learning_rate: 1.5e-3
+    schedule: {warmup: 0.6, hold: 0, decay: linear, final: 0}
+    batches: {seconds: 240, longest_clip: 17}
+    held_out_every: 1000
+    decoding: {beam: 1, validation_utterances: 200}
   paper:
     model: {width: 768, heads: 12, inner: 3072, blocks: 12, layer_drop: 0.05}
     updates: 480000

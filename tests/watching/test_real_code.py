@@ -39,6 +39,33 @@ def test_with_master_weights_the_names_are_the_models_own_and_the_pasted_line_wo
     assert finding["module"] == "proj" and cured.status == 0 and "nan" not in cured.out
 
 
+def test_a_trainer_that_is_a_module_is_neither_run_nor_taken_for_the_model(tmp_path):
+    text = """
+    class Trainer(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.model = nn.Sequential(nn.Linear(4, 4), nn.LayerNorm(4))
+            self.{}
+        def train(self, *_):
+            open("begun", "a").write("x")
+            with torch.autocast("cpu", torch.float16):
+                loss = self.model(1e6 * torch.randn(3, 4)).float().mean()
+            loss.backward()
+    Trainer().train()
+    """
+    for number, owned in enumerate(["optimizer = torch.optim.SGD(self.parameters())", "rate = 1"]):
+        (finding,) = script(folder := tmp_path / str(number), text.format(owned))[1].findings
+        assert (folder / "begun").read_text() == "x" and finding["module"] == ("0", "model.0")[number]
+
+
+def test_under_emulation_fairseqs_flat_optimizer_finds_its_weights(tmp_path):
+    text = """
+    scope = {"__name__": "fairseq.optim.fp16_optimizer", "torch": torch}
+    print(eval("torch.cuda.current_device() == torch.ones(1).cuda().device.index", scope), torch.cuda.current_device())
+    """
+    assert script(tmp_path, text, emulate="fp16")[1].out.split() == ["True", "0"]
+
+
 def test_of_two_models_a_remedy_has_its_own_models_names(tmp_path):
     setup = "class Front(nn.Sequential): pass\nfront = Front(nn.Linear(4, 4), nn.LayerNorm(4))"
     body = "with torch.autocast('cpu', torch.float16): loss = model(front(x * 1e6)).float().mean()\nloss.backward()"

@@ -11,6 +11,7 @@ from pydantic import BaseModel, ConfigDict, NonNegativeInt, PositiveInt, field_s
 from nanbench.bench.config.learning import Span
 from nanbench.bench.config.protocol import PROTOCOL, earliest_protocol
 from nanbench.bench.config.settings import validated
+from nanbench.bench.privacy import public
 from nanbench.files import read_json, require_format, write_json
 from nanbench.findings.diagnosis import Diagnosis
 
@@ -34,7 +35,7 @@ class Stored(Part):
         return validated(cls, stored, path)
 
     def write(self, path: Path) -> None:
-        write_json(path, self.model_dump(mode="json"))
+        write_json(path, public(self.model_dump(mode="json")))
 
 
 class Score(Part):
@@ -108,6 +109,7 @@ class Record(Stored):
     seed: int
     key: str
     settings_key: str
+    code: str | None = None  # a digest of the user's own Python and initial weights
     corpus: str
     budget: int
     full_budget: int
@@ -162,7 +164,7 @@ class Record(Stored):
         return value.to_dict() if value else None
 
     def write(self, path: Path) -> None:
-        values = self.model_dump(mode="json")
+        values = public(self.model_dump(mode="json"))
         write_json(path, {name: value if name in _EXACT else rounded(value) for name, value in values.items()})
 
     @property

@@ -8,6 +8,7 @@ def add_arguments(parser: ArgumentParser) -> None:
 
 
 def run(options: Namespace) -> None:
+    from nanbench.bench.config.own_remedies import remedy_files, variant_fields
     from nanbench.bench.config.recipes import find_recipe, recipe_files
     from nanbench.bench.config.suites import find_suite, suite_files
 
@@ -17,6 +18,8 @@ def run(options: Namespace) -> None:
         for variant_name, variant in recipe.variants.items():
             print(f"  {variant_name:21} changes {variant.changes:9} {variant.about}")
         print()
+    for name in remedy_files():
+        print(f"remedies/{name}.py, a variant of every recipe: {variant_fields(name)['about']}\n")
     print("suites:")
     for name in suite_files():
         print(f"  {name:21} {find_suite(name)[1].about}")

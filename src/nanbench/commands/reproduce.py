@@ -16,13 +16,14 @@ def add_arguments(parser: ArgumentParser) -> None:
 
 def run(options: Namespace) -> int:
     from nanbench.bench.analysis.agreement import compare, encoding_note
+    from nanbench.bench.claims import CLAIM_FILE, Claim, local_record
     from nanbench.bench.config.cell import Cell
     from nanbench.bench.corpora.store import Corpus
     from nanbench.bench.records import Record
     from nanbench.bench.report.formats import plain_table
 
     path = options.record / "record.json" if options.record.is_dir() else options.record
-    old = Record.read(path)
+    old = local_record(path)
     cell = Cell.recorded(old, path)
     data, out = options.data or Path("out", "data", old.corpus), options.out or Path("out", "reproduced", cell.key)
     if (out / "record.json").resolve() == path.resolve():
@@ -37,7 +38,7 @@ def run(options: Namespace) -> int:
     from nanbench.bench.data.targets import load_targets
     from nanbench.bench.training.forks import Origin
     from nanbench.bench.training.labelling import ensure_targets
-    from nanbench.bench.training.run import run_cell
+    from nanbench.bench.training.run import claim_folder, run_cell
 
     origin = None
     if old.parent:
@@ -49,10 +50,15 @@ def run(options: Namespace) -> int:
         origin = Origin.read(folder)
     default_to_one_thread()
     with writing_to(out):
+        if claim_folder(cell, corpus, out):  # an earlier reproduction proves nothing of today's code
+            Claim.of(cell, corpus.summary["fingerprint"]).write(out / CLAIM_FILE)
+            (out / "record.json").unlink()
         run_cell(cell, load_targets(cell, corpus, ensure_targets(cell, corpus, out / "targets")), out, origin=origin)
     agreement = compare(old, Record.read(out / "record.json"))
     if other_data:
         print(other_data)
+    if old.code != cell.code:
+        print(f"The record is of other code than is in {' or '.join(map(str, cell.own_files))} now.")
     if not old.holds_under(cell.protocol):
         print(f"The record is of protocol {old.protocol}. This run has the corrected sums of protocol {cell.protocol}.")
     print(f"{plain_table(agreement.lines)}\n{cell.name} {agreement.finding}")

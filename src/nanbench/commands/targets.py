@@ -22,7 +22,7 @@ def add_arguments(parser: ArgumentParser) -> None:
 def run(options: Namespace) -> None:
     from nanbench.bench.config.cell import Cell
     from nanbench.bench.corpora.store import Corpus
-    from nanbench.bench.training.labelling import make_targets
+    from nanbench.bench.training.labelling import ensure_targets
     from nanbench.bench.training.run import require_trainable
 
     cell = Cell.of(options.recipe, options.variant, size=options.size, overrides=overrides(options))
@@ -34,4 +34,4 @@ def run(options: Namespace) -> None:
     require_gpus(options)
     default_to_one_thread()
     with writing_to(options.out):
-        make_targets(cell, corpus, options.out, options.teacher)
+        ensure_targets(cell, corpus, options.out, options.teacher)

@@ -20,6 +20,7 @@ from nanbench.errors import InputError
 
 if TYPE_CHECKING:
     from nanbench.bench.config.cell import Cell
+    from nanbench.bench.records import Record
     from nanbench.bench.training.forks import Origin
 
 _AXES = {"variant": "reported", "precision": "fp32", "size": "tiny", "stress": 1, "seed": 0}
@@ -35,6 +36,10 @@ def add_arguments(parser: ArgumentParser) -> None:
         "--from", dest="origin", type=Path, metavar="CELL", help="fork that run's folder; what is not given is its own"
     )
     parser.add_argument("--at", type=int, metavar="UPDATE", help="of a checkpoint that it kept; default: near its end")
+    parser.add_argument(
+        "--pretrained", type=Path, metavar="CELL", help="a run with this same pre-training, to go on from"
+    )
+    parser.add_argument("--keep-stale", action="store_true", help="go on although your own Python has changed")
     parser.add_argument("--targets", type=Path, metavar="DIR", help="from `nanbench targets`; default: made here")
     parser.add_argument("--checkpoint-seconds", type=float, default=10, metavar="S", help="default: 10")
     parser.add_argument("--processes", type=int, default=1, metavar="N", help="start so many here, with torchrun")
@@ -91,11 +96,12 @@ def run(options: Namespace) -> None:
             sys.executable, [*torchrun, f"--nproc-per-node={options.processes}", "-m", "--", "nanbench", *options.argv]
         )
 
+    from nanbench.bench.claims import accept_code, has_other_code
     from nanbench.bench.data.targets import load_targets
     from nanbench.bench.runtime.devices import own_gpu
     from nanbench.bench.runtime.ranks import Ranks
     from nanbench.bench.training.labelling import ensure_targets
-    from nanbench.bench.training.run import require_trainable, run_cell
+    from nanbench.bench.training.run import claim_folder, require_trainable, run_cell
 
     require_trainable(corpus)
     ranks, folder = Ranks.of(cell.config), options.targets or options.out / "targets"
@@ -107,15 +113,26 @@ def run(options: Namespace) -> None:
             held.enter_context(own_gpu())
         if ranks.leads:
             held.enter_context(writing_to(options.out))
+        if options.keep_stale and has_other_code(options.out, cell):
+            accept_code(options.out, cell)
+        if ended := claim_folder(cell, corpus, options.out, ranks):
+            if ranks.leads:
+                print(f"{_ending(cell, ended)} (it had ended already)")
+            return
         if cell.targets_key and not options.targets:
             with writing_to(folder):  # the first rank to come makes them, however long that takes
                 ensure_targets(cell, corpus, folder)
         targets = load_targets(cell, corpus, folder)
-        record = run_cell(cell, targets, options.out, options.checkpoint_seconds, ranks, options.workers, origin)
-    if record is None:
-        return
+        record = run_cell(
+            cell, targets, options.out, options.checkpoint_seconds, ranks, options.workers, origin, options.pretrained
+        )
+    if record:
+        print(_ending(cell, record))
+
+
+def _ending(cell: "Cell", record: "Record") -> str:
     wer = "" if record.wer is None else f", {'CER' if record.counts_characters else 'WER'} {record.wer:.1f}%"
     reason = f": {record.reason}" if record.reason else ""
     fork = f" from update {cell.parent.update}" if cell.parent else ""
     learned = "" if record.learned or record.outcome != "finished" else ", not yet learned"
-    print(f"{cell.name}{fork} {record.outcome} after {record.updates} updates{wer}{learned}{reason}")
+    return f"{cell.name}{fork} {record.outcome} after {record.updates} updates{wer}{learned}{reason}"

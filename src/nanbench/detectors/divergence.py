@@ -31,14 +31,23 @@ class Diverged(Notice):
 
     def explanation(self) -> str:
         good, now, first = self.good, self.now, self.first
-        course = f"The loss began at {number(first)}, was {number(good.loss)} at update {good.step}, and is {number(now.loss)} now."
+        course = (
+            f"The loss began at {number(first)}, was {number(good.loss)} at update {good.step}, "
+            f"and is {number(now.loss)} now."
+        )
         if self.sign not in ("blow_up", "frozen") and now.loss > first - 0.1 * (first - good.loss):
             course += " That is back at chance, or worse."
         signs = {
             "blow_up": f"It has blown up, at a learning rate of {now.rate:g}, which is the likely cause.",
-            "spike": f"One gradient, with a norm of {number(now.norm)}, was far larger than any before it, and the model has not recovered.",
+            "spike": (
+                f"One gradient, with a norm of {number(now.norm)}, was far larger than any before it, "
+                "and the model has not recovered."
+            ),
             "rate": f"The learning rate has risen from {good.rate:.2g} to {now.rate:.2g}, which is the likely cause.",
-            "weights": f"The weights' norm has grown from {number(good.weights)} to {number(now.weights)}. The learning rate of {now.rate:.2g} is the likely cause.",
+            "weights": (
+                f"The weights' norm has grown from {number(good.weights)} to {number(now.weights)}. "
+                f"The learning rate of {now.rate:.2g} is the likely cause."
+            ),
             "frozen": "It has frozen: every gradient is zero, as when units have died or saturated.",
         }
         return f"{course} {signs[self.sign]} The trouble began at about update {self.began}."

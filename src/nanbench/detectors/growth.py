@@ -12,6 +12,7 @@ from nanbench.detectors.attention import Attention, AttentionFinder, largest
 from nanbench.detectors.detector import Detector, Notice, Operation, Place, Run, number
 from nanbench.detectors.history import Curve
 from nanbench.diagnosis.calls import PRODUCTS
+from nanbench.precision.nested import scalar
 
 FP16_LIMIT = 65504
 # Healthy logits stay in the tens. The second is four doublings from the limit.
@@ -83,7 +84,7 @@ class Growth(Detector):
 
     def observe(self, operation: Operation) -> None:
         if found := self._finder.find(operation):
-            climb = self._note(found.place, found.logits.max().tolist(), found.in_fp16, is_attention=True)
+            climb = self._note(found.place, scalar(found.logits.max()), found.in_fp16, is_attention=True)
             if self.on_attention:
                 self.on_attention(climb, found)
         elif operation.call.name in _CAN_ENLARGE and operation.module is not None:

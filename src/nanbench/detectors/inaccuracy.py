@@ -53,9 +53,15 @@ class Inaccurate(Notice):
                 f"A value of {number(size)} overflows {dtype_name(dtype)} here, and a later operation hides the Inf."
             )
         elif self.seen_in:
-            start = f"{dtype_name(dtype)} rounds values of up to {number(size)} by up to {number(error)} here, which is too coarse for the {self.seen_in} after it."
+            start = (
+                f"{dtype_name(dtype)} rounds values of up to {number(size)} by up to {number(error)} here, "
+                f"which is too coarse for the {self.seen_in} after it."
+            )
         else:
-            start = f"The result here is far from fp32's, though its operands were close: {dtype_name(dtype)} loses it to cancellation or underflow."
+            start = (
+                "The result here is far from fp32's, though its operands were close: "
+                f"{dtype_name(dtype)} loses it to cancellation or underflow."
+            )
         return f"{start} Where the model ends, it is {self.error_at_end:.0%} from what fp32 computes."
 
     def advice(self) -> str:
@@ -70,7 +76,10 @@ class RoundedInteger(Notice):
     wanted: int
 
     def explanation(self) -> str:
-        return f"An integer is computed in {dtype_name(self.dtype)}, and comes out as {self.got} where fp32 gives {self.wanted}."
+        return (
+            f"An integer is computed in {dtype_name(self.dtype)}, "
+            f"and comes out as {self.got} where fp32 gives {self.wanted}."
+        )
 
     def advice(self) -> str:
         return "Keep lengths and positions as integers, as with torch.floor_divide."

@@ -58,8 +58,8 @@ def _outputs(rerun: Rerun, evaluating: bool, change: Callable[[nn.Module], objec
 
     forward = replace(rerun.in_fp32, backward=False)
     with forward.staged() as (model, batch), ExitStack() as stack:
-        if evaluating:
-            model.eval()
+        for module in model.modules() if evaluating else ():
+            module.training = False  # `eval` calls `train`, which in a trainer that is a module runs the training
         if callable(undo := change(model)):
             stack.callback(undo)
         for module in (part for part in model.modules() if not isinstance(part, torch.jit.ScriptModule)):

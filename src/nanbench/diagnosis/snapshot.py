@@ -93,8 +93,8 @@ class Snapshot:
         for module, (before, _) in self._modules.items():
             for name, now in module._buffers.items():
                 old = before.get(name)
-                may_differ = old is not None and (now is not old or id(old) in self._copies)
-                if may_differ and now is not None and is_plain(now) and now.is_floating_point():
+                may_differ = now is not old or id(old) in self._copies
+                if may_differ and old is not None and now is not None and is_plain(now) and now.is_floating_point():
                     yield now, self._value(old)
 
     def held(self, module: nn.Module, name: str) -> Tensor | None:

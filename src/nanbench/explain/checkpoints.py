@@ -89,10 +89,9 @@ def _listed(title: str, items: list[str]) -> list[str]:
 def checkpoint_report(found: Inspection) -> str:
     faults = [each for each in found.spoilt if each.kind != _BOOKKEEPING]
     heading = f"{len(faults):,} of {found.tensors:,} floating-point tensors are not finite."
+    which = "that were read" if found.unread else "of the model and its optimizer"
     lines = [
-        heading
-        if faults
-        else f"All {found.tensors - len(found.spoilt):,} floating-point tensors {'that were read' if found.unread else 'of the model and its optimizer'} are finite."
+        heading if faults else f"All {found.tensors - len(found.spoilt):,} floating-point tensors {which} are finite."
     ]
     for kind in dict.fromkeys(each.kind for each in faults):
         lines += _listed(kind, [str(each) for each in faults if each.kind == kind])

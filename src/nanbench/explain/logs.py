@@ -45,7 +45,7 @@ def _text(path: Path) -> str:
     data = path.read_bytes()
     if data.startswith(b"\x1f\x8b"):
         try:  # unlike gzip's own reader, this keeps what comes before the place where a file was cut off
-            parts, rest = [], data
+            parts, rest = list[bytes](), data
             while rest.startswith(b"\x1f\x8b") and sum(map(len, parts)) <= MAX_LOG_BYTES:
                 parts.append((stream := zlib.decompressobj(wbits=31)).decompress(rest, MAX_LOG_BYTES + 1))
                 rest = stream.unused_data
@@ -92,14 +92,14 @@ def _lines(path: Path) -> Iterator[Line]:
 
 
 def _trainer_of(lines: Iterable[Line]) -> Trainer:
-    reports, messages = Counter[int](), Counter[int]()
+    reports, messages, has_plain = Counter[int](), Counter[int](), False
     for _, line in lines:
         reports.update(place for place, trainer in enumerate(TRAINERS) if list(trainer.reports(line)))
         messages.update(
             place for place, trainer in enumerate(TRAINERS) if any(each.text in line for each in trainer.messages)
         )
-        reports[len(TRAINERS)] += any(PLAIN.reports(line)) / 1000
-    counts = +reports or messages
+        has_plain = has_plain or any(PLAIN.reports(line))
+    counts = reports or (Counter() if has_plain else messages)
     return [*TRAINERS, PLAIN][max(sorted(counts), key=counts.__getitem__, default=len(TRAINERS))]
 
 

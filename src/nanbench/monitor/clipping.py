@@ -13,6 +13,7 @@ from torch import Tensor, nn
 from nanbench.detectors.attention import Attention
 from nanbench.detectors.detector import Run
 from nanbench.detectors.growth import Climb
+from nanbench.precision.nested import scalar
 
 LIMIT = 100
 _PRODUCTS = ("Addmm", "Mm", "Bmm", "Convolution", "Linear")
@@ -33,7 +34,7 @@ def _own_weights(node: Any) -> list[nn.Parameter]:
 
 def _nearest_weights(sources: Sequence[Tensor]) -> list[nn.Parameter]:
     """A projection ends the search, and so does a norm, which would undo any scaling before it."""
-    found, seen, waiting = {}, set(), [source.grad_fn for source in sources]
+    found, seen, waiting = dict[int, nn.Parameter](), set(), [source.grad_fn for source in sources]
     while waiting:
         if (node := waiting.pop()) is None or node in seen:
             continue
@@ -94,7 +95,7 @@ class ScoreClipper:
     def note(self, climb: Climb, attention: Attention) -> None:
         """Inside a sampled forward pass. A large score that has not grown is left alone."""
         self._was_sampled = True
-        if climb.has_grown and attention.logits.max().tolist() > LIMIT:
+        if climb.has_grown and scalar(attention.logits.max()) > LIMIT:
             self._over.append((climb, attention if id(climb) not in self._heads else attention._replace(sources=[])))
 
     def factors(self, *, is_wanted: bool) -> Factors:

@@ -102,5 +102,6 @@ class Mender:
         self.has_mended = True
         return Mend(
             True,
-            "Dropped this update, and put back what it had changed. To make that last, skip such a batch in the script.",
+            "Dropped this update, and put back what it had changed. To make that last, "
+            "skip such a batch in the script.",
         )

@@ -5,6 +5,7 @@ from collections.abc import Iterable
 from dataclasses import replace
 
 from torch import Tensor, nn
+from torch.optim import Optimizer
 
 from nanbench.precision.wrappers import unwrapped
 from nanbench.remedies.kinds import DropBias, InFp32
@@ -26,6 +27,12 @@ def _has_state(module: nn.Module) -> bool:
     return next(module.parameters(), next(module.buffers(), None)) is not None
 
 
+def _is_trainer(module: nn.Module) -> bool:
+    """It holds the model, but the script's own `model` is inside it."""
+    has_optimizer = any(issubclass(type(value), Optimizer) for value in vars(module).values())
+    return has_optimizer and type(module).forward is nn.Module.forward and not module._parameters
+
+
 class Models:
     """`whole` is the one model, or else holds them all under their classes' names."""
 
@@ -35,7 +42,7 @@ class Models:
         trees = [
             (each, set(map(id, each.modules())))
             for each in live
-            if unwrapped(each) is each and type(each) is not _Together
+            if unwrapped(each) is each and type(each) is not _Together and not _is_trainer(each)
         ]
         order, roots = list(parts), list[tuple[int, nn.Module]]()
         for module, inside in sorted(trees, key=lambda tree: -len(tree[1])):

@@ -13,7 +13,7 @@ from nanbench.diagnosis.calls import is_real_or_complex, real_view
 from nanbench.diagnosis.sites import users_line
 from nanbench.diagnosis.state import is_finite
 from nanbench.monitor.samples import Drawn
-from nanbench.precision.nested import tensors_in
+from nanbench.precision.nested import scalar, tensors_in
 
 _UNINITIALISED = ("empty", "empty_like", "empty_strided", "new_empty")
 _REORDERING = ("getitem", "index", "gather", "take", "sort", "flip", "roll", "cat", "stack", "transpose", "permute")
@@ -105,7 +105,7 @@ class Provenance:
             )
             depth = 1 + max((made.depth for made in earlier), default=0)
             self._made[storage] = Made(name, users_line(), is_mid_step, None, total, earlier, depth)
-        elif math.isfinite(total.tolist()) or is_finite(output):
+        elif math.isfinite(scalar(total)) or is_finite(output):
             if overwrites:
                 self._made.pop(storage, None)
         else:

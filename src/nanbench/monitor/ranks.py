@@ -69,7 +69,7 @@ class Ranks:
 
 def whole_weights(modules: Iterable[nn.Module], *, keep: bool) -> dict[int, Tensor]:
     """Every rank calls it together. They go to the host one by one, so that the gathering itself always fits."""
-    found = {}
+    found: dict[int, Tensor] = {}
     for weight in {id(weight): weight for module in modules for weight in module.parameters()}.values():
         if hasattr(weight, "full_tensor"):
             whole = weight.detach().full_tensor()  # type: ignore[attr-defined]
@@ -86,7 +86,7 @@ def unshard(module: nn.Module, stack: ExitStack) -> torch.dtype | None:
         patch(stack, module, name, others)
     if dtype := state._mp_policy.param_dtype:
         stack.enter_context(module.register_forward_pre_hook(partial(_cast_inputs, dtype), with_kwargs=True))
-    return dtype  # type: ignore[no-any-return]
+    return dtype
 
 
 def _home(hook: Any) -> str:

@@ -7,6 +7,7 @@ from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
 from nanbench.diagnosis.exceptions import first_line
 from nanbench.findings.finding import Finding, mend_text
@@ -33,7 +34,7 @@ class Reporter:
         self.rank: int | None = None  # kept, as the process group is gone by the end
         self._told: set[object] = set()
         self._unsaid: list[Finding] = []
-        self._board = None
+        self._board: Any = None
         self._written: dict[str, int] = {}
 
     def note(self, text: str) -> None:

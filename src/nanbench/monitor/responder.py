@@ -27,7 +27,8 @@ from nanbench.precision.collectives import is_distributed
 
 _CLIPPING = Mend(
     True,
-    f"From now on, a head whose logits pass {LIMIT} has its query and key weights scaled back. Only weights change, so checkpoints stay plain.",
+    f"From now on, a head whose logits pass {LIMIT} has its query and key weights scaled back. "
+    "Only weights change, so checkpoints stay plain.",
 )
 _CANNOT_CLIP = Mend(False, "Nothing was altered: the weights behind these scores could not be found.")
 

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from nanbench.monitor.tape import Node, Output, Regions
+from nanbench.precision.nested import scalar
 
 _PRODUCTS = frozenset(("mul", "__mul__", "__rmul__", "mul_", "__imul__"))
 
@@ -69,7 +70,7 @@ class ScalesByHand:
 
 def _is_a_scale(factor: Tensor | float) -> bool:
     if isinstance(factor, Tensor):  # on a GPU, reading it would wait
-        return not factor.is_cpu or _is_a_scale(factor.reshape(()).tolist())
+        return not factor.is_cpu or _is_a_scale(scalar(factor.reshape(())))
     return 256 <= factor < 2**64 or (factor > 2 and math.log2(factor).is_integer())
 
 

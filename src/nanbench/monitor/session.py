@@ -227,11 +227,11 @@ class Session:
 
     def ended_by(self, error: BaseException | None) -> bool:
         """Returns whether it came from a call that the watch had seen to raise it."""
-        chain = []
+        chain: list[int] = []
         while error and len(chain) < 16:
             chain, error = [*chain, id(error)], error.__cause__ or error.__context__
         if is_known := self._raised is not None and self._raised[0] in chain:
-            (_, find), self._raised = self._raised, None  # type: ignore[misc]
+            (_, find), self._raised = self._raised, None
             self._inquire(self.step, "raised", find, [])
         return is_known
 

@@ -220,7 +220,7 @@ class Tape:
         stamp = 0 if tensor.is_inference() else tensor._version, tensor.requires_grad
         known = self._constants.get(tensor)
         if known and known[0] == stamp and (constant := known[1]()):
-            return constant  # type: ignore[no-any-return]
+            return constant
         value, carried = tensor.detach(), output is None and tensor in self._outputs
         if (opaque or tensor.numel() <= _COPIED_UP_TO) and not tensor.is_meta:
             value = value.clone()

@@ -93,8 +93,10 @@ class Triage:
         case, diagnosis = replace(case, proven=None), case.diagnosis
         if clipping and float(clipping.norm) == math.inf and not any(gradient.isinf().any() for gradient in bad):
             why = (
-                "A gradient overflowed under the loss scale, as is usual. Their norm is then inf, and clipping multiplies "
-                "by max_norm / inf = 0. That turns each Inf into NaN, which a test for Inf misses, and the optimizer steps."
+                "A gradient overflowed under the loss scale, as is usual. Their norm is then inf, "
+                "and clipping multiplies "
+                "by max_norm / inf = 0. That turns each Inf into NaN, which a test for Inf misses, "
+                "and the optimizer steps."
             )
             advice = "Skip the update whenever the norm that clipping returns is not finite."
             diagnosis = replace(diagnosis, phase="clip", op="clip_grad_norm_", module=None, location=clipping.location)
@@ -109,7 +111,10 @@ class Triage:
         return Case("stall", found, replay.models, "lost_update") if found else None
 
     def too_late(self, root: Root, spoilt: str) -> Case:
-        why = "the optimizer had stepped before its numbers came from the device. Use --stop or --mend, which wait for them"
+        why = (
+            "the optimizer had stepped before its numbers came from the device. Use --stop or --mend, "
+            "which wait for them"
+        )
         return self._concluded(self._replay(root), _Search(Trial("could_not_run", why), self.precision), spoilt)
 
     def _replay(self, root: Root) -> Replay:
@@ -148,7 +153,7 @@ class Triage:
         owner, _, name = case.attribute.rpartition(".")
         module = case.models.whole.get_submodule(owner)
         for node in self.earlier_calls.values():
-            before = node.snapshot and node.snapshot.held(module, name)
+            before = node.snapshot.held(module, name) if node.snapshot else None
             was_finite = before is not None and is_finite(before)
             if was_finite and (earlier := self._search(Replay(node, None, case.models), 1, (case.attribute,)).case):
                 why = f"The update before wrote it into {case.models.split(case.attribute)[1]}."
@@ -166,9 +171,9 @@ class Triage:
             reasons = {
                 "It may have come from another rank, whose gradients this one shares.": spoilt == "gradients"
                 and is_distributed(),
-                "A part of it ran where the watch cannot follow, as in TorchScript, an extension or another thread.": any(
-                    constant.untraced for constant in replay.constants.values()
-                ),
+                (
+                    "A part of it ran where the watch cannot follow, as in TorchScript, an extension or another thread."
+                ): any(constant.untraced for constant in replay.constants.values()),
             }
             diagnosis = not_repeated(found.precision, spoilt, [reason for reason, fits in reasons.items() if fits])
         stage = "evaluation" if replay.is_evaluation else _STAGES.get(spoilt, "forward")

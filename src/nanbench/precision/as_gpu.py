@@ -41,6 +41,8 @@ _ANSWERS: dict[str, Any] = {
         ("set_device", "synchronize", "empty_cache", "reset_peak_memory_stats", "set_rng_state", "set_rng_state_all")
     ),
 }
+# fairseq updates only the weights whose own index is this answer, so with 0 it would silently train nothing.
+_MATCHED_WITH_TENSORS = ("fairseq.optim.fp16_optimizer", "current_device")
 
 
 def _is_card(value: Any) -> bool:
@@ -71,8 +73,10 @@ class _StayOnCpu(TorchFunctionMode):
 def _answering(stock: Callable[..., Any], answer: Any) -> Callable[..., Any]:
     @functools.wraps(stock, updated=())
     def pretend(*args: Any, **kwargs: Any) -> Any:
-        asker = sys._getframe(1).f_globals.get("__name__", "").partition(".")[0]
-        return stock(*args, **kwargs) if asker in ("torch", "nanbench") else answer
+        asker = sys._getframe(1).f_globals.get("__name__", "")
+        if (asker, stock.__name__) == _MATCHED_WITH_TENSORS:
+            return _CPU.index
+        return stock(*args, **kwargs) if asker.partition(".")[0] in ("torch", "nanbench") else answer
 
     return pretend
 
@@ -113,7 +117,7 @@ def _emulate_autocast(stack: ExitStack, half: torch.dtype) -> None:
 
 
 def _emulate_scaler(stack: ExitStack) -> None:
-    initialise = torch.amp.GradScaler.__init__
+    initialise: Any = torch.amp.GradScaler.__init__
 
     def begin(*args: Any, **kwargs: Any) -> None:
         given = inspect.signature(initialise).bind(*args, **kwargs)

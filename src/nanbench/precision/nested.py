@@ -59,3 +59,9 @@ def recast(value: Any, old: Container[torch.dtype], new: torch.dtype) -> Any:
     if not any(tensor.dtype in old for tensor in tensors_in(value)):
         return value
     return map_tensors(lambda tensor: tensor.to(new) if tensor.dtype in old else tensor, value)
+
+
+def scalar(tensor: Tensor) -> float:
+    """Unlike `item`, this is no operation that a dispatch mode would see."""
+    value: Any = tensor.tolist()
+    return value

@@ -49,7 +49,10 @@ class CentreKeys(Remedy):
     axis: int
 
     def __str__(self) -> str:
-        return f"centre the output of {_with_twins(self.modules)} over time, which is right only where each call sees all the keys"
+        return (
+            f"centre the output of {_with_twins(self.modules)} over time, "
+            "which is right only where each call sees all the keys"
+        )
 
     def _change(self, model: "nn.Module") -> list[Undo]:
         from nanbench.remedies.shifts import centre

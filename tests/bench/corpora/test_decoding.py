@@ -45,6 +45,30 @@ def test_a_whole_file_is_read_and_one_that_is_cut_anywhere_is_not(files, kind, s
         read_sound(data[: int(len(data) * share)])
 
 
+@pytest.mark.parametrize(
+    ("kind", "codec", "rate", "options"),
+    [
+        ("mp3", "libmp3lame", 16000, {"write_xing": "0"}),
+        ("mp3", "libmp3lame", 44100, {"write_xing": "0", "id3v2_version": "0"}),
+        ("webm", "libopus", 48000, {"live": "1"}),
+        ("adts", "aac", 16000, {}),
+    ],
+)
+def test_a_stream_that_states_no_length_is_seen_to_be_cut_inside_a_frame(tmp_path, kind, codec, rate, options):
+    with av.open(str(path := tmp_path / f"a.{kind}"), "w", kind, options=options) as file:
+        stream = file.add_stream(codec, rate, layout="mono")
+        frame = av.AudioFrame.from_ndarray(np.resize(NOISE, (1, 3 * rate)).astype("f4"), "fltp", "mono")
+        frame.sample_rate = rate
+        file.mux([*stream.encode(frame), *stream.encode(None)])
+    with av.open(str(path)) as file:
+        middles = [packet.pos + packet.size // 2 for packet in file.demux() if packet.size > 20]
+    data = path.read_bytes()
+    assert len(read_sound(data)) == pytest.approx(48000, abs=3000)
+    for cut in middles[5::9]:
+        with pytest.raises(UnusableError, match="truncated"):
+            read_sound(data[:cut])
+
+
 def test_gsm_is_what_libsndfile_decodes(files):
     expected = soundfile.read(files["gsm.wav"], dtype="float32")[0]
     assert np.array_equal(read_sound(files["gsm.wav"], (1.0, 2.5)), expected[16000:40000])

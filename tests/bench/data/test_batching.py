@@ -11,6 +11,7 @@ from nanbench.bench.data.batching import Examples, TrainingBatches, pack
 from nanbench.bench.data.frame_labels import align
 from nanbench.bench.data.units import Characters, Subwords, train_subwords
 from nanbench.bench.training.schedule import rate_share
+from nanbench.errors import InputError
 
 
 @pytest.fixture
@@ -95,3 +96,13 @@ def test_alignment_stretches_each_spike_to_the_next_and_ends_words_in_silence():
     first_5, last_6, last_7 = 1 + 3 * 5, 1 + 3 * 6 + 2, 1 + 3 * 7 + 2
     assert labels == [0] * 4 + [first_5] * 8 + [last_6] * 12 + [0] * 16 + [last_7] * 8
     assert not len(align(log_probs[:3], [5, 6, 1, 7], [[5, 6], [7]], 12))
+
+
+def test_a_stage_may_train_on_one_part_of_the_split(small_corpus):
+    split = Corpus(small_corpus).train
+    split.subsets = ["first"] * 5 + ["rest"] * (len(split) - 5)
+    examples = Examples(split, Characters([]), split)
+    batches = TrainingBatches(examples, Batches(seconds=8, subset="first"), 0)
+    assert {index for number in range(9) for index in batches.indices(number)} == set(range(5))
+    with pytest.raises(InputError, match="first"):
+        TrainingBatches(examples, Batches(seconds=8, subset="frist"), 0)

@@ -9,7 +9,8 @@ from torch.utils.flop_counter import FlopCounterMode
 from nanbench.bench.analysis.memory import Memory
 from nanbench.bench.config.cell import Cell
 from nanbench.bench.measuring.dry_run import dry_run, fake_copy
-from nanbench.bench.measuring.memory import check_method
+from nanbench.bench.measuring.memory import check_method, count_stages
+from nanbench.bench.measuring.samples import untrained_model
 
 
 def test_a_dry_run_counts_the_bytes_and_the_arithmetic_of_a_real_one():
@@ -35,3 +36,12 @@ def test_on_fake_cuda_half_precision_takes_less_and_scores_in_fp32_take_some_of_
     subprocess.run([sys.executable, "-m", "nanbench", *command], check=True)
     size = Memory.read(tmp_path / "memory.json").gigabytes
     assert size("reported", "fp16") < size("fixed", "fp16") < size("fixed", "fp32") == size("reported", "fp32")
+
+
+def test_accumulating_saves_mirgans_memory():
+    def peak(count):
+        cell = Cell.of("mirgan", size="quick", overrides={"batches.seconds": 32, "batches.accumulate": count})
+        return next(count_stages(cell, untrained_model(cell), torch.device("cpu"), most=count)).peak_bytes
+
+    batch_bytes = 32 * (25 * 96 * 96 + 4 * 16000)  # which beside so small a model are not small
+    assert peak(4) - 3 * batch_bytes < 1.1 * peak(1)

@@ -1,19 +1,15 @@
-"""Other people's files, odd names, deep nesting, and what has gone stale."""
+"""Other people's files, odd names, and deep nesting."""
 
 import json
-import os
 import subprocess
 import sys
 
 import pytest
 import torch
 import yaml
-from media_files import write_sound
 
 from nanbench.bench.config.recipes import recipe_files
 from nanbench.bench.config.settings import read_yaml
-from nanbench.bench.workflow import staleness
-from nanbench.bench.workflow.plan import Plan
 from nanbench.errors import InputError
 
 BOMB = "a0: &a0 [x, x]\n" + "".join(f"a{n + 1}: &a{n + 1} [{f'*a{n}, ' * 9}]\n" for n in range(12))
@@ -80,28 +76,3 @@ def test_odd_variant_and_folder_names_reach_their_jobs(tmp_path):
         done.stderr
     )
     assert all(flag in done.stdout for flag in ("--variant=-dropout", "--variant 'lr{0.1}'", "--variant 'with<eos>'"))
-
-
-@pytest.mark.parametrize("change", ["row", "text", "sound"])
-@pytest.mark.parametrize("with_digest", [True, False])
-def test_a_corpus_that_changed_after_prepare_is_called_stale(cli, tmp_path, change, with_digest):
-    sound, table, summary = write_sound(tmp_path / "a.wav"), tmp_path / "m.csv", tmp_path / "out/data/own/summary.json"
-    table.write_text("id,path,text\na,a.wav,one\n")
-    suite = {
-        "corpora": {"own": {"kind": "manifest", "source": str(table)}},
-        "groups": [{"corpus": "own", "recipes": ["avec_ao"]}],
-    }
-    (tmp_path / "s.yaml").write_text(json.dumps(suite))
-    cli("prepare", "manifest", table, "--out", summary.parent, "--jobs", 1)
-    if not with_digest:
-        summary.write_text(
-            json.dumps({key: value for key, value in json.loads(summary.read_text()).items() if key != "source"})
-        )
-    plan = Plan({"suite": tmp_path / "s.yaml", "out": tmp_path / "out"})
-    assert not list(staleness.warnings(plan))
-    table.write_text(
-        {"row": "{}b,a.wav,two\n", "text": "id,path,text\na,a.wav,two\n"}.get(change, "{}").format(table.read_text())
-    )
-    os.utime(sound if change == "sound" else table, ns=(0, summary.stat().st_mtime_ns + 1))
-    (warning,) = staleness.warnings(plan)
-    assert "m.csv has changed" in warning and f"--forcerun {summary}" in warning

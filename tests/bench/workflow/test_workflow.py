@@ -1,15 +1,12 @@
 import io
-import json
 import re
-import subprocess
-import sys
 import zipfile
 from pathlib import Path
 
 import pytest
 from cells import FROM_SCRATCH
 from loopback import serving
-from made_up_records import BASE
+from own_files import run
 
 from nanbench.bench.config.suites import find_suite, suite_files
 from nanbench.bench.home import HOME
@@ -17,13 +14,6 @@ from nanbench.bench.workflow.plan import Plan
 from nanbench.errors import InputError
 
 GROUP = "{corpus: %s, recipes: [%s], precisions: [fp16], set: {updates: 4, batches.seconds: 6, decoding.utterances: 2}}"
-
-
-def run(folder, *arguments, fails=False):
-    command = [sys.executable, "-m", "nanbench", "run", "--cores", "1", *arguments]
-    done = subprocess.run(command, cwd=folder, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True)
-    assert bool(done.returncode) == fails and "Traceback" not in done.stdout, done.stdout
-    return done.stdout
 
 
 @pytest.mark.slow
@@ -70,24 +60,6 @@ def test_the_paper_suites_dry_run_lists_every_job_from_download_to_table(tmp_pat
         assert f"nanbench {job} " in printed
     assert all(f"nanbench train {recipe} " in printed for recipe in FROM_SCRATCH)
     assert "BBC" in printed
-
-
-@pytest.mark.parametrize(
-    ("outcome", "learned", "forks"), [("diverged", True, 4), ("diverged", False, 0), ("finished", True, 0)]
-)
-def test_a_ramps_controls_and_remedies_are_planned_only_once_it_has_learned_and_failed(
-    tmp_path, outcome, learned, forks
-):
-    (tmp_path / "s.yaml").write_text(
-        "groups: [{corpus: synthetic, recipes: [avec_ao], variants: [reported], precisions: [fp16], stress: [9],\n"
-        "          set: {ramp.window: 10}, forks: [{variants: [fixed]}]}]"
-    )
-    plan, awaited = Plan({"suite": tmp_path / "s.yaml", "out": tmp_path}), []
-    (path,) = map(Path, plan.report["s"].inputs)
-    path.parent.mkdir(parents=True)
-    path.write_text(json.dumps(BASE | {"config": {"ramp": {"window": 10}}, "outcome": outcome, "learned": learned}))
-    planned = plan.ramp_forks("s", awaited.append)
-    assert len(planned) == forks and str(path.parent).endswith(*awaited)
 
 
 @pytest.mark.parametrize("name", suite_files())

@@ -129,7 +129,7 @@ def _version(run: Record) -> str:
     """Tells apart what an edited recipe or model gave. Where a fork stops depends on its parent's seed."""
     if run.config.get("ramp"):
         return json.dumps(run.config | {"stop_at": None}, sort_keys=True)
-    return run.settings_key
+    return run.settings_key + (run.code or "")
 
 
 def _layers(runs: list[Record]) -> Iterator[dict[Arm, list[Record]]]:

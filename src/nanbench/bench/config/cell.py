@@ -6,12 +6,16 @@ from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import cached_property
+from pathlib import Path
 from typing import Any
 
+from nanbench.bench.config.espnet_configs import initial_weight_files
+from nanbench.bench.config.own_code import files_digest
+from nanbench.bench.config.own_remedies import remedy_file
 from nanbench.bench.config.protocol import BASELINES, PRECISIONS, PROTOCOL, earliest_protocol
-from nanbench.bench.config.recipes import checked, resolve
+from nanbench.bench.config.recipes import checked, find_recipe, resolve
 from nanbench.bench.config.sameness import effective
-from nanbench.bench.config.schema import Config
+from nanbench.bench.config.schema import Config, Stage
 from nanbench.bench.records import Parent, Record
 from nanbench.errors import InputError, require_known
 
@@ -61,7 +65,8 @@ class Cell:
         cell = cell.at(record.precision, record.stress, record.seed)
         if replace(cell, protocol=record.protocol).key != record.key:
             raise InputError(
-                f"{where}: its key is not that of its settings: it was edited, or its teacher has changed."
+                f"{where}: its key is not that of its settings: it was edited, its teacher has changed, "
+                "or they named files on the machine that trained it."
             )
         return cell
 
@@ -73,7 +78,7 @@ class Cell:
         if not 0 <= seed < 2**32:
             raise InputError(f"The seed cannot be {seed}: it runs from 0 to {2**32 - 1}.")
         cell = replace(self, precision=precision, stress=float(stress), seed=seed)
-        vars(cell).update({name: getattr(self, name) for name in ("teacher", "settings_key", "targets_key")})
+        vars(cell).update({name: getattr(self, name) for name in ("teacher", "settings_key", "targets_key", "code")})
         return cell
 
     @cached_property
@@ -92,6 +97,37 @@ class Cell:
         """Equal for cells that give the same numbers, as a fix that changes nothing in fp32 and its `reported` do."""
         axes = [self.recipe, self.precision, self.stress, self.seed, self.teacher and self.teacher.key]
         return digest([*axes, effective(self.config, self.precision), self.parent and self.parent.model_dump()])
+
+    @property
+    def pretraining_key(self) -> str | None:
+        """Equal for cells that differ only in how they fine-tune. None if there is no pre-training to share."""
+        config = self.config
+        if (
+            self.parent
+            or config.rollbacks
+            or config.watch_mend
+            or not 0 < config.pretraining_updates < config.last_update
+        ):
+            return None
+        settings = {
+            key: value for key, value in effective(config, self.precision).items() if key not in Stage.model_fields
+        }
+        axes = [self.recipe, self.precision, self.stress, self.seed, self.teacher and self.teacher.key]
+        return digest([*axes, settings], min(self.protocol, earliest_protocol(self.precision, vars(config))))
+
+    @property
+    def own_files(self) -> list[Path]:
+        """The user's files that decide this run, and that its settings only name."""
+        config = self.config
+        files = [find_recipe(self.recipe)[0].parent / config.system] if config.system.endswith(".py") else []
+        files += [remedy_file(config.remedy)] if config.remedy else []
+        files += initial_weight_files(config.model["config"]) if config.system == "espnet" else []
+        return files + (self.teacher.own_files if self.teacher else [])
+
+    @cached_property
+    def code(self) -> str | None:
+        """A digest of those. It is no part of the key, as an edit must never start weeks of training by itself."""
+        return files_digest(self.own_files)
 
     @property
     def stands_for(self) -> list[str]:

@@ -3,7 +3,7 @@
 from dataclasses import replace
 
 from nanbench.bench.config.cell import Cell
-from nanbench.bench.config.recipes import find_recipe
+from nanbench.bench.config.recipes import find_variant
 from nanbench.bench.config.schema import Ramp
 from nanbench.bench.records import Parent, Record
 from nanbench.errors import InputError
@@ -12,9 +12,8 @@ from nanbench.errors import InputError
 def require_same_weights(cell: Cell, parent: Cell | Record, where: object) -> None:
     if cell.size != parent.size:
         raise InputError(f"{where}: its size is {parent.size}, so {cell.size} cannot fork from it.")
-    variants = find_recipe(cell.recipe)[1].variants
     for name in (cell.variant, parent.variant) if cell.variant != parent.variant else ():
-        if name in variants and variants[name].changes == "model":
+        if (variant := find_variant(cell.recipe, name)) and variant.changes == "model":
             raise InputError(
                 f'{where}: "{name}" changes what the weights mean, so "{cell.variant}" cannot fork from '
                 f'"{parent.variant}". Train it from the start.'

@@ -1,14 +1,14 @@
 """Finding recipes, and resolving one with a size, a variant and overrides."""
 
 import functools
-import importlib.util
-import sys
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, Literal
 
 from pydantic import Field
 
+from nanbench.bench.config.own_code import load_python
+from nanbench.bench.config.own_remedies import remedy_file, remedy_files, variant_fields
 from nanbench.bench.config.schema import Config
 from nanbench.bench.config.settings import Settings, overridden, read_yaml, validated
 from nanbench.bench.config.systems import BUILT_IN
@@ -61,7 +61,11 @@ def own_model(recipe: str, system: str) -> Any:
     layers = [own.settings, *own.sizes.values(), *(variant.set for variant in own.variants.values())]
     if system not in [layer.get("system") for layer in layers]:
         raise InputError(f'{path}: does not name "{system}" as its "system", so that file is not run.')
-    return _load_model(path.parent / system)
+    if not (file := path.parent / system).is_file():
+        raise InputError(f'{file}: not found, though its recipe names it as the "system".')
+    if not hasattr(module := load_python(file), "Model"):
+        raise InputError(f"{file}: defines no class named Model.")
+    return module.Model
 
 
 def system_settings(recipe: str, system: str) -> type[Settings]:
@@ -71,24 +75,22 @@ def system_settings(recipe: str, system: str) -> type[Settings]:
     return BUILT_IN[system]
 
 
-@functools.cache
-def _load_model(path: Path) -> Any:
-    spec = importlib.util.spec_from_file_location(f"nanbench_recipe_{path.parent.name}", path)
-    if not (path.is_file() and spec and spec.loader):
-        raise InputError(f'{path}: not found, though its recipe names it as the "system".')
-    module = sys.modules[spec.name] = importlib.util.module_from_spec(spec)
-    spec.loader.exec_module(module)
-    if not hasattr(module, "Model"):
-        raise InputError(f"{path}: defines no class named Model.")
-    return module.Model
+def find_variant(recipe: str, name: str) -> Variant | None:
+    """One of the recipe's, or a remedy of the user's own."""
+    if recipe in recipe_files() and (variant := find_recipe(recipe)[1].variants.get(name)):
+        return variant
+    return Variant(**variant_fields(name)) if name in remedy_files() else None
 
 
 def resolve(name: str, variant: str, size: str, overrides: Mapping[str, Any], source: object = "--set") -> Config:
     """`source` says where the overrides come from, so that an error blames the right place."""
     path, recipe = find_recipe(name)
-    require_known("variant", variant, recipe.variants, f"recipe {name}")
+    require_known("variant", variant, [*recipe.variants, *remedy_files()], f"recipe {name}")
     require_known("size", size, recipe.sizes, f"recipe {name}")
-    values = overridden(overridden(overridden({}, recipe.settings), recipe.sizes[size]), recipe.variants[variant].set)
+    changes = recipe.variants[variant].set if variant in recipe.variants else {"remedy": variant}
+    if variant in remedy_files() and changes.get("remedy") != variant:
+        raise InputError(f'{remedy_file(variant)}: the recipe {name} has a variant "{variant}" too. Rename the file.')
+    values = overridden(overridden(overridden({}, recipe.settings), recipe.sizes[size]), changes)
     config = checked(name, values, path)
     return checked(name, overridden(values, overrides), source) if overrides else config
 

@@ -36,6 +36,7 @@ class Batches(Settings):
     enlarge: PositiveInt = 1  # multiplies `accumulate`, so that one variant serves every size
     order: Literal["bucketed", "shuffled", "longest_first"] = "bucketed"
     longest_clip: PositiveFloat | None = None  # in seconds; longer training clips are left out
+    subset: str | None = added(None)  # trains only on this part of the training split, such as train-clean-100
     crop: PositiveFloat | None = None  # to at most these seconds and to the batch's shortest clip; drops the text
     joined: Share = 0  # of the updates, from the start, see runs of clips joined without their silences
     joined_clips: PositiveInt = 4
@@ -131,6 +132,7 @@ class Config(Stage):
     logit_clip: PositiveFloat | None = added(None)
     score_penalty: NonNegativeFloat = added(0)
     independent_decay: ProperShare = added(0)  # every weight loses this share in each update, whatever the rate
+    remedy: str | None = added(None)  # the user's own, in remedies/NAME.py
     watch_mend: bool = added(False)  # it trains under `nanbench watch --mend`
     sweep: bool = added(False)  # the run helps to choose a workload, so it never sees the test split
     held_out_every: PositiveInt | None = added(None)  # updates between two checks of the held-out loss

@@ -1,6 +1,7 @@
 """A suite: a list of cells, written as groups of every combination of their axes."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Sequence
+from functools import partial
 from itertools import product
 from pathlib import Path
 from typing import Annotated, Any, Literal
@@ -49,19 +50,25 @@ class Group(Settings):
     size: str | None = None  # in place of the suite's
     variants: tuple[str, ...] | Literal["all"] = ("reported", "fixed")
     precisions: tuple[str, ...] = PRECISIONS
-    stress: tuple[float, ...] = (1,)
+    stress: tuple[float, ...] | Literal["hard"] = (1,)  # "hard" is what the suite's own sweep finds
     seeds: tuple[int, ...] = (0,)
     set: dict[str, Any] = Field(default_factory=dict)
     forks: tuple[Forks, ...] | None = None  # of each cell; those of a ramp run only if it fails after it has learned
     alone: bool = False  # no other job runs beside these, so that their speed can be cited
+    optional: bool = False  # left out where its corpus is not on disk
     resources: Resources = Resources()
 
-    def cells(self, size: str, where: object) -> Iterator[Cell]:
+    @property
+    def is_sweep(self) -> bool:
+        return bool(self.set.get("sweep"))
+
+    def cells(self, size: str, where: object, swept: Callable[[str], Sequence[float]]) -> Iterator[Cell]:
         for name in self.recipes:
             for variant in find_recipe(name, where)[1].variants if self.variants == "all" else self.variants:
                 try:
                     cell = Cell.of(name, variant, size=self.size or size, overrides=self.set, source="set")
-                    yield from (cell.at(*axes) for axes in product(self.precisions, self.stress, self.seeds))
+                    stresses = swept(name) if self.stress == "hard" else self.stress
+                    yield from (cell.at(*axes) for axes in product(self.precisions, stresses, self.seeds))
                 except InputError as error:
                     raise InputError(f"{where}: {error}") from None
 
@@ -122,7 +129,22 @@ class Suite(Settings):
         return corpus
 
     def cells(self, where: object) -> Iterator[tuple[Group, Cell]]:
-        return ((group, cell) for group in self.groups for cell in group.cells(self.size, where))
+        """A group whose stress is "hard" gives its cells at each stress that the sweep may choose."""
+        for group in self.groups:
+            yield from ((group, cell) for cell in group.cells(self.size, where, partial(self._swept, group.corpus)))
+
+    def _swept(self, corpus: str, recipe: str) -> list[float]:
+        sweeps = (each for each in self.groups if each.is_sweep and each.corpus == corpus and recipe in each.recipes)
+        if not (stresses := sorted({stress for each in sweeps if each.stress != "hard" for stress in each.stress})):
+            raise InputError(f'"stress: hard" needs a group that sweeps {recipe} on {corpus}, with "sweep: true" set.')
+        return stresses
+
+    def trials_of(self, remedy: str, where: object) -> list[Group]:
+        """The remedy on each hard workload, beside the two variants that it is held against."""
+        groups = [each for each in self.groups if each.stress != (1,) and not (each.is_sweep or each.forks is not None)]
+        if not (groups := [each for each in groups if "reported" in each.variants]):
+            raise InputError(f"{where}: has no hard workload to try a remedy on. Use suite=main, or suite=gpu_day.")
+        return [each.model_copy(update={"variants": (*BASELINES, remedy), "precisions": ("fp16",)}) for each in groups]
 
     def resources_of(self, group: Group) -> Resources:
         """The suite's, with whatever the group gives in their place."""

@@ -12,6 +12,7 @@ from pydantic import (
     model_validator,
 )
 
+from nanbench.bench.config.espnet_configs import honoured, initial_weight_files
 from nanbench.bench.config.layers import (
     AdversarySettings,
     Arithmetic,
@@ -27,9 +28,6 @@ from nanbench.bench.config.schema import ProperShare, Share
 from nanbench.bench.config.settings import Settings, added, read_yaml
 from nanbench.bench.home import HOME
 from nanbench.errors import InputError
-
-ESPNET_PARTS = ("frontend", "specaug", "normalize", "preencoder", "encoder", "postencoder", "decoder", "ctc", "model")
-_ESPNET_MODEL_KEYS = ("init", *ESPNET_PARTS, *(f"{part}_conf" for part in ESPNET_PARTS))
 
 
 class StackSettings(Settings):
@@ -78,14 +76,13 @@ class EspnetSettings(Settings):
     def _read(cls, value: Any) -> Any:
         """A path becomes the file's model keys, so that the record holds them and an edit reruns the cell."""
         if not isinstance(value, str):
-            return value
+            return honoured(value, "model.config") if isinstance(value, dict) else value
         own, built_in = Path(value).expanduser(), HOME / "recipes" / "espnet_conformer" / value
         path = built_in if built_in.is_file() and not own.is_file() else own
-        whole = read_yaml(path)
-        config = {key: item for key, item in whole.items() if key in _ESPNET_MODEL_KEYS}
-        config |= {key: whole[key] for key in ("freeze_param", "init_param") if whole.get(key)}
-        if "encoder" not in config:
-            raise InputError(f'{path}: not an ESPnet2 ASR training config (it has no "encoder")')
+        config = honoured(read_yaml(path), path)
+        for file in initial_weight_files(config):
+            if not file.is_file():
+                raise InputError(f'{path}: its "init_param" names {file}, which is not there')
         return config
 
 

@@ -1,6 +1,5 @@
 """From a listing to a prepared folder: in parallel, a clip at a time, and on from where a kill left it."""
 
-import hashlib
 from collections import Counter
 from dataclasses import replace
 from itertools import batched
@@ -8,9 +7,10 @@ from pathlib import Path
 from typing import Any
 
 from nanbench.bench.corpora import arrow, store
+from nanbench.bench.corpora.changes import source_content, source_state
 from nanbench.bench.corpora.clip import MAX_CLIPS, SAMPLE_RATE, SPLITS, Clip, Listing, stable_hash
 from nanbench.bench.corpora.contact_sheet import write_contact_sheet
-from nanbench.bench.corpora.shards import Shard, file_states, files_of
+from nanbench.bench.corpora.shards import Shard
 from nanbench.bench.corpora.text import normalise
 from nanbench.bench.corpora.workers import build_shards
 from nanbench.errors import InputError
@@ -30,11 +30,11 @@ def prepare(name: str, listing: Listing, out: Path, *, jobs: int, max_lost: floa
         for split in SPLITS
         for some in batched((clip for clip in clips if clip.split == split), size)
     ]
-    source = source_state(listing)
+    source = {"source": source_state(listing), "content": source_content(listing)}
     build_shards(name, shards, out, jobs)
     receipts = {shard.path: read_json(shard.receipt) for shard in shards}
     summary = _summarise(name, listing, receipts)
-    summary |= {"held_out_from_train": carved, "source": source}
+    summary |= {"held_out_from_train": carved, **source}
     _require_enough(summary, max_lost, out)
 
     (out / "summary.json").unlink(missing_ok=True)
@@ -50,15 +50,6 @@ def prepare(name: str, listing: Listing, out: Path, *, jobs: int, max_lost: floa
     if summary["video"]:
         write_contact_sheet(store.Corpus(out), out / "contact-sheet.png")
     return summary
-
-
-def source_state(listing: Listing) -> str:
-    """A digest of what is listed, and of its files' sizes and dates. Moving the whole corpus leaves it as it is."""
-    digest = hashlib.sha256(ascii([len(listing.skipped), file_states(listing.containers)]).encode())
-    for clip in listing.clips:
-        place = [getattr(clip.media, name, None) for name in ("span", "channel")]
-        digest.update(ascii([clip.id, clip.text, clip.split, place, file_states(files_of(clip))]).encode())
-    return digest.hexdigest()[:16]
 
 
 def _without_repeats(clips: list[Clip]) -> list[Clip]:

@@ -8,6 +8,10 @@ import soundfile
 _STREAMED = 0x7FFF0000  # a header that was written to a pipe claims this many bytes or more
 _LONGEST_OGG_PAGE = 27 + 255 + 255 * 255
 _MATROSKA, _SEGMENT = b"\x1a\x45\xdf\xa3", b"\x18\x53\x80\x67"
+_MP3_KILOBITS = (  # a second, in MPEG 2 and in MPEG 1
+    (8, 16, 24, 32, 40, 48, 56, 64, 80, 96, 112, 128, 144, 160),
+    (32, 40, 48, 56, 64, 80, 96, 112, 128, 160, 192, 224, 256, 320),
+)
 
 
 def header_claims_more(file: soundfile.SoundFile) -> bool:
@@ -21,7 +25,7 @@ def header_claims_more(file: soundfile.SoundFile) -> bool:
 
 
 def is_cut_short(file: BinaryIO, frames: int | None) -> bool:
-    """For SPHERE, Ogg and WebM. `frames` is what libsndfile finds, if it reads the file."""
+    """For SPHERE, Ogg, WebM, MP3 and AAC. `frames` is what libsndfile finds, if it reads the file."""
     size = file.seek(0, 2)
     file.seek(0)
     head = file.read(1024)
@@ -31,13 +35,49 @@ def is_cut_short(file: BinaryIO, frames: int | None) -> bool:
     if head.startswith(b"OggS"):
         file.seek(max(0, size - _LONGEST_OGG_PAGE))
         return not _has_last_ogg_page(file.read())
-    if head.startswith(_MATROSKA) and _SEGMENT in head[:-12]:
-        at = head.index(_SEGMENT) + len(_SEGMENT)
-        width = 9 - head[at].bit_length()
-        unknown = 2 ** (7 * width) - 1  # as a live recording has it
-        length = int.from_bytes(head[at : at + width]) & unknown
-        return length != unknown and size < at + width + length
-    return False
+    if head.startswith(_MATROSKA):
+        return _ends_inside_an_element(file, size)
+    return _ends_inside_a_frame(file, head, size)
+
+
+def _ends_inside_an_element(file: BinaryIO, size: int) -> bool:
+    """A live recording gives no length for its segment or its clusters, so those are entered."""
+    at = 0
+    while at < size:
+        file.seek(at)
+        if not (header := file.read(12))[0]:
+            return False
+        name = 9 - header[0].bit_length()
+        if len(header) <= name:
+            return True
+        width = 9 - header[name].bit_length()
+        unknown = 2 ** (7 * width) - 1
+        length = int.from_bytes(header[name : name + width]) & unknown
+        at += name + width + (0 if length == unknown else length)
+        if header.startswith(_SEGMENT) and length != unknown:
+            break
+    return at > size
+
+
+def _frame_bytes(header: bytes) -> int:
+    """Of an MP3 or ADTS frame. Zero if this is no frame's header."""
+    bits = int.from_bytes(header.ljust(6, b"\0"))
+    if bits >> 32 & 0xFFF6 == 0xFFF0:
+        return bits >> 5 & 0x1FFF
+    version, speed, rate, padding = bits >> 35 & 3, bits >> 28 & 15, bits >> 26 & 3, bits >> 25 & 1
+    if bits >> 32 & 0xFFE6 != 0xFFE2 or version == 1 or speed in (0, 15) or rate == 3:
+        return 0
+    hertz = (44100, 48000, 32000)[rate] >> (2, 0, 1, 0)[version]
+    return (144_000 if version == 3 else 72_000) * _MP3_KILOBITS[version == 3][speed - 1] // hertz + padding
+
+
+def _ends_inside_a_frame(file: BinaryIO, head: bytes, size: int) -> bool:
+    at, frames = 0, 0
+    if head.startswith(b"ID3"):
+        at = 10 + sum(byte << 7 * place for place, byte in enumerate(reversed(head[6:10])))
+    while file.seek(at) < size and (length := _frame_bytes(file.read(6))):
+        at, frames = at + length, frames + 1
+    return frames > 1 and at > size
 
 
 def _has_last_ogg_page(tail: bytes) -> bool:

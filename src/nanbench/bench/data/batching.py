@@ -14,7 +14,7 @@ from nanbench.bench.data.babble import add_babble
 from nanbench.bench.data.units import Tokeniser
 from nanbench.bench.models.system import Batch
 from nanbench.bench.seeds import random_for, seed_of
-from nanbench.errors import InputError
+from nanbench.errors import InputError, require_known
 
 _LENGTH_JITTER = 0.05  # so that a clip meets other neighbours in each epoch
 _LOUD = 0.01  # of the loudest frame's power
@@ -130,7 +130,11 @@ class TrainingBatches:
         self._examples, self._settings, self._seed = examples, settings, seed
         samples = examples.split.samples
         longest = (settings.longest_clip or np.inf) * SAMPLE_RATE
-        self._indices = np.array([index for index in examples.usable() if samples[index] <= longest])
+        usable, subsets = examples.usable(), examples.split.subsets
+        if settings.subset:
+            require_known("part of the training split", settings.subset, set(subsets), '"batches.subset"')
+            usable = [index for index in usable if subsets[index] == settings.subset]
+        self._indices = np.array([index for index in usable if samples[index] <= longest])
         if not len(self._indices):
             raise InputError('No training clip is left: none could be labelled, or all pass "batches.longest_clip".')
         self._samples = np.minimum(samples, int(settings.crop * SAMPLE_RATE)) if settings.crop else samples

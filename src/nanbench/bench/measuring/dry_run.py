@@ -38,6 +38,7 @@ class DryRun(TorchDispatchMode):
     def __init__(self, device: torch.device) -> None:
         super().__init__()
         self.device, self.live_bytes, self.peak_bytes, self.flops, self.operations = device, 0, 0, 0, 0
+        self.moved_bytes = 0
         self._hides_device = device.type == "cuda" and not torch.cuda.is_available()
         self._counted: set[int] = set()
         self._twins: dict[int, torch.UntypedStorage] = {}  # by storage, so that views and writes carry over
@@ -52,7 +53,7 @@ class DryRun(TorchDispatchMode):
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
         # Autograd would wait on the streams of a card that is not there, so in a backward pass it is shown none.
-        if op is torch.ops.prim.device.default and self._hides_device and torch._C._current_graph_task_id() != -1:
+        if op is torch.ops.prim.device.default and self._hides_device and _is_in_backward():
             return _NO_DEVICE if args[0].fake_device == self.device else args[0].fake_device
         if kwargs.get("device") == _NO_DEVICE:
             kwargs["device"] = self.device
@@ -70,7 +71,9 @@ class DryRun(TorchDispatchMode):
             self._follow(op, args, kwargs, inputs, result)
         for tensor in _tensors(result):
             self._count(tensor)
-        self.operations += not op.is_view
+        if not (op.is_view or "empty" in op.name() or op is torch.ops.aten._unsafe_view.default):
+            self.operations += 1
+            self.moved_bytes += sum(each.numel() * each.element_size() for each in (*inputs, *_tensors(result)))
         if formula := flop_registry.get(op.overloadpacket):
             self.flops += formula(*args, **kwargs, out_val=result)
         return result
@@ -122,6 +125,11 @@ class DryRun(TorchDispatchMode):
         self._counted.remove(identity)
         self._twins.pop(identity, None)
         self.live_bytes -= size
+
+
+def _is_in_backward() -> bool:
+    """And not in a checkpoint's second forward pass, which must see what its first saw."""
+    return torch._C._current_graph_task_id() != -1 and not torch.is_grad_enabled()
 
 
 def _identity(tensor: Tensor) -> int:

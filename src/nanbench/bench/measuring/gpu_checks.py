@@ -61,6 +61,7 @@ def checks(device: torch.device) -> Iterator[Check]:
             yield _compared(
                 f"10,000 gradients into the {name} in {precision}", partial(_summed, layer, precision), device
             )
+        yield _short_embedding(precision, device)
         yield _compared(f"a shared weight's gradients in {precision}", partial(_shared, precision), device)
     yield Check(name="fp32 products", found=_product_precision(device), expected="every bit is kept")
     yield Check(name="running out of memory", found=_out_of_memory(device), expected="a clear error")
@@ -84,6 +85,19 @@ def _summed(layer: Callable[[Tensor], Tensor], precision: str, device: torch.dev
     with arithmetic(precision, whole_model=True, device=device):
         output = layer(weight)
     return f"{float(torch.autograd.grad(output, weight, torch.ones_like(output))[0][0]):g}"
+
+
+def _short_embedding(precision: str, device: torch.device) -> Check:
+    """Up to 3,072 indices, CUDA adds each group of 32 into the half result. The emulation rounds only once."""
+    dtype, gradient = dtype_of(precision), 1 + 2**-7
+    weight = torch.ones(1, 1, dtype=dtype, device=device, requires_grad=True)
+    with arithmetic(precision, whole_model=True, device=device):
+        output = F.embedding(torch.zeros(3072, dtype=torch.long, device=device), weight)
+    found = float(torch.autograd.grad(output, weight, torch.full_like(output, gradient))[0])
+    group = 32 if device.type == "cuda" else 3072
+    expected = sum(torch.tensor(group * gradient, dtype=dtype) for _ in range(3072 // group))
+    name = f"3,072 gradients into the embedding in {precision}, in groups of {group}"
+    return Check(name=name, found=f"{found:g}", expected=f"{float(expected):g}")
 
 
 def _shared(precision: str, device: torch.device) -> str:

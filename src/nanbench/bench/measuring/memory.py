@@ -31,6 +31,7 @@ _MOST_BATCHES = 2  # from the second batch of an update on, the gradients are he
 class Counted(NamedTuple):
     peak_bytes: int
     flops: float  # of products and convolutions
+    moved_bytes: float  # read and written
     operations: float  # each of which is a call from the host
 
 
@@ -63,9 +64,9 @@ def count_update(
                 moments = {name: torch.zeros_like(weight) for name in ("exp_avg", "exp_avg_sq")}
                 updater.optimiser.state[weight] = moments | {"step": torch.zeros((), device=device)}
         placed = [{name: run.placed(value) for name, value in batch.items()} for batch in batches]
-        run.peak_bytes, run.operations = run.live_bytes, 0
+        run.peak_bytes, run.moved_bytes, run.operations = run.live_bytes, 0, 0
         updater.update(placed, step, stage.optimiser.learning_rate, seed=0)
-        return Counted(run.peak_bytes, run.flops, run.operations)
+        return Counted(run.peak_bytes, run.flops, run.moved_bytes, run.operations)
 
 
 def _full_batch(stage: Stage, model: System) -> Batch:
@@ -82,7 +83,7 @@ def count_stages(cell: Cell, model: System, device: torch.device, most: int = _M
         batches = [_full_batch(stage, model)] * min(count, most)
         counted = count_update(cell, model, batches, Step(stage is not config, 0.9), stage, device)
         share = len(batches) / count
-        yield counted._replace(flops=counted.flops / share, operations=counted.operations / share)
+        yield Counted(counted.peak_bytes, *(value / share for value in counted[1:]))
 
 
 def with_every_layer(cell: Cell) -> Cell:

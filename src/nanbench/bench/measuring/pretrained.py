@@ -15,6 +15,7 @@ from nanbench.bench.config.schema import Gpu
 from nanbench.bench.corpora.clip import SAMPLE_RATE, Split, first_by_hash
 from nanbench.bench.corpora.store import Corpus
 from nanbench.bench.measuring.checkpoint import Checkpoint
+from nanbench.bench.privacy import public
 from nanbench.bench.progress import progress
 from nanbench.bench.report.pretrained import Arm, Gradients, Layer, Pretrained, Reading
 from nanbench.bench.runtime import devices, machine
@@ -138,7 +139,7 @@ def measure(name: str, corpus: Corpus, scope: Scope, path: Path, save_mended: Pa
     checkpoint = Checkpoint(name, device)
     fresh = Pretrained(
         protocol=PROTOCOL,  # no correction touches the forward passes that an earlier file holds
-        model=name,
+        model=public({"model": name})["model"],
         kind=checkpoint.kind,
         revision=checkpoint.revision,
         parameters=sum(weight.numel() for weight in checkpoint.model.parameters()),

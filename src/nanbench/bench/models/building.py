@@ -7,9 +7,11 @@ import torch
 from torch import nn
 
 from nanbench.bench.config.cell import Cell
+from nanbench.bench.config.own_remedies import remedy_file, remedy_hooks
 from nanbench.bench.config.recipes import own_model, system_settings
 from nanbench.bench.models.system import System, Task
 from nanbench.bench.seeds import seed_torch
+from nanbench.errors import InputError
 from nanbench.precision.policy import dtype_of
 from nanbench.tensor_files import load, save
 
@@ -35,11 +37,29 @@ def place_model(cell: Cell, model: System, device: torch.device) -> System:
     for module in model.modules() if cell.config.fp32_batch_norm else ():
         if isinstance(module, nn.BatchNorm1d | nn.BatchNorm2d):
             module.float()  # its weights too, as torch wants them in the dtype of the statistics
+    _change(model, cell.config.remedy, cell.seed)
     return model
 
 
+def _change(model: System, remedy: str | None, seed: int = 0) -> None:
+    """By the user's own remedy. What that adds to the model follows it to its device and its dtype."""
+    if not (change_model := remedy_hooks(remedy).get("change_model")):
+        return
+    first, known = next(model.parameters()), {*model.parameters(), *model.buffers()}
+    seed_torch(torch.device("cpu"), seed, "remedy")
+    change_model(model)
+    for tensor in {*model.parameters(), *model.buffers()} - known:
+        tensor.data = tensor.data.to(first.device, first.dtype if tensor.is_floating_point() else None)
+    if "forward" in vars(model):
+        raise InputError(
+            f"{remedy_file(remedy or '')}: changes the whole model's forward, which the benchmark never calls. "
+            "Name a module, or choose the precision in the suite."
+        )
+
+
 def save_model(cell: Cell, task: Task, model: System, path: Path) -> None:
-    about = {"recipe": cell.recipe, "system": cell.config.system, "settings": cell.config.model}
+    about: dict[str, object] = {"recipe": cell.recipe, "system": cell.config.system, "settings": cell.config.model}
+    about |= {"remedy": cell.config.remedy} if cell.config.remedy else {}
     sizes = {"vocabulary": task.vocabulary, "labels": task.labels}
     save(about | sizes | {"weights": model.state_dict()}, path)
 
@@ -49,5 +69,6 @@ def load_model(path: Path) -> System:
     saved = load(path)
     kind = system_class(saved["recipe"], saved["system"])
     model = kind(kind.Config.model_validate(saved["settings"]), Task(saved["vocabulary"], saved["labels"]))
+    _change(model, saved.get("remedy"))
     model.load_state_dict(saved["weights"])
     return model.eval().requires_grad_(False)

@@ -85,6 +85,9 @@ class System(nn.Module):
     def measure_data(self, batches: Iterable[Batch]) -> None:
         """Called once before training, for a model that standardises its input."""
 
+    def load_initial_weights(self) -> None:
+        """Called once before training, after `measure_data`, for a model that starts from a file."""
+
     def ctc_log_probs(self, batch: Batch) -> tuple[Tensor, Tensor]:
         """(batch, frames, units) and each length, from a recogniser that can serve as a judge."""
         raise NotImplementedError

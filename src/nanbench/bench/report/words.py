@@ -7,7 +7,7 @@ from typing import Any
 
 from nanbench.bench.analysis.grouping import Row, Workload
 from nanbench.bench.analysis.statistics import Difference
-from nanbench.bench.config.recipes import Recipe, find_recipe, recipe_files
+from nanbench.bench.config.recipes import Recipe, find_recipe, find_variant, recipe_files
 from nanbench.bench.records import Record
 from nanbench.findings.diagnosis import Diagnosis, operation_words
 
@@ -44,13 +44,13 @@ def recipe_title(name: str) -> str:
 
 
 def variant_title(recipe: str, name: str) -> str:
-    variant = found.variants.get(name) if (found := _recipe(recipe)) else None
+    variant = find_variant(recipe, name)
     return (variant and variant.title) or ("as reported" if name == "reported" else name)
 
 
 def variant_changes(recipe: str, name: str) -> str:
     """What it changes besides rounding."""
-    variant = found.variants.get(name) if (found := _recipe(recipe)) else None
+    variant = find_variant(recipe, name)
     return variant.changes if variant else ""
 
 

@@ -8,6 +8,7 @@ from pathlib import Path
 
 from packaging.requirements import Requirement
 
+from nanbench.bench.config.own_remedies import remedy_folders
 from nanbench.bench.config.recipes import recipe_folders
 from nanbench.bench.corpora.clip import SPLITS
 from nanbench.bench.corpora.flat import write_flat
@@ -40,8 +41,8 @@ sys.exit(main())
 def export(corpus: Corpus, out: Path, *, video: bool) -> None:
     library = out / "lib"
     shutil.copytree(PACKAGE, library / "nanbench", ignore=_NO_CACHES, dirs_exist_ok=True)
-    for folder in filter(Path.is_dir, recipe_folders()):
-        shutil.copytree(folder, library / "nanbench/bundled/recipes", ignore=_NO_CACHES, dirs_exist_ok=True)
+    for folder in filter(Path.is_dir, [*recipe_folders(), *remedy_folders()]):
+        shutil.copytree(folder, library / "nanbench/bundled" / folder.name, ignore=_NO_CACHES, dirs_exist_ok=True)
     write_text(library / "nanbench/bundled" / COMMIT_FILE, commit() or "")
     for distribution in _with_their_requirements(_CARRIED):
         for file in distribution.files or ():

@@ -1,6 +1,7 @@
 """A run's checks on held-out data, each of which keeps a checkpoint."""
 
 from pathlib import Path
+from typing import Any
 
 from nanbench.bench.config.learning import Span
 from nanbench.bench.data.batching import Examples
@@ -8,11 +9,14 @@ from nanbench.bench.records import HeldOut
 from nanbench.bench.training.evaluation import Evaluator
 from nanbench.bench.training.kept import Kept
 from nanbench.bench.training.loop import Trainer
+from nanbench.bench.training.pretrained import PRETRAINED_FILE
+from nanbench.tensor_files import save
 
 
 class Checker:
     def __init__(self, trainer: Trainer, examples: dict[str, Examples], fingerprint: str, out: Path) -> None:
-        self._trainer, self._examples, self._fingerprint, self.kept = trainer, examples, fingerprint, Kept(out)
+        self._trainer, self._examples, self._fingerprint, self._out = trainer, examples, fingerprint, out
+        self.kept = Kept(out)
 
     def measure(self) -> tuple[HeldOut | None, bool]:
         """In the stage that the run is in. Also whether the loss is finite."""
@@ -34,8 +38,15 @@ class Checker:
         if trainer.ranks.leads:
             start = trainer.cell.parent.update + 1 if trainer.cell.parent else 0
             best = history.best_check(max(start, 0 if trainer.is_pretraining else config.pretraining_updates))
-            state = trainer.state() | {"key": trainer.cell.key, "data": self._fingerprint}
-            self.kept.add(history.updates, state, best, config.ramp.window if config.ramp else 0)
+            self.kept.add(history.updates, self._state(), best, config.ramp.window if config.ramp else 0)
+
+    def keep_pretrained(self) -> None:
+        if self._trainer.ranks.leads:
+            save(self._state(), self._out / PRETRAINED_FILE)
+
+    def _state(self) -> dict[str, Any]:
+        cell = self._trainer.cell
+        return self._trainer.state() | {"key": cell.key, "data": self._fingerprint, "pretraining": cell.pretraining_key}
 
     @property
     def last_finite(self) -> HeldOut | None:

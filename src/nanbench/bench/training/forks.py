@@ -5,6 +5,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
+from nanbench.bench.claims import has_other_code, local_record
 from nanbench.bench.config.cell import Cell
 from nanbench.bench.config.forking import fork_at, require_same_weights
 from nanbench.bench.corpora.store import Corpus
@@ -27,7 +28,7 @@ class Origin:
         folder = path.parent if path.name == RECORD_FILE else path
         if not (folder / RECORD_FILE).is_file():
             raise InputError(f"{folder}: no {RECORD_FILE} here. A fork's parent is the --out of a run that has ended.")
-        return cls(folder, Record.read(folder / RECORD_FILE))
+        return cls(folder, local_record(folder / RECORD_FILE))
 
     def require_recipe(self, recipe: str) -> None:
         if recipe != self.record.recipe:
@@ -61,6 +62,8 @@ class Origin:
             raise InputError(f"{self.folder}: holds the cell {self.record.key}, not the parent, {cell.parent.key}.")
         if self.record.data.fingerprint != corpus.summary["fingerprint"]:
             raise InputError(f"{self.folder}: was trained on other data than {corpus.folder}, so it cannot be forked.")
+        if cell.config.remedy == self.record.config.get("remedy") and has_other_code(self.folder, cell):
+            raise InputError(f"{self.folder}: is stale, as its code has changed since. Train the parent again.")
         state = load(path := Kept(self.folder).path(cell.parent.update))
         if (state.get("key"), state.get("data")) != (self.record.key, self.record.data.fingerprint):
             raise InputError(f"{path}: is of another run than the record beside it. Train the parent again.")

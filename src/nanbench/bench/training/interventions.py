@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from nanbench.bench.config.own_remedies import remedy_hooks
 from nanbench.bench.config.schema import Config
 from nanbench.bench.models.attention import Attention
 from nanbench.bench.runtime.ranks import Ranks
@@ -83,6 +84,18 @@ class Shrink(Intervention):
         torch._foreach_mul_(list(weights.values()), 1 - self._share)
 
 
+class OwnRemedy(Intervention):
+    def __init__(self, name: str) -> None:
+        self._hooks = remedy_hooks(name)
+
+    def added_loss(self, model: nn.Module) -> Tensor | None:
+        return hook(model) if (hook := self._hooks.get("added_loss")) else None
+
+    def after_update(self, weights: dict[str, Tensor]) -> None:
+        if hook := self._hooks.get("after_update"):
+            hook(weights)
+
+
 def interventions(config: Config, model: nn.Module, ranks: Ranks) -> list[Intervention]:
     found: list[Intervention] = []
     if config.logit_clip:
@@ -91,4 +104,6 @@ def interventions(config: Config, model: nn.Module, ranks: Ranks) -> list[Interv
         found.append(ScorePenalty(model, config.score_penalty))
     if config.independent_decay:
         found.append(Shrink(config.independent_decay))
+    if config.remedy:
+        found.append(OwnRemedy(config.remedy))
     return found

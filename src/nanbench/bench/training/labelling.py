@@ -20,22 +20,24 @@ from nanbench.bench.models.building import build_model, load_model, system_class
 from nanbench.bench.models.system import Task
 from nanbench.bench.records import RECORD_FILE, Record, Teacher
 from nanbench.bench.runtime.devices import find_device, set_gpu_arithmetic
-from nanbench.bench.training.run import MODEL_FILE, run_cell
+from nanbench.bench.training.run import MODEL_FILE, claim_folder, run_cell
 from nanbench.errors import InputError
 from nanbench.files import atomic
 from nanbench.tensor_files import load, save
 
 
-def ensure_targets(cell: Cell, corpus: Corpus, folder: Path) -> Path:
+def ensure_targets(cell: Cell, corpus: Corpus, folder: Path, teacher_run: Path | None = None) -> Path:
     """Makes them unless the recipe needs none, or the right ones are there."""
     if cell.targets_key:
         saved = load(folder / TARGETS_FILE) if (folder / TARGETS_FILE).exists() else {}
-        if (saved.get("key"), saved.get("data")) != (cell.targets_key, corpus.summary["fingerprint"]):
-            make_targets(cell, corpus, folder)
+        wanted = {"key": cell.targets_key, "data": corpus.summary["fingerprint"]}
+        wanted |= {"teacher": _about_teacher(teacher_run, corpus)} if teacher_run and cell.teacher else {}
+        if any(saved.get(name) != value for name, value in wanted.items()):
+            _make_targets(cell, corpus, folder, teacher_run)
     return folder
 
 
-def make_targets(cell: Cell, corpus: Corpus, out: Path, teacher_run: Path | None = None) -> None:
+def _make_targets(cell: Cell, corpus: Corpus, out: Path, teacher_run: Path | None = None) -> None:
     config = cell.config
     contents: dict[str, Any] = {"key": cell.targets_key, "data": corpus.summary["fingerprint"], "subwords": None}
     contents |= {"labels": {}, "label_kinds": 0, "label_hop": 1, "has_judge": False, "teacher": None}
@@ -78,8 +80,7 @@ def make_targets(cell: Cell, corpus: Corpus, out: Path, teacher_run: Path | None
 
 
 def _train_teacher(teacher: Cell, corpus: Corpus, out: Path) -> Path:
-    done = Record.read(out / RECORD_FILE) if (out / RECORD_FILE).exists() else None
-    if not done or (done.key, done.data.fingerprint) != (teacher.key, corpus.summary["fingerprint"]):
+    if not claim_folder(teacher, corpus, out):
         run_cell(teacher, load_targets(teacher, corpus, ensure_targets(teacher, corpus, out / "targets")), out)
     return out
 

@@ -36,6 +36,7 @@ _MIN_INTERVAL = 5  # updates between two points of either kind
 _WARM_UP_ATTEMPTS = 3  # are not timed
 _MAX_NONFINITE_STREAK = 50
 _SAVE_SPACING = 2  # a checkpoint that takes over half a second to write stretches the interval in proportion
+Hook = Callable[[], None] | None
 
 
 class Trainer:
@@ -57,11 +58,13 @@ class Trainer:
         self._attempts_here, self._drift = 0, Drift(model, self.updater.master.weights, cell.config.drift)
         self._enter_stage()
 
-    def train(self, checkpoint: Path, checkpoint_seconds: float, check: Callable[[], None] | None = None) -> str | None:
+    def train(
+        self, checkpoint: Path, checkpoint_seconds: float, check: Hook = None, pretrained: Hook = None
+    ) -> str | None:
         """Runs to its end, from the checkpoint if there is one. Returns why the run diverged, or None."""
         if checkpoint.exists():
             saved = load(checkpoint)
-            self._restore(saved)
+            self.restore(saved)
             self._safe_state = saved["safe_state"]
             if self.ranks.leads:
                 print(f"{self.cell.name}: going on from update {self.history.updates}", file=sys.stderr)
@@ -78,10 +81,13 @@ class Trainer:
                 is_due = self._is_due(_ROLLBACK_POINTS) or self._safe_state is None
                 if config.rollbacks and is_due and self.failure is None:
                     self._safe_state = copy.deepcopy(self.state())
+                was_pretraining = self._pretraining
                 if reason := self._attempt():
                     if self.history.rollbacks >= config.rollbacks:
                         return reason
                     self._roll_back()
+                if pretrained and was_pretraining and not self._pretraining:
+                    pretrained()
                 show(self.history.updates, f"loss {self.history.final_loss or math.nan:.3g}")
                 if self.ranks.leads and self.failure is None and (now := time.monotonic()) >= next_save:
                     save(self.state() | {"safe_state": self._safe_state}, checkpoint)
@@ -95,7 +101,7 @@ class Trainer:
         if scaler["applied"] == own["applied"]:
             own |= {name: scaler[name] for name in ("level", "clean_updates")}
         history = asdict(History(**state["history"]).for_fork())
-        self._restore(state | {"master": None, "scaler": own, "history": history})
+        self.restore(state | {"master": None, "scaler": own, "history": history})
         self.updater.master.set_weights(state["master"] or [state["model"][name] for name in names])
 
     def stop_loading(self) -> None:
@@ -204,7 +210,7 @@ class Trainer:
         kept = {name: safe["history"].get(name, []) for name in ("updates", "recent_losses", "points", "checks")}
         kept["last_check"] = safe["history"].get("last_check")
         safe["history"] = asdict(self.history) | kept | {"rollbacks": self.history.rollbacks + 1, "nonfinite_streak": 0}
-        self._restore(safe)
+        self.restore(safe)
         self.failure = None
 
     def state(self) -> dict[str, Any]:
@@ -216,7 +222,7 @@ class Trainer:
             "history": asdict(self.history),
         }
 
-    def _restore(self, state: dict[str, Any]) -> None:
+    def restore(self, state: dict[str, Any]) -> None:
         self.history = History(**state["history"])
         self._enter_stage()
         self.model.load_state_dict(state["model"])

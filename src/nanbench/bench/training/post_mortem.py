@@ -1,8 +1,6 @@
 """Diagnosing a diverged cell, and saving its incident."""
 
-import re
 from collections.abc import Iterable
-from dataclasses import replace
 from itertools import islice
 from pathlib import Path
 
@@ -14,9 +12,9 @@ from nanbench.bench.models.system import Batch, System
 from nanbench.bench.seeds import seed_torch
 from nanbench.bench.training.loop import Trainer
 from nanbench.bench.training.update import Failure
-from nanbench.diagnosis.reruns import LossFunction, Rerun
+from nanbench.diagnosis.reruns import LossFunction, Rerun, Trial
 from nanbench.diagnosis.state import left_as_found, random_state
-from nanbench.findings.diagnosis import Diagnosis
+from nanbench.findings.diagnosis import Diagnosis, not_run
 from nanbench.monitor.incidents import Incident
 
 
@@ -38,6 +36,15 @@ def _held_out_loss(model: System, batch: Batch) -> Tensor:
 
 
 def post_mortem(trainer: Trainer, held_out: Iterable[Batch], out: Path) -> Diagnosis:
+    """A diagnosis needs more memory than training did, and the run's record must be written with or without one."""
+    trainer.updater.optimiser.state.clear()
+    try:
+        return _diagnosed(trainer, held_out, out)
+    except (RuntimeError, MemoryError) as error:
+        return not_run(trainer.cell.precision, "loss", Trial.stopped_by(error).obstacle or str(error))
+
+
+def _diagnosed(trainer: Trainer, held_out: Iterable[Batch], out: Path) -> Diagnosis:
     """If no update failed, the fault is in the state or in evaluation, and held-out batches show it."""
     cell, model, failure = trainer.cell, trainer.model, trainer.failure
     if failure and not all(buffer.isfinite().all() for buffer in failure.buffers):
@@ -58,9 +65,5 @@ def post_mortem(trainer: Trainer, held_out: Iterable[Batch], out: Path) -> Diagn
         loss_fn, batch = next(failing, steps[0])
         incident = Incident.of(model, batch, random_state(), cell.precision, scale)
         diagnosis = incident.diagnose_safely(model, loss_fn)
-        if diagnosis.location:  # a record is published, so it names no folder of this machine
-            diagnosis = replace(
-                diagnosis, location=re.sub(r".*/(site-packages/|src/|(?=recipes/))", "", diagnosis.location)
-            )
         incident.save(out, {"cell": cell.name, "step": trainer.history.attempts, "spoilt": diagnosis.spoilt}, diagnosis)
     return diagnosis

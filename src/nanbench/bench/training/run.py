@@ -1,13 +1,14 @@
 """One cell from start to record."""
 
 import shutil
-from contextlib import nullcontext
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, Literal
 
 import torch
 
+from nanbench.bench.claims import CLAIM_FILE, Claim, require_own
 from nanbench.bench.config.cell import Cell, digest
 from nanbench.bench.corpora.clip import SPLITS
 from nanbench.bench.corpora.store import Corpus
@@ -15,7 +16,7 @@ from nanbench.bench.data.batching import Examples
 from nanbench.bench.data.loading import default_workers
 from nanbench.bench.data.targets import Targets
 from nanbench.bench.models.building import build_model, place_model, save_model
-from nanbench.bench.records import RECORD_FILE, Data, HeldOut, Record, Score, rounded
+from nanbench.bench.records import RECORD_FILE, Data, HeldOut, Record, Score, Told, rounded
 from nanbench.bench.runtime import devices, machine
 from nanbench.bench.runtime.ranks import ALONE, Ranks
 from nanbench.bench.training.checking import Checker
@@ -24,6 +25,7 @@ from nanbench.bench.training.forks import Origin
 from nanbench.bench.training.history import History
 from nanbench.bench.training.loop import Trainer
 from nanbench.bench.training.post_mortem import post_mortem
+from nanbench.bench.training.pretrained import shared_state
 from nanbench.bench.training.watched import mended_by_watch
 from nanbench.errors import InputError
 from nanbench.findings.diagnosis import INCIDENT_FILE
@@ -54,6 +56,7 @@ def make_trainer(cell: Cell, targets: Targets, device: torch.device, ranks: Rank
         model.get_submodule(model.measured_part).load_state_dict(measured)
     else:
         model.measure_data(examples.for_statistics())
+    model.load_initial_weights()
     return Trainer(cell, place_model(cell, model, device), examples, device, ranks, workers)
 
 
@@ -64,6 +67,17 @@ def _checkpoint(cell: Cell, corpus: Corpus, out: Path) -> tuple[Cell, Path]:
     return next((pair for pair in zip(cells, paths, strict=True) if pair[1].exists()), (cell, paths[0]))
 
 
+def claim_folder(cell: Cell, corpus: Corpus, out: Path, ranks: Ranks = ALONE) -> Record | None:
+    """Refuses a folder that is not this run's own. Returns the record if the run has ended already."""
+    cell, checkpoint = _checkpoint(cell, corpus, out)
+    require_own(out, cell, corpus.summary["fingerprint"], checkpoint)
+    if (out / RECORD_FILE).exists():
+        return Record.read(out / RECORD_FILE)
+    if ranks.leads:
+        Claim.of(cell, corpus.summary["fingerprint"]).write(out / CLAIM_FILE)
+    return None
+
+
 def run_cell(
     cell: Cell,
     targets: Targets,
@@ -72,9 +86,12 @@ def run_cell(
     ranks: Ranks = ALONE,
     workers: int | None = None,
     origin: Origin | None = None,
+    pretrained: Path | None = None,
 ) -> Record | None:
     """Trains, scores and writes out/record.json, last of all. Every rank but the first only trains."""
     corpus, device, commit = targets.corpus, devices.find_device(), machine.commit()
+    if ended := claim_folder(cell, corpus, out, ranks):
+        return ended
     machine.keep_freed_memory()
     gpu = devices.set_gpu_arithmetic(cell.config.gpu, device)
     start = origin.state(cell, corpus) if origin else None
@@ -89,13 +106,21 @@ def run_cell(
     checker = Checker(trainer, examples, corpus.summary["fingerprint"], out)
     if origin and start:
         _start_fork(trainer, start, origin)
+    elif (
+        pretrained
+        and not checkpoint.exists()
+        and (shared := shared_state(pretrained, cell, corpus.summary["fingerprint"]))
+    ):
+        trainer.restore(shared)
     if ranks.leads and not checkpoint.exists():
         checker.kept.clear()
 
-    watching = mended_by_watch(out, trainer.updater) if cell.config.watch_mend else nullcontext([])
+    watching: AbstractContextManager[list[Told]] = (
+        mended_by_watch(out, trainer.updater) if cell.config.watch_mend else nullcontext([])
+    )
     with ranks.together(device), devices.enough_memory(lambda: _smaller_batches(trainer.batch_key)):
         with watching as findings:
-            divergence = trainer.train(checkpoint, checkpoint_seconds, checker)
+            divergence = trainer.train(checkpoint, checkpoint_seconds, checker, checker.keep_pretrained)
         trainer.stop_loading()
         other_cores = other_work.cores(own=ranks.local_seconds(other_work.own_seconds()))
     if not ranks.leads:
@@ -125,6 +150,7 @@ def run_cell(
         "seed",
         "key",
         "settings_key",
+        "code",
         "full_budget",
         "parent",
     )
@@ -159,7 +185,7 @@ def run_cell(
 
 
 def _remove_earlier_results(out: Path) -> None:
-    """So that nothing of another run is taken for this one's. Its checkpoint stays, as that run may still go on."""
+    """Of an earlier attempt at this run, which on another machine may have ended otherwise."""
     if (out / "incident" / INCIDENT_FILE).exists():
         shutil.rmtree(out / "incident")
     written = [

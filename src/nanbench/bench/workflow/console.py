@@ -49,7 +49,8 @@ class _Console(logging.Filter):
                 return REFUSED not in words  # otherwise Snakemake's account has the command, and a scheduler's reason
             case "job_error":
                 return False
-        return record.levelno >= logging.WARNING
+        # A record is never deleted before its job, so Snakemake misses its backup whenever a first attempt fails.
+        return record.levelno >= logging.WARNING and "no backup found" not in record.getMessage()
 
     def break_silences(self) -> None:
         while True:

@@ -2,19 +2,25 @@
 
 import atexit
 import functools
+import io
 import os
 import sys
 from argparse import Namespace
-from collections.abc import Iterable, Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager, redirect_stderr
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 import yaml
 
 from nanbench.bench.home import HOME, PACKAGE
+from nanbench.bench.workflow.cost import estimate
+from nanbench.bench.workflow.plan import Plan
+from nanbench.bench.workflow.staleness import settle
 from nanbench.errors import IN_WORKFLOW, REFUSED, InputError
 from nanbench.files import read_text
+
+_TRAINING_GOALS = ("train", "prepare", "summary.json", "record.json")
 
 
 @contextmanager
@@ -28,15 +34,12 @@ def plain_errors() -> Iterator[None]:
 
 @functools.cache
 def _command_line() -> Namespace:
-    from snakemake.cli import get_argument_parser
+    """With what the profiles add. Snakemake gives a workflow most of this only after reading it."""
+    from snakemake.cli import parse_args
 
     is_snakemake = "snakemake" in sys.argv[0]  # when called from Python, the arguments are another program's
-    return get_argument_parser().parse_known_args(sys.argv[1:] if is_snakemake else [])[0]
-
-
-def command_line_goals() -> list[str]:
-    """Snakemake gives a workflow its targets only after reading it, which is too late to help with a wrong one."""
-    return list(_command_line().targets or [])
+    with redirect_stderr(io.StringIO()):  # it would name the profile a second time
+        return cast(Namespace, parse_args(sys.argv[1:] if is_snakemake else [])[1])
 
 
 def as_typed(config: Mapping[str, Any]) -> dict[str, Any]:
@@ -50,11 +53,25 @@ def as_typed(config: Mapping[str, Any]) -> dict[str, Any]:
     return {key: value if isinstance(value, str) else typed.get(key, value) for key, value in config.items()}
 
 
-def warn(messages: Iterable[str]) -> None:
-    """At once, and again as the last words, where they are seen."""
-    for message in messages:
-        print(f"nanbench: {message}", file=sys.stderr)
-        atexit.register(print, f"nanbench: {message}", file=sys.stderr)
+def review(plan: Plan, *, is_main_process: bool) -> None:
+    """Before any job starts: refuses wrong goals, stale work, and a job that the scheduler would never let end."""
+    line = _command_line()
+    plan.require_goals(goals := list(line.targets or []))
+    if not is_main_process or line.lint:
+        return
+    is_forced = line.forceall or any(name.endswith(_TRAINING_GOALS) for name in line.forcerun or ())
+    settle(plan, is_forced=is_forced, is_dry_run=line.dryrun)
+    is_scheduled = line.executor not in (None, "local", "dryrun", "touch")
+    if "publish" in goals or not (line.dryrun or is_scheduled):
+        return
+    given = dict(entry.partition("=")[::2] for entry in line.set_resources or ())
+    cost = estimate(plan, goals, on_gpu=given.get("train:gpu", "0") != "0")
+    if line.dryrun:
+        atexit.register(print, cost)  # as the last words, where it is seen
+    else:
+        print(cost, file=sys.stderr)
+    if is_scheduled and (minutes := given.get("train:runtime", "0")).isdecimal():  # or it is an expression
+        cost.require_within(1 + (line.retries or 0), int(minutes))
 
 
 def prepare_jobs() -> None:

@@ -1,27 +1,29 @@
 """The plan behind the Snakefile: every job's files and arguments, checked before any job starts."""
 
 import re
-import sys
+import shlex
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Collection, Iterable, Mapping
 from functools import cached_property
 from itertools import chain
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 from nanbench.bench.analysis.memory import MEMORY_FILE
 from nanbench.bench.analysis.speed import SPEED_FILE, speed_name
+from nanbench.bench.analysis.sweeps import FAILING
 from nanbench.bench.config.cell import Cell, digest
 from nanbench.bench.config.forking import fork_at, is_worth_forking
 from nanbench.bench.config.protocol import BASELINES
 from nanbench.bench.config.recipes import find_recipe, recipe_files
-from nanbench.bench.config.settings import Settings, validated
-from nanbench.bench.config.suites import Resources, SuiteCorpus, Timed, find_suite
-from nanbench.bench.corpora.archives import find_archive
-from nanbench.bench.corpora.catalogue import CORPORA, GENERATED, missing_corpus
+from nanbench.bench.config.settings import validated
+from nanbench.bench.config.suites import Group, Resources, Timed, find_suite
 from nanbench.bench.home import HOME
 from nanbench.bench.records import Record, file_name, published_records
+from nanbench.bench.workflow.decisions import Ladder, Ramp
 from nanbench.bench.workflow.jobs import Job, recipe_arguments, setting_arguments
+from nanbench.bench.workflow.options import Options
+from nanbench.bench.workflow.sources import source_jobs, source_path
 from nanbench.errors import InputError, require_known
 from nanbench.files import read_text
 
@@ -33,17 +35,6 @@ REPORT_FILES = ["summary.txt", *(f"{table}.{ending}" for table in _MAIN_TABLES f
 Published = dict[tuple[str, str], list[Path]]  # by corpus and key
 
 
-class Options(Settings):
-    """The keys of Snakemake's `--config`."""
-
-    suite: str = "quick"
-    corpora: str | None = None
-    out: str = "out"
-    download: bool = False
-    mirror: str | None = None
-    published: str = "any"
-
-
 class Plan:
     """Each table maps a rule's wildcard to its job."""
 
@@ -51,7 +42,7 @@ class Plan:
         options = validated(Options, {key: str(value) for key, value in config.items()}, "--config")
         if not options.out or _SNAKEMAKE_SYNTAX.search(options.out):
             raise InputError(f"--config out={options.out}: Snakemake needs a path, and one without {{ }} or <name>.")
-        self._options, self.out = options, str(Path(options.out).expanduser())
+        self.options, self.out = options, str(Path(options.out).expanduser())
         if self.out.startswith("-"):  # the jobs would take it for a flag
             self.out = str(Path(self.out).absolute())
         self._path, self._suite = find_suite(options.suite)
@@ -63,45 +54,91 @@ class Plan:
         self.train: dict[str, Job] = {}
         self.speed: dict[str, Job] = {}
         self.memory: dict[str, Job] = {}
-        self.own_code: dict[str, tuple[str, str]] = {}  # a cell's recipe, and its Python file
-        self._ramps: dict[str, dict[str, dict[str, None]]] = defaultdict(dict)  # by report and ramp, its forks' records
-        records: dict[str, dict[str, None]] = defaultdict(dict)
+        self.cells: dict[str, Cell] = {}  # of the training jobs
+        self._timed: dict[str, tuple[float, list[Cell]]] = {}  # of the speed jobs, with the seconds of each
+        self._pretrainers: dict[tuple[str, str], str] = {}  # the job that runs each pre-training
+        self._records: dict[str, dict[str, None]] = defaultdict(dict)  # of each report
+        self._decisions: dict[str, dict[object, Ramp | Ladder]] = defaultdict(dict)  # which add to them
+        self._add_cells()
+        for timed in self._suite.timed:
+            for recipe in timed.recipes:
+                self._add_to_reports(
+                    recipe, [*self._add_speed(timed, recipe), *self._add_memory(recipe)], is_extra=True
+                )
+        self.report = {scope: Job(list(paths)) for scope, paths in self._records.items()}
+
+    def _scopes(self, recipe: str) -> tuple[str, str]:
+        return self.suite, f"{self.suite}-{recipe}"
+
+    def _add_to_reports(self, recipe: str, paths: list[str], *, is_extra: bool = False) -> None:
+        """With a remedy on trial, the rest of the suite is reported as far as it is done."""
+        if is_extra and self.options.remedy:
+            paths = [path for path in paths if Path(path).exists()]
+        for scope in self._scopes(recipe):
+            self._records[scope] |= dict.fromkeys(paths)
+
+    def _decision[T: (Ramp, Ladder)](self, recipe: str, name: object, new: T) -> T:
+        for scope in self._scopes(recipe):
+            new = cast(T, self._decisions[scope].setdefault(name, new))
+        return new
+
+    def _add_cells(self) -> None:
+        suite, remedy = self._suite, self.options.remedy
+        trials = suite.trials_of(remedy, self._path) if remedy else []
+        groups = [group for group in (*suite.groups, *trials) if not group.optional or self._is_on_disk(group.corpus)]
+        climbed = {(group.corpus, recipe) for group in groups if group.stress == "hard" for recipe in group.recipes}
         published, computations = self._published(), set[tuple[str, str]]()
-        for group, cell in self._suite.cells(self._path):
-            scopes, forks = (self.suite, f"{self.suite}-{cell.recipe}"), group.forks_of(cell, self._path)
-            if cell.variant in BASELINES and not forks:  # the first one's record will stand for its twin
+        for group, cell in suite.model_copy(update={"groups": groups}).cells(self._path):
+            forks, is_extra = group.forks_of(cell, self._path), group not in trials
+            if cell.variant in BASELINES and not forks and is_extra:  # the first one's record will stand for its twin
                 if (group.corpus, cell.computation) in computations:
                     continue
                 computations.add((group.corpus, cell.computation))
-            if not (done := _published_family(published, group.corpus, cell, forks)):
-                resources = self._suite.resources_of(group)
-                name = self._add_cell(group.corpus, cell, resources, alone=group.alone)
-                done = [self._record_of(name)]
-                later = [self._record_of(self._add_cell(group.corpus, fork, resources, parent=name)) for fork in forks]
-                for scope in scopes if cell.config.ramp and forks else ():
-                    self._ramps[scope].setdefault(name, {}).update(dict.fromkeys(later))
-                done += [] if cell.config.ramp else later
-            for scope in scopes:
-                records[scope] |= dict.fromkeys(done)
-        for timed in self._suite.timed:
-            for recipe in timed.recipes:
-                files = [*self._add_speed(timed, recipe), *self._add_memory(recipe)]
-                for scope in (self.suite, f"{self.suite}-{recipe}"):
-                    records[scope] |= dict.fromkeys(files)
-        self.report = {scope: Job(list(paths)) for scope, paths in records.items()}
+            done = _published_family(published, group.corpus, cell, forks) or self._add_family(group, cell, forks)
+            if group.stress == "hard" or (group.is_sweep and (group.corpus, cell.recipe) in climbed):
+                rung = self._decision(cell.recipe, (group.corpus, cell.recipe), Ladder()).rungs[cell.stress]
+                if group.is_sweep:
+                    (rung.reported if (cell.variant, cell.precision) == FAILING else rung.remedies).extend(done)
+                elif not (is_extra and remedy) or all(Path(path).exists() for path in done):
+                    rung.hard.extend(done)
+                done = []
+            self._add_to_reports(cell.recipe, done, is_extra=is_extra)
 
-    def ramp_forks(self, scope: str, await_end: Callable[[str], object]) -> list[str]:
-        """`await_end` raises until that ramp has ended, which is how Snakemake learns to ask again."""
-        inputs: list[str] = []
-        for name, forks in self._ramps[scope].items():
+    def _add_family(self, group: Group, cell: Cell, forks: list[Cell]) -> list[str]:
+        resources = self._suite.resources_of(group)
+        name = self._add_cell(group.corpus, cell, resources, alone=group.alone)
+        record = self._record_of(name)
+        later = [self._record_of(self._add_cell(group.corpus, fork, resources, parent=name)) for fork in forks]
+        if not (cell.config.ramp and forks):
+            return [record, *later]
+        self._decision(cell.recipe, record, Ramp(record)).forks.extend(later)
+        return [record]
+
+    def awaited(self, scope: str) -> list[str]:
+        """The jobs whose ends decide what else the report needs."""
+        paths = (path for decision in self._decisions[scope].values() for path in decision.needs().awaited)
+        return [path.removeprefix(f"{self.out}/cells/").removesuffix("/record.json") for path in paths]
+
+    def decided(self, scope: str, await_end: Callable[[str], object]) -> list[str]:
+        """`await_end` raises until that job has ended, which is how Snakemake learns to ask again."""
+        for name in self.awaited(scope):
             await_end(name)
-            if (record := Path(self._record_of(name))).exists() and is_worth_forking(Record.read(record)):
-                inputs += forks
-        return inputs
+        return list(dict.fromkeys(path for each in self._decisions[scope].values() for path in each.needs().runs))
 
-    def ramp_ends(self, scope: str) -> list[str]:
-        """Named at once, so that no ramp waits for another to be found."""
-        return [f"{self.out}/cells/{name}/ended" for name in self._ramps[scope]]
+    def left_to_do(self, goals: Iterable[str]) -> tuple[dict[str, Cell], dict[str, tuple[float, list[Cell]]]]:
+        """The most training and timing that these goals may still need."""
+        scopes = [f"{self.suite}-{name}" for name in goals if name in self.recipes] or [self.suite]
+        paths = {path for scope in scopes for path in self.report[scope].inputs}
+        paths |= {path for scope in scopes for each in self._decisions[scope].values() for path in each.at_most()}
+        jobs = {self._record_of(name): job for name, job in self.train.items()}
+        jobs |= {f"{self.out}/targets/{name}/targets.pt": job for name, job in self.targets.items()}
+        left, waiting = set[str](), list(paths)
+        while waiting:
+            if (path := waiting.pop()) not in left and not Path(path).exists():
+                left.add(path)
+                waiting += jobs[path].inputs if path in jobs else []
+        timed = {name: each for name, each in self._timed.items() if f"{self.out}/speed/{name}/{SPEED_FILE}" in left}
+        return {name: cell for name, cell in self.cells.items() if self._record_of(name) in left}, timed
 
     def _record_of(self, name: str) -> str:
         return f"{self.out}/cells/{name}/record.json"
@@ -124,19 +161,24 @@ class Plan:
             if not re.search(r"[/.]", name):
                 require_known("recipe", name, [*self.recipes, "all", "publish"])
 
-    def closing_words(self, goals: Iterable[str]) -> str:
+    def closing_words(self, goals: Collection[str]) -> str:
         folders = [self._report_folder(name) for name in goals if name in self.recipes] or [self._report_folder(None)]
         summaries = [Path(folder, "summary.txt") for folder in folders]
-        return "".join(
+        words = "".join(
             f"\n{read_text(path)}\nOpen {path.parent}/report.html. The tables are beside it.\n"
             for path in summaries
             if path.exists()
         )
+        if words and "publish" not in goals and self._suite.resources.gpus:
+            given = self.options.model_dump(exclude_unset=True, exclude={"stale"})
+            config = shlex.join(f"{key}={value}" for key, value in given.items())
+            words += f"To publish these runs from a checkout: envs/run snakemake publish --config {config}\n"
+        return words
 
     @cached_property
     def _published_on(self) -> str | None:
         """A pattern for the hardware whose published results may stand in for jobs."""
-        if (wanted := self._options.published).lower() in ("none", "false"):
+        if (wanted := self.options.published).lower() in ("none", "false"):
             return None
         known = [path.name for path in _RESULTS.glob("records/*")]
         require_known("hardware", wanted, ["any", "none", *known], "published")
@@ -147,12 +189,14 @@ class Plan:
         return published_records(_RESULTS / "records", self._published_on or "") if is_reused else {}
 
     def _add_speed(self, timed: Timed, recipe: str) -> list[str]:
-        baseline = timed.cells(recipe, self._suite.size, self._path)[0]
+        baseline = (cells := timed.cells(recipe, self._suite.size, self._path))[0]
         name = speed_name(recipe, baseline.size, baseline.precision)
         is_reused = self._published_on and self._suite.reuse_published
         if is_reused and (done := sorted(_RESULTS.glob(f"speed/{self._published_on}/{name}/{SPEED_FILE}"))):
             return list(map(str, done))
-        name += f"-{digest([timed.variants, timed.precisions, baseline.settings_key])}"
+        codes = [cell.code for cell in cells if cell.code]  # a timing is short, so an edit simply runs it again
+        name += f"-{digest([timed.variants, timed.precisions, baseline.settings_key, *codes])}"
+        self._timed[name] = timed.seconds, cells
         arguments = [recipe, *setting_arguments(baseline), "--seconds", repr(timed.seconds)]
         arguments += ["--variants", *timed.variants, "--precisions", *timed.precisions]
         resources = self._suite.resources
@@ -172,37 +216,18 @@ class Plan:
     def _report_folder(self, recipe: str | None) -> str:
         return f"{self.out}/report/{self.suite}{f'-{recipe}' if recipe else ''}"
 
+    def _is_on_disk(self, corpus: str) -> bool:
+        return (path := source_path(self._suite.corpus(corpus, self._path), self.options)) is None or path.exists()
+
     def _add_corpus(self, name: str) -> str:
         if name not in self.prepare:
             corpus = self._suite.corpus(name, self._path)
-            source = self._source(name, corpus)
+            source, downloads = source_jobs(name, corpus, self.options, self.out)
+            self.download |= downloads
             self.prepare[name] = Job(
                 source.inputs, [corpus.kind, *source.arguments, "--name", name], self._suite.resources
             )
         return f"{self.out}/data/{name}"
-
-    def _source(self, name: str, corpus: SuiteCorpus) -> Job:
-        """A corpus on disk is used in place. An open one is fetched, unless a `corpora` folder was meant to have it."""
-        kind, options = CORPORA[corpus.kind], self._options
-        folder = corpus.source or kind.folder
-        if corpus.kind in (*GENERATED, "hub") or not folder:
-            return Job([], [folder] if folder else [])
-        path = (Path(options.corpora or "corpora").expanduser() / Path(folder).expanduser()).resolve()
-        parts = corpus.download or kind.download
-        if path.exists():
-            return Job([], [str(path)])
-        if parts and (options.download or not (options.corpora or corpus.source)):
-            for part in parts:
-                find_archive(corpus.kind, part)
-                mirror = ["--mirror", options.mirror] if options.mirror else []
-                self.download[f"{name}/{part}"] = Job([], [corpus.kind, part, *mirror])
-            return Job([f"{self.out}/downloads/{name}/{part}.done" for part in parts], [f"{self.out}/downloads/{name}"])
-        problem = f"{missing_corpus(corpus.kind, path)} Name the folder that holds {folder}/ with --config corpora=DIR"
-        if parts:
-            raise InputError(f"{problem}, or add download=true.")
-        # No error yet, so that a dry run can list its jobs and the other corpora's cells can go ahead.
-        print(f"nanbench: {problem}.", file=sys.stderr)
-        return Job([], [str(path)])
 
     def _add_cell(self, corpus: str, cell: Cell, resources: Resources, *, alone: bool = False, parent: str = "") -> str:
         data = self._add_corpus(corpus)
@@ -224,8 +249,14 @@ class Plan:
         parts = name.split("/")
         if _SNAKEMAKE_SYNTAX.search(name) or {"", ".", ".."} & {*parts} or len(parts[-1].encode()) > _LONGEST_NAME:
             name = f"{corpus}/{file_name(cell.recipe)}/{file_name(cell.name.partition('/')[2])[-60:]}-{key}"
-        if cell.config.system.endswith(".py"):
-            self.own_code[name] = cell.recipe, cell.config.system
+        if (
+            not parent
+            and (shared := cell.pretraining_key)
+            and (first := self._pretrainers.setdefault((corpus, shared), name)) != name
+        ):
+            inputs.append(self._record_of(first))
+            arguments += ["--pretrained", f"{self.out}/cells/{first}"]
+        self.cells[name] = cell
         self.train.setdefault(name, Job(inputs, arguments, resources, processes, alone))
         return name
 
@@ -245,6 +276,8 @@ class Plan:
 def _published_family(published: Published, corpus: str, cell: Cell, forks: list[Cell]) -> list[str]:
     """Nothing unless its forks are there too: no checkpoint is published, so they need the parent run here."""
     paths = list(published.get((corpus, cell.key), []))
+    if cell.code:
+        paths = [path for path in paths if Record.read(path).code == cell.code]
     for parent in filter(is_worth_forking, map(Record.read, list(paths))) if forks else ():
         found = [published.get((corpus, fork_at(fork, parent).key), []) for fork in forks]
         if not all(found):

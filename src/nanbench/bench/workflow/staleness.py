@@ -1,44 +1,140 @@
-"""What has changed behind finished jobs. Redoing them may cost weeks, so the user is told, and chooses."""
+"""What has changed behind finished jobs. Redoing them may cost weeks, so the workflow stops, and the user chooses."""
 
-import shlex
+import sys
+import time
 from collections.abc import Iterator
+from dataclasses import dataclass
 from pathlib import Path
 
-from nanbench.bench.config.recipes import find_recipe
+from nanbench.bench.claims import Claim, accept_code, has_other_code, work_in
 from nanbench.bench.corpora.catalogue import GENERATED, list_corpus
+from nanbench.bench.workflow.jobs import Job
 from nanbench.bench.workflow.plan import Plan
 from nanbench.errors import InputError
-from nanbench.files import read_json
+from nanbench.files import read_json, read_text, write_text
+
+_ACCEPTED = ".source"  # a later state of the source's dates that is known to change nothing
+
+
+@dataclass(frozen=True)
+class Stale:
+    corpora: dict[str, str]  # by name, what has changed
+    cells: dict[str, str]
+
+    @property
+    def causes(self) -> str:
+        return " ".join(dict.fromkeys([*self.corpora.values(), *self.cells.values()]))
 
 
 def _has_changed(kind: str, source: str, summary: Path) -> bool:
-    from nanbench.bench.corpora.prepare import source_state
+    from nanbench.bench.corpora.changes import source_content, source_state
     from nanbench.bench.corpora.shards import file_states, files_of
 
     try:
         stored, listing = read_json(summary), list_corpus(kind, source)
     except InputError:
         return True
+    state, accepted = source_state(listing), summary.with_name(_ACCEPTED)
+    if stored.get("source") == state or (accepted.exists() and read_text(accepted) == stored["fingerprint"] + state):
+        return False
+    if "content" in stored and stored["content"] == source_content(listing):
+        _accept_source(kind, source, summary)  # so that the files are read only once
+        return False
     if "source" in stored:
-        return bool(stored["source"] != source_state(listing))
-    # Without that digest, only counts and dates can tell.
+        return True
+    # Without a digest, only counts and dates can tell.
     count = len({clip.id for clip in listing.clips}) + len(listing.skipped)
     states = file_states([source, *listing.containers, *(path for clip in listing.clips for path in files_of(clip))])
     is_newer = any(date > summary.stat().st_mtime_ns for _, date in states)
     return is_newer or count != stored["utterances"] + len(stored["skipped"])
 
 
-def warnings(plan: Plan) -> Iterator[str]:
-    for name, job in plan.prepare.items():
-        (kind, source), summary = job.arguments[:2], Path(plan.out, "data", name, "summary.json")
-        is_on_disk = kind not in (*GENERATED, "hub") and Path(source).exists()
-        if is_on_disk and summary.exists() and _has_changed(kind, source, summary):
-            yield (
-                f"{source} has changed since it was prepared, so the results on {name} are STALE. To prepare it and "
-                f"train its cells again, add --forcerun {shlex.quote(str(summary))}. To keep both, choose another out."
-            )
-    for name, code in plan.own_code.items():
-        record = Path(plan.out, "cells", name, "record.json")
-        path = find_recipe(code[0])[0].parent / code[1]
-        if record.exists() and record.stat().st_mtime_ns < path.stat().st_mtime_ns:
-            yield f"{path} has changed since {record} was trained, so that is STALE. Delete it to train it again."
+def _accept_source(kind: str, source: str, summary: Path) -> None:
+    from nanbench.bench.corpora.changes import source_state
+
+    write_text(
+        summary.with_name(_ACCEPTED), read_json(summary)["fingerprint"] + source_state(list_corpus(kind, source))
+    )
+
+
+def _summary(plan: Plan, corpus: str) -> Path:
+    return Path(plan.out, "data", corpus, "summary.json")
+
+
+def _is_changed_on_disk(job: Job, summary: Path) -> bool:
+    kind, source = job.arguments[:2]
+    is_on_disk = kind not in (*GENERATED, "hub") and Path(source).exists()
+    return is_on_disk and summary.exists() and _has_changed(kind, source, summary)
+
+
+def _stale_cells(plan: Plan, corpora: dict[str, str]) -> Iterator[tuple[str, str]]:
+    summaries = {name: _summary(plan, name) for name in plan.prepare}
+    fingerprints = {name: read_json(path)["fingerprint"] for name, path in summaries.items() if path.exists()}
+    for name, cell in plan.cells.items():
+        folder, corpus = Path(plan.out, "cells", name), name.partition("/")[0]
+        if not (folder.exists() and work_in(folder)):
+            continue
+        if corpus in corpora:
+            yield name, corpora[corpus]
+        elif (claim := Claim.on(folder)) and claim.data and claim.data != fingerprints.get(corpus, claim.data):
+            yield name, f"{summaries[corpus].parent} was prepared again, and now holds other data."
+        elif has_other_code(folder, cell):
+            yield name, f"{' or '.join(map(str, cell.own_files))} has changed."
+
+
+def find_stale(plan: Plan) -> Stale:
+    corpora = {
+        name: f"{job.arguments[1]} has changed since it was prepared."
+        for name, job in plan.prepare.items()
+        if _is_changed_on_disk(job, _summary(plan, name))
+    }
+    return Stale(corpora, dict(_stale_cells(plan, corpora)))
+
+
+def _set_aside(plan: Plan, stale: Stale) -> Path:
+    out = Path(plan.out)
+    labelled = [Path(path).parent for name in stale.cells for path in plan.train[name].inputs if path.endswith(".pt")]
+    labelled += [out / "targets" / name for name in plan.targets if name.partition("/")[0] in stale.corpora]
+    # A corpus goes last, so that after a kill the rest is still found stale.
+    paths = [
+        *labelled,
+        *(out / "cells" / name for name in stale.cells),
+        *(_summary(plan, name) for name in stale.corpora),
+    ]
+    aside = out / "stale" / time.strftime("%Y-%m-%d-%H%M%S")
+    for path in filter(Path.exists, paths):
+        (target := aside / path.relative_to(out)).parent.mkdir(parents=True, exist_ok=True)
+        path.rename(target)
+    return aside
+
+
+def _keep(plan: Plan, stale: Stale) -> None:
+    for name in stale.corpora:
+        kind, source = plan.prepare[name].arguments[:2]
+        _accept_source(kind, source, _summary(plan, name))
+    for name in stale.cells:
+        if has_other_code(folder := Path(plan.out, "cells", name), plan.cells[name]):
+            accept_code(folder, plan.cells[name])
+    if (left := find_stale(plan)).causes:
+        raise InputError(f"{left.causes} Runs on the earlier data cannot be kept. Use stale=redo, or another out.")
+
+
+def settle(plan: Plan, *, is_forced: bool = False, is_dry_run: bool = False) -> None:
+    """Does with stale work what the user chose. `is_forced` is Snakemake's own way to ask for it again."""
+    if not (stale := find_stale(plan)).causes:
+        return
+    choice = plan.options.stale or ("redo" if is_forced or not stale.cells else None)
+    problem = f"{stale.causes} So {len(stale.cells)} run(s) in {plan.out} are STALE."
+    if choice is None:
+        raise InputError(
+            f"{problem} Nothing was changed. Undo the change, or add one of these to --config:\n"
+            f"  stale=redo   move those runs to {plan.out}/stale, and train them again\n"
+            "  stale=keep   go on with them, because the change makes no difference\n"
+            "  out=DIR      start again in another folder"
+        )
+    if is_dry_run:
+        print(f"nanbench: {problem} A dry run leaves them, and does not list their jobs.", file=sys.stderr)
+    elif choice == "keep":
+        _keep(plan, stale)
+    else:
+        print(f"nanbench: {stale.causes} The stale work is now in {_set_aside(plan, stale)}.", file=sys.stderr)

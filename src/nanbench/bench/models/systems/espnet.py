@@ -4,15 +4,14 @@ import contextlib
 import io
 import sys
 from collections.abc import Iterable, Iterator
+from pathlib import Path
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from nanbench.bench.config.systems import (
-    ESPNET_PARTS,
-    EspnetSettings,
-)
+from nanbench.bench.config.espnet_configs import ESPNET_PARTS, initial_weights
+from nanbench.bench.config.systems import EspnetSettings
 from nanbench.bench.models.espnet_kernels import use_faster_kernels
 from nanbench.bench.models.features import Standardiser
 from nanbench.bench.models.hybrid import HybridSystem
@@ -22,6 +21,11 @@ from nanbench.errors import InputError
 
 class _GlobalNormaliser(Standardiser):
     """ESPnet's global_mvn, with statistics from the prepared corpus in place of its recipe's file."""
+
+    def _load_from_state_dict(self, state: dict[str, Any], prefix: str, *args: Any) -> None:
+        if f"{prefix}std" in state:  # as ESPnet's own checkpoints name it
+            state[f"{prefix}spread"] = state.pop(f"{prefix}std")
+        super()._load_from_state_dict(state, prefix, *args)
 
     def __call__(self, features: Tensor, lengths: Tensor) -> tuple[Tensor, Tensor]:
         padding = torch.arange(features.shape[1], device=features.device) >= lengths[:, None]
@@ -52,8 +56,6 @@ def _build(config: dict[str, Any], vocabulary: int) -> Any:
             print(f'nanbench: freeze_param "{prefix}" in "model.config" names no parameter.', file=sys.stderr)
         for weight in frozen:
             weight.requires_grad_(False)
-    if config.get("init_param"):
-        print('nanbench: init_param in "model.config" is not loaded: a cell starts from its seed.', file=sys.stderr)
     return model
 
 
@@ -62,7 +64,7 @@ class Model(HybridSystem):
 
     def __init__(self, config: EspnetSettings, task: Task) -> None:
         super().__init__(config, task)
-        self.espnet, self.end = _build(config.config, task.vocabulary), task.vocabulary
+        self.espnet, self.end, self._config = _build(config.config, task.vocabulary), task.vocabulary, config.config
         if config.faster_kernels:
             use_faster_kernels(self.espnet)
         self.has_ctc, self.has_decoder = self.espnet.ctc is not None, self.espnet.decoder is not None
@@ -70,6 +72,19 @@ class Model(HybridSystem):
     def measure_data(self, batches: Iterable[Batch]) -> None:
         if isinstance(self.espnet.normalize, _GlobalNormaliser):
             self.espnet.normalize.fit(self.espnet.frontend(batch["sound"], batch["samples"]) for batch in batches)
+
+    def load_initial_weights(self) -> None:
+        from espnet2.torch_utils.load_pretrained_model import load_pretrained_model
+
+        skips_misfits = bool(self._config.get("ignore_init_mismatch"))
+        for entry in initial_weights(self._config):
+            before = {name: value.clone() for name, value in self.espnet.state_dict().items()}
+            try:
+                load_pretrained_model(str(Path(entry).expanduser()), self.espnet, skips_misfits)
+            except Exception as error:  # torch and ESPnet raise many kinds
+                raise InputError(f'init_param "{entry}" cannot be loaded: {type(error).__name__}: {error}') from None
+            if all(torch.equal(before[name], value) for name, value in self.espnet.state_dict().items()):
+                raise InputError(f'init_param "{entry}" changes no weight. Check its prefixes.')
 
     def losses(self, batch: Batch, step: Step) -> Iterator[Loss]:
         text = batch["tokens"].masked_fill(batch["tokens"] == 0, self.espnet.ignore_id)

@@ -1,0 +1,99 @@
+"""Whose a run's folder is. A run writes only into its own, so it destroys neither another run nor the user's files."""
+
+from contextlib import suppress
+from pathlib import Path
+from typing import Any, Self
+
+from nanbench.bench.config.cell import Cell
+from nanbench.bench.records import RECORD_FILE, Record, Stored
+from nanbench.errors import InputError
+from nanbench.files import write_json
+
+CLAIM_FILE = ".run.json"
+_LIVE = (RECORD_FILE, "checkpoint-*.pt")  # a run that has ended, or one that can go on
+_WRITTEN = (*_LIVE, "checkpoints/*.pt", "model.pt", "pretrained.pt", "incident/*", "samples/*", "transcripts/*")
+
+
+class Claim(Stored):
+    """Written as a run begins. It stays on this machine, so unlike the record it keeps the paths in the settings."""
+
+    format: int = 1
+    key: str
+    data: str
+    code: str | None
+    overrides: dict[str, Any]
+    config: dict[str, Any]
+
+    @classmethod
+    def of(cls, cell: Cell, fingerprint: str) -> Self:
+        config = cell.config.model_dump(mode="json")
+        return cls(key=cell.key, data=fingerprint, code=cell.code, overrides=dict(cell.overrides), config=config)
+
+    @classmethod
+    def on(cls, folder: Path) -> Self | None:
+        if (folder / CLAIM_FILE).exists():
+            return cls.read(folder / CLAIM_FILE)
+        if not (folder / RECORD_FILE).exists():
+            return None
+        run = Record.read(folder / RECORD_FILE)
+        return cls(key=run.key, data=run.data.fingerprint, code=run.code, overrides=run.overrides, config=run.config)
+
+    def write(self, path: Path) -> None:
+        write_json(path, self.model_dump(mode="json"))
+
+
+def local_record(path: Path) -> Record:
+    """With the paths that its settings had, if it still lies where it was trained."""
+    record = Record.read(path)
+    if (claim := Claim.on(path.parent) if path.name == RECORD_FILE else None) and claim.key == record.key:
+        return record.model_copy(update={"overrides": claim.overrides, "config": claim.config})
+    return record
+
+
+def work_in(folder: Path, patterns: tuple[str, ...] = _LIVE) -> Path | None:
+    return next((path for pattern in patterns for path in sorted(folder.glob(pattern))), None)
+
+
+def _is_left_by(folder: Path, cell: Cell) -> bool:
+    """Where the record was deleted to have the run again, its checkpoints still tell."""
+    from nanbench.tensor_files import load
+
+    with suppress(InputError):
+        return bool((kept := work_in(folder, ("checkpoints/update-*.pt",))) and load(kept).get("key") == cell.key)
+    return False
+
+
+def has_other_code(folder: Path, cell: Cell) -> bool:
+    """Whether the user's own files have changed since the work in this folder was done."""
+    if cell.code is None or (work := work_in(folder)) is None:
+        return False
+    if (claim := Claim.on(folder)) and claim.code:
+        return claim.code != cell.code
+    # Without a digest only dates can tell. Such a run loaded no initial weights.
+    return any(path.suffix != ".py" or path.stat().st_mtime > work.stat().st_mtime for path in cell.own_files)
+
+
+def accept_code(folder: Path, cell: Cell) -> None:
+    """The user says that the change makes no difference to what has been trained."""
+    claim = Claim.on(folder) or Claim.of(cell, "")
+    claim.model_copy(update={"code": cell.code}).write(folder / CLAIM_FILE)
+
+
+def require_own(folder: Path, cell: Cell, fingerprint: str, checkpoint: Path) -> None:
+    if (work := work_in(folder, _WRITTEN)) is None:
+        return
+    claim, elsewhere = Claim.on(folder), "Choose another --out, or move that folder away."
+    if (folder / RECORD_FILE).exists():
+        run = Record.read(folder / RECORD_FILE)
+        if (run.key, run.data.fingerprint) != (cell.key, fingerprint):
+            raise InputError(f"{folder}: holds a finished run with other settings or data. {elsewhere}")
+    elif not checkpoint.exists():  # whose name stands for this run and its data
+        if work_in(folder):
+            raise InputError(f"{folder}: holds {work.name}, of a run with other settings or data. {elsewhere}")
+        if not (claim.key == cell.key if claim else _is_left_by(folder, cell)):
+            raise InputError(f"{folder}: holds {work.relative_to(folder)}, which is not of this run. {elsewhere}")
+    if has_other_code(folder, cell):
+        raise InputError(
+            f"{folder}: is stale, as {' or '.join(map(str, cell.own_files))} has changed since it was trained. "
+            f"{elsewhere} If the change makes no difference to the training, add --keep-stale."
+        )
