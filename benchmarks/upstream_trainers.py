@@ -9,6 +9,7 @@ from pathlib import Path
 from statistics import mean
 from typing import NamedTuple
 
+import torch
 from keeping import OUT, keep
 from upstream import programs
 from upstream.fairseq_data import write_lists
@@ -61,13 +62,13 @@ TRAINERS = {
         "fairseq's wav2vec 2.0 Conformer, pre-training",
         f"""-m upstream.fairseq_training --config-dir {{folder}}/fairseq/examples/wav2vec/config/pretraining
         --config-name wav2vec2_conformer_base_librispeech {_SMALL_FAIRSEQ} +{_FRONT_END} +model.extractor_mode=layer_norm
-        model.encoder_embed_dim=128 +model.latent_vars=16 +model.num_negatives=10 criterion.loss_weights=[0.1,0]""",
+        model.encoder_embed_dim=256 +model.latent_vars=16 +model.num_negatives=10 criterion.loss_weights=[0.1,0]""",
         r'train_inner.*"loss": "(\S+)"',
-        150,
-        0.1,
+        100,
+        0.3,
         5e-4,
-        "attention and the convolution module in fp32",
-        r"\.(self_attn|conv_module)$",
+        "attention and batch norm in fp32",
+        r"\.(self_attn|batch_norm)$",
     ),
     "speech2c": Trainer(
         "Speech2C, pre-training",
@@ -100,17 +101,17 @@ class Run(NamedTuple):
     def ending(self) -> str:
         if self.error:
             return self.error
-        bad = sum(loss != loss for loss in self.losses)
-        if bad:
-            return f"no error, but NaN in {bad} of {len(self.losses)} logged losses"
-        return f"ends, with skipped failures from step {self.failure.step}" if self.failure else "ends, all finite"
+        failures = [each for each in self.findings if each.kind == "nonfinite"]
+        if left := [each.step for each in failures if not each.was_mended]:
+            return f"no error, but NaN losses from step {left[0]}"
+        return "finite after the mend" if failures else "stays finite"
 
     @property
     def course(self) -> str:
-        """The means of a tenth of the finite losses: the first, the lowest and the last."""
+        """Means of a few finite losses: the first, the lowest and the last."""
         if not (losses := [loss for loss in self.losses if loss == loss]):
             return "none is finite"
-        size = max(1, len(losses) // 10)
+        size = max(1, len(losses) // 30)
         means = [mean(losses[start : start + size]) for start in range(len(losses) - size + 1)]
         return f"{means[0]:.2f}, {min(means):.2f}, {means[-1]:.2f}"
 
@@ -131,7 +132,18 @@ def trained(recipe: str, variant: str, folder: Path, python: Path, speech: Path)
         variables = {"SPEECH": speech, "VARIANT": variant, "UPDATES": trainer.updates, "RATE": trainer.rate}
         variables |= {"FP32": trainer.fp32 if variant == "fixed" else ""}
         environment = programs.variables(folder, recipe) | {name: str(value) for name, value in variables.items()}
-        command = [python, "-m", "nanbench", "watch", "--emulate", "fp16", "--out", "watch", "--", python, *words]
+        command = [
+            python,
+            "-m",
+            "nanbench",
+            "watch",
+            "--emulate",
+            "fp16",
+            "--out",
+            "watch",
+            *["--mend"] * (variant == "mended"),
+        ]
+        command += ["--", python, *words]
         with (out / "log.txt").open("w") as log:
             status = subprocess.run(command, cwd=out, env=environment, stdout=log, stderr=log).returncode
         if not Findings.read(out / "watch" / FINDINGS_FILE).watched:
@@ -140,24 +152,26 @@ def trained(recipe: str, variant: str, folder: Path, python: Path, speech: Path)
     log = (out / "log.txt").read_text()
     errors = re.findall(r"^\w*Error: [^(.\n]*", log, re.MULTILINE) if json.loads((out / "status").read_text()) else []
     losses = [float(each) for each in re.findall(trainer.loss, log)]
-    return Run(errors[-1].strip() if errors else None, losses, Findings.read(out / "watch" / FINDINGS_FILE).findings)
+    return Run(errors[0].strip() if errors else None, losses, Findings.read(out / "watch" / FINDINGS_FILE).findings)
 
 
-def line(trainer: Trainer, reported: Run, fixed: Run) -> list[str]:
-    found = "no failure"
-    if failure := reported.failure:
-        cause = failure.diagnosis
-        found = f"step {failure.step}: {cause.op} in {cause.module}, {Path(cause.location or '').name}"
-        found += {True: "; fp32 fails too", False: "; fp32 passes", None: ""}[cause.fails_in_fp32]
-    rate = f"{trainer.rate:g} (×{trainer.rate / trainer.own_rate:.3g})".replace("e+03", ",000")
+def _named(failure: Finding) -> str:
+    cause = failure.diagnosis
+    in_fp32 = {True: ", and in fp32 too", False: ", but not in fp32", None: ""}[cause.fails_in_fp32]
+    return f"step {failure.step}: {cause.op} in {cause.module}, {Path(cause.location or '').name}{in_fp32}"
+
+
+def line(trainer: Trainer, reported: Run, fixed: Run, mended: Run | None = None) -> list[str]:
+    failures = [each for each in reported.findings if each.kind == "nonfinite"]
     return [
         trainer.title,
-        rate,
+        f"{trainer.rate:g} (×{float(f'{trainer.rate / trainer.own_rate:.2g}'):,g})",
         reported.ending,
-        found,
+        "; ".join(map(_named, failures[:2])) or "no NaN",
         reported.course,
         f"{trainer.fix}: {fixed.ending}",
         fixed.course,
+        mended.ending if mended else "",
     ]
 
 
@@ -166,17 +180,20 @@ def main() -> None:
     programs.add_arguments(parser, list(TRAINERS))
     parser.add_argument("--speech", type=Path, required=True, help="a part of LibriSpeech, such as train-clean-5")
     options = parser.parse_args()
+    torch.set_num_threads(1)
     folder, python = programs.prepared(options)
-    lines = [["program", "peak rate", "as reported", "the watch names", "loss", "with the fix", "loss"]]
+    lines = [["program", "peak rate", "as reported", "the watch names", "loss", "with the fix", "loss", "with --mend"]]
     for recipe in options.recipes:
         runs = [trained(recipe, name, folder, python, options.speech.resolve()) for name in ("reported", "fixed")]
+        runs += [trained(recipe, "mended", folder, python, options.speech.resolve())] if runs[0].failure else []
         lines.append(line(TRAINERS[recipe], *runs))
     updates = sorted(TRAINERS[recipe].updates for recipe in options.recipes)
     note = (
         f"One seed, on {len(list(options.speech.rglob('*.flac')))} LibriSpeech clips, "
         f"for {updates[0]} to {updates[-1]} "
         "updates in emulated fp16. Each model has two or three layers. The rate is also given as a multiple of the "
-        "program's own. The three losses are the first, the lowest and the last."
+        "program's own. The three losses are the first, the lowest and the last. "
+        "In wav2vec 2.0's pre-training, chance is 3.46."
     )
     keep("upstream-trainers", lines, note)
 

@@ -21,7 +21,7 @@ from nanbench.bench.report.benchmark import BENCHMARK_FILE, Benchmark
 from nanbench.bench.report.cause_tables import cause_table
 from nanbench.bench.report.chapters import THREE_TABLES
 from nanbench.bench.report.csv_files import csv_files
-from nanbench.bench.report.formats import markdown_text
+from nanbench.bench.report.formats import markdown_blocks, markdown_text
 from nanbench.bench.report.gpu_checks import CHECKS_FILE, GpuChecks
 from nanbench.bench.report.web import web_page
 from nanbench.errors import InputError
@@ -53,7 +53,7 @@ def _pages(evidence: Evidence) -> Environment:
     )
     pages.filters["text"] = lambda value: markdown_text(str(value))
     pages.globals |= {
-        "evidence": evidence,
+        "measured": {each.name: each.markdown for each in evidence.benchmarks},
         "chapters": evidence.main.chapters,
         "findings": findings_table(evidence),
         "ending": lambda *cell: ending(evidence.runs(*cell)),
@@ -64,7 +64,20 @@ def _pages(evidence: Evidence) -> Environment:
 
 def _recipe_block(evidence: Evidence, recipe: str) -> str:
     causes = cause_table(evidence.rows(recipe), evidence.emulated)
-    return causes.markdown if causes.lines else "No published run of this recipe has ended in NaN.\n"
+    if not causes.lines:
+        return "No published run of the main experiment has ended in NaN with this recipe.\n"
+    return causes.markdown
+
+
+def _against_upstream(evidence: Evidence, recipe: str) -> str:
+    (table,) = (each.lines for each in evidence.benchmarks if each.name == "upstream-layers")
+    if not (differences := [float(value) for line in table if line[0] == recipe for value in line[2:4]]):
+        return ""
+    return (
+        "In fp32, our layers' outputs and gradients [differ from "
+        "upstream's](../../docs/benchmarks.md#against-upstreams-layers) "
+        f"by at most {max(differences):.0e} of the largest value.\n"
+    )
 
 
 def fill(page: Path, blocks: dict[str, str], top: Path) -> None:
@@ -99,9 +112,11 @@ def generate(top: Path, web: Path | None = None) -> None:
 
     measured = {each.name: each.markdown for each in evidence.benchmarks}
     for recipe in (name for name in recipe_files() if (RESULTS.parent / "recipes" / name).is_dir()):
-        fill(Path("recipes", recipe, "README.md"), {"": _recipe_block(evidence, recipe)}, top)
+        blocks = _recipe_block(evidence, recipe), _against_upstream(evidence, recipe)
+        fill(Path("recipes", recipe, "README.md"), {"": markdown_blocks(*blocks)}, top)
     fill(Path("README.md"), measured | {"": pages.get_template("front.md").render()}, top)
-    fill(Path("docs/benchmarks.md"), measured, top)
+    for page in ("benchmarks", "first-aid"):
+        fill(Path(f"docs/{page}.md"), measured, top)
 
 
 def main() -> None:

@@ -11,7 +11,18 @@ PACKAGE = Path(__file__).parents[1] / "src/nanbench"
 TOOL = ["errors", "files", "tensor_files", "precision", "remedies", "findings", "diagnosis", "detectors", "monitor"]
 TOOL += ["explain"]
 # From the bottom. Parts on one line may not import each other, but for `config` and `records`.
-BENCH = ["home progress", "corpora", "seeds", "config records", "scoring", "models", "data", "runtime"]
+BENCH = [
+    "home progress",
+    "privacy",
+    "corpora",
+    "seeds",
+    "config records",
+    "claims",
+    "scoring",
+    "models",
+    "data",
+    "runtime",
+]
 BENCH += ["training analysis", "report", "measuring workflow"]
 LAYERS = [
     *([name] for name in TOOL),

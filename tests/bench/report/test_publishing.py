@@ -22,7 +22,7 @@ def test_everything_published_is_what_the_published_records_give(tmp_path, cli):
 
 
 def test_a_page_is_not_written_with_a_benchmark_that_is_missing(tmp_path):
-    with pytest.raises(InputError, match="nothing named loop is published"):
+    with pytest.raises(InputError, match="nothing named upstream-layers is published"):
         publish.fill(Path("docs/benchmarks.md"), {}, tmp_path)
     assert not list(tmp_path.iterdir())
 

@@ -225,7 +225,7 @@ def test_a_users_own_espnet_config_is_built_unchanged(train, tmp_path):
 
 
 def test_the_manuals_toy_recipe_trains(train, cli, tmp_path, monkeypatch):
-    page = (ROOT / "docs/adding-a-recipe.md").read_text()
+    page = (ROOT / "docs/adding.md").read_text()
     for name, contents in re.findall(r"`(recipes/toy/[\w.]+)`:\n\n```\w+\n(.*?)```", page, re.DOTALL):
         (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
         (tmp_path / name).write_text(contents)

@@ -1,12 +1,15 @@
 """What a plan runs, in which order it decides, and what it says that this will cost."""
 
 import json
+import re
 from pathlib import Path
 
 import pytest
+import torch
 from made_up_records import BASE
 from own_files import run, write_suite, write_toy
 
+from nanbench.bench.home import HOME
 from nanbench.bench.workflow.cost import estimate
 from nanbench.bench.workflow.plan import Plan
 from nanbench.errors import InputError
@@ -106,3 +109,18 @@ def test_the_cost_follows_the_counted_arithmetic_and_a_job_that_cannot_end_is_re
         cost.require_within(int(hours / 48))
     printed = run(tmp_path, "--dry-run", "--workflow-profile", "slurm", "--config", "suite=s.yaml", fails=True)
     assert "GPU-hours" in printed and "11 × 48 hours" in printed
+
+
+@pytest.mark.slow
+def test_the_manuals_remedy_goes_from_an_empty_folder_to_its_row_in_a_table(tmp_path):
+    page = (HOME / "docs/adding.md").read_text().partition("## A system")[0]
+    for name, contents in re.findall(r"`([\w/]+\.\w+)`:\n\n```\w+\n(.*?)```", page, re.DOTALL):
+        Path(name).parent.mkdir(exist_ok=True)
+        Path(name).write_text(contents)
+    run(tmp_path, *re.search(r"nanbench run --cores all (.*)", page)[1].split())
+    assert "| shrinking the keys | training |" in Path("out/report/try/remedies.md").read_text()
+    mine, plain = (
+        torch.load(next(tmp_path.rglob(f"{name}-*/model.pt")))["weights"] for name in ("shrink_keys", "reported")
+    )
+    key = next(name for name in mine if name.endswith(".key.weight"))
+    assert mine[key].norm() / plain[key].norm() == pytest.approx(0.99**20, abs=0.04)

@@ -9,7 +9,7 @@ from nanbench.bench.records import Record
 from nanbench.errors import InputError
 
 _CODEC_SLACK = 0.2  # seconds that an encoder may add to a clip
-_OTHER_HARDWARE = "\nThis hardware rounds otherwise than the record's. docs/publishing.md says how to rule that out."
+_OTHER_HARDWARE = "\nThis hardware rounds otherwise than the record's. docs/tables.md says what to expect."
 
 
 @dataclass(frozen=True)

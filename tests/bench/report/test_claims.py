@@ -1,0 +1,68 @@
+"""What the published pages say in their own words, held to the published records."""
+
+import pytest
+from evidence import Evidence
+from publish import RESULTS
+
+from nanbench.bench.analysis.outcomes import Outcome, mostly
+from nanbench.bench.analysis.sweeps import hard_stress
+from nanbench.bench.config.cell import Cell
+from nanbench.bench.report.pretrained import Arm
+from nanbench.bench.report.words import origins
+
+
+@pytest.fixture(scope="module")
+def evidence():
+    return Evidence.read(RESULTS)
+
+
+@pytest.mark.parametrize(
+    ("recipe", "workload", "places"),
+    [
+        ("avec_ao", "nominal", ["an in-place sum in the attention"]),
+        ("mirgan", "nominal", ["the gradient of a logarithm in the discriminator"]),
+        ("w2v2_conformer", "hard", ["running statistics", "the attention"]),
+        ("speech2c", "hard", ["the attention"]),
+    ],
+)
+def test_each_system_fails_where_it_is_said_to_and_trains_with_its_fix(evidence, recipe, workload, places):
+    reported, fixed = (evidence.runs(recipe, workload, variant, "fp16") for variant in ("reported", "fixed"))
+    assert mostly(Outcome.NAN, reported) and mostly(Outcome.TRAINED, fixed)
+    assert all(place in origins(reported) for place in places)
+
+
+def test_no_precision_cures_mirgan(evidence):
+    assert all(mostly(Outcome.NAN, evidence.runs("mirgan", "nominal", "reported", name)) for name in ("fp32", "bf16"))
+
+
+def test_voicebox_does_not_fail_at_its_own_rate_and_has_no_hard_workload(evidence):
+    assert mostly(Outcome.TRAINED, evidence.runs("voicebox", "nominal", "reported", "fp16"))
+    assert [row.workload.name for row in evidence.rows("voicebox")] == ["nominal"]
+
+
+@pytest.mark.parametrize("recipe", ["w2v2_conformer", "speech2c"])
+def test_each_hard_workload_is_the_one_that_its_sweep_chooses(evidence, recipe):
+    sweep = [run for run in evidence.emulated.sweep if run.recipe == recipe]
+    assert {run.stress for run in evidence.runs(recipe, "hard", "reported", "fp16")} == {hard_stress(sweep)}
+
+
+def test_every_published_run_can_be_reproduced_from_its_settings(evidence):
+    runs = [*evidence.main.measured.records, *evidence.finetuning.measured.records, *evidence.drift]
+    assert all(Cell.recorded(run, run.key).config.updates == run.budget for run in runs)
+
+
+def test_every_paper_update_fits_a_card_of_80_gb(evidence):
+    sizes = [each.peak_memory_gb for memory in evidence.main.measured.memories for each in memory.footprints]
+    assert len(sizes) == 54 and max(sizes) < 80
+
+
+def test_two_checkpoints_are_nan_in_fp16_and_none_is_in_bf16(evidence):
+    def failing(precision):
+        return {name for name, each in evidence.atlas.items() if "NaN" in each.wer_text(Arm(precision))}
+
+    assert (failing("fp16"), failing("bf16")) == ({"wav2vec2-base-960h", "parakeet-ctc-0.6b"}, set())
+
+
+def test_a_key_bias_drifts_further_in_half_precision_than_one_that_learns(evidence):
+    usual = [run for run in evidence.drift if run.config["optimiser"]["epsilon"] == 1e-8 and run.precision != "fp32"]
+    assert usual and all(run.curves["key_bias_drift"][-1] > run.curves["query_bias_drift"][-1] for run in usual)
