@@ -61,8 +61,9 @@ TRAINERS = {
     "w2v2_conformer": Trainer(
         "fairseq's wav2vec 2.0 Conformer, pre-training",
         f"""-m upstream.fairseq_training --config-dir {{folder}}/fairseq/examples/wav2vec/config/pretraining
-        --config-name wav2vec2_conformer_base_librispeech {_SMALL_FAIRSEQ} +{_FRONT_END} +model.extractor_mode=layer_norm
-        model.encoder_embed_dim=256 +model.latent_vars=16 +model.num_negatives=10 criterion.loss_weights=[0.1,0]""",
+        --config-name wav2vec2_conformer_base_librispeech {_SMALL_FAIRSEQ} +{_FRONT_END}
+        +model.extractor_mode=layer_norm model.encoder_embed_dim=256
+        +model.latent_vars=16 +model.num_negatives=10 criterion.loss_weights=[0.1,0]""",
         r'train_inner.*"loss": "(\S+)"',
         100,
         0.3,

@@ -15,6 +15,7 @@ from nanbench.bench.home import HOME
 from nanbench.bench.records import RECORD_FILE, Record
 from nanbench.bench.report.captions import source
 from nanbench.bench.report.words import recipe_title
+from nanbench.commands.shared import default_to_one_thread
 from nanbench.findings.ledger import FINDINGS_FILE, Findings
 
 WHISPER = Path(__file__).with_name("whisper_finetuning.py")
@@ -97,6 +98,7 @@ def main() -> None:
     )
     parser.add_argument("--out", type=Path, default=Path("out"), help="of suite=main, with its corpora and targets")
     options = parser.parse_args()
+    default_to_one_thread()
     if options.part == "notice":
         notice()
     elif options.part == "false-alarms":

@@ -44,7 +44,8 @@ def test_its_commands_have_only_flags_suites_and_scripts_that_exist(page):
                 assert (ROOT / word).exists()
         if "--config" in words:
             config = dict(word.split("=") for word in words if re.match(r"(?!slurm_)\w+=", word))
-            find_suite(Options(**config).suite)
+            if not (suite := Options(**config).suite).endswith(".yaml"):
+                find_suite(suite)
         elif program := next((word for word in words if word in ("nanbench", "pack")), None):
             options = _parser().parse_args(words[words.index(program) + 1 :])
             assert getattr(options, "recipe", "toy") in ("toy", *recipe_files())

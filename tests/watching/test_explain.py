@@ -297,3 +297,9 @@ def test_safetensors_are_read_as_their_library_writes_them_and_a_cut_file_is_ref
     assert "1 of 2" in (words := cli("explain", path)) and "bad: 1 NaN and 0 Inf of 3" in words
     os.truncate(path, path.stat().st_size - 4)
     assert "damaged" in cli("explain", path, fails=True)
+
+
+def test_a_pasted_trainer_state_reads_as_the_file_does(cli, tmp_path):
+    clean = Path(__file__).with_name("logs") / "trainer_state.json"
+    (pasted := tmp_path / "state.txt").write_text(f"My run:\n```json\n{clean.read_text()}\n```\n")
+    assert cli("explain", pasted, "--json") == cli("explain", clean, "--json")

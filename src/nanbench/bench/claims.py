@@ -5,6 +5,7 @@ from pathlib import Path
 from typing import Any, Self
 
 from nanbench.bench.config.cell import Cell
+from nanbench.bench.privacy import public
 from nanbench.bench.records import RECORD_FILE, Record, Stored
 from nanbench.errors import InputError
 from nanbench.files import write_json
@@ -45,9 +46,9 @@ class Claim(Stored):
 def local_record(path: Path) -> Record:
     """With the paths that its settings had, if it still lies where it was trained."""
     record = Record.read(path)
-    if (claim := Claim.on(path.parent) if path.name == RECORD_FILE else None) and claim.key == record.key:
-        return record.model_copy(update={"overrides": claim.overrides, "config": claim.config})
-    return record
+    claim = Claim.on(path.parent) if path.name == RECORD_FILE else None
+    own = claim.model_dump(include={"overrides", "config"}) if claim else {}
+    return record.model_copy(update=own) if public(own) == record.model_dump(include=set(own)) else record
 
 
 def work_in(folder: Path, patterns: tuple[str, ...] = _LIVE) -> Path | None:

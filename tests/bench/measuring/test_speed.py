@@ -55,6 +55,8 @@ def test_the_gpu_command_goes_in_pieces_and_publish_takes_its_files(small_corpus
     monkeypatch.setitem(gpu_tour._AVEC, "updates", 4)
     command = ["measure-gpu", "--data", str(small_corpus), "--out", str(tmp_path / "out"), "--minutes", "0"]
     command += ["--cpu", "--size", "tiny", "--seeds", "1", "--seconds", "0"]
+    timed = gpu_tour.contestants
+    monkeypatch.setattr(gpu_tour, "contestants", lambda *given: timed(*given)[:2])  # a CPU's half kernels are slow
     assert [main(command) for _ in range(8)] == [75] * 7 + [0], "the checks, four runs and two timings"
     monkeypatch.setattr(publish, "RESULTS", tmp_path / "results")
     publish.add(tmp_path / "out")

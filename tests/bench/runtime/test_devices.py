@@ -3,6 +3,7 @@
 import threading
 from contextlib import contextmanager
 from itertools import count
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -113,5 +114,6 @@ def test_the_gpu_checks_catch_a_device_that_follows_other_rules(monkeypatch):
 
     monkeypatch.setattr(gpu_checks, "arithmetic", stock_autocast_on_the_device)
     monkeypatch.setattr(gpu_checks, "recipe_files", dict)
+    monkeypatch.setattr(gpu_checks, "_short_embedding", lambda *_: SimpleNamespace(holds=True))  # it takes one turn
     failed = [str(check) for check in gpu_checks.checks(CPU) if not check.holds]
     assert "FAILED  exp in fp16: float16, inf, not float32, 1.63e+05" in failed

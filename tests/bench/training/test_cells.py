@@ -80,7 +80,8 @@ def test_a_diverged_run_is_a_result_with_its_diagnosis(train, cli, tmp_path):
     cause = record["diagnosis"]
     assert (cause["op"], cause["fails_in_fp32"]) == ("add_", False)
     assert re.fullmatch(r"nanbench/bench/models/attention.py:\d+", cause["location"]) and "twin" in cause["remedies"][0]
-    assert cli("explain", tmp_path / "run") == cli("explain", tmp_path / "run/record.json")
+    of_incident = cli("explain", tmp_path / "run").replace(f"{ROOT}/src/", "")
+    assert of_incident == cli("explain", tmp_path / "run/record.json")
     assert "past fp16's limit" in cli("explain", tmp_path / "run/incident")
 
 
@@ -233,7 +234,7 @@ def test_the_manuals_toy_recipe_trains(train, cli, tmp_path, monkeypatch):
     assert "toy:" in cli("list")
     fixed = train("toy", "--variant", "fixed", "--precision", "fp16", updates=100)
     assert fixed["updates"] == 100 and fixed["final_loss"] < 0.6 * fixed["curves"]["loss"][0]
-    cause = train("toy", "--precision", "fp16", updates=100)["diagnosis"]
+    cause = train("toy", "--precision", "fp16", updates=100, out="reported")["diagnosis"]
     assert cause["op"] == "log" and cause["location"].startswith("recipes/toy/model.py:")
 
 

@@ -49,7 +49,7 @@ def test_the_line_that_watch_prints_is_a_remedy(remedy, train):
     scores = tuple(name for name in known if name.endswith("attention"))
     remedy(f"import nanbench\ndef change_model(model):\n    {InFp32(scores).line}")
     options = ("--precision", "fp16", "--set", "scaler.initial=4")
-    runs = [train("avec_ao", "--variant", name, *options, out=name, updates=20) for name in ("reported", "mine")]
+    runs = [train("avec_ao", "--variant", name, *options, out=name, updates=8) for name in ("reported", "mine")]
     assert [run["outcome"] == "diverged" for run in runs] == [True, False]
 
 

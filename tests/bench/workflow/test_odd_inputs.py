@@ -1,5 +1,6 @@
 """Other people's files, odd names, and deep nesting."""
 
+import csv
 import json
 import subprocess
 import sys
@@ -56,8 +57,9 @@ def test_two_runs_of_one_cell_that_differ_are_both_reported(train, tmp_path, cap
         (tmp_path / f"{name}.json").write_text(json.dumps(record | change))
     assert main(["report", str(tmp_path), "--out", str(tmp_path / "report")]) == 0
     assert "edited.json (diverged)" in capsys.readouterr().err
-    table = (tmp_path / "report/nan_incidence.csv").read_text()
-    assert "[run 2]" in table and "[run 3]" not in table
+    with (tmp_path / "report/main.csv").open() as table:
+        lines = [line for line in csv.DictReader(table) if line["variant"] == "reported"]
+    assert sorted((line["repeat"], line["outcome"]) for line in lines) == [("1", "nan"), ("2", "collapsed")]
 
 
 def test_odd_variant_and_folder_names_reach_their_jobs(tmp_path):

@@ -1,4 +1,5 @@
 import io
+import json
 import re
 import zipfile
 from pathlib import Path
@@ -8,10 +9,12 @@ from cells import FROM_SCRATCH
 from loopback import serving
 from own_files import run
 
+from nanbench.bench.config.cell import Cell
 from nanbench.bench.config.suites import find_suite, suite_files
 from nanbench.bench.home import HOME
 from nanbench.bench.workflow.plan import Plan
 from nanbench.errors import InputError
+from nanbench.files import write_json
 
 GROUP = "{corpus: %s, recipes: [%s], precisions: [fp16], set: {updates: 4, batches.seconds: 6, decoding.utterances: 2}}"
 
@@ -22,7 +25,7 @@ def test_a_suite_runs_to_its_tables_and_a_second_run_does_nothing(tmp_path):
     arguments = ["avec_ao", "--config", "suite=mine.yaml", "out=it's $HERE"]
     printed = run(tmp_path, *arguments)
     assert (
-        re.search(r"avec_ao +reported .* DIVERGED 1/1", printed) and "report.html" in printed.strip().splitlines()[-1]
+        re.search(r"avec_ao .* reported .* DIVERGED 1/1", printed) and "report.html" in printed.strip().splitlines()[-1]
     )
     assert len(printed.splitlines()) < 50 and "rule train" not in printed, "Snakemake's own output is in its log"
     report = tmp_path / "it's $HERE/report/mine-avec_ao"
@@ -49,6 +52,12 @@ def test_the_workflow_downloads_from_a_mirror_and_prepares(tmp_path, real_corpor
 
 @pytest.mark.slow
 def test_the_paper_suites_dry_run_lists_every_job_from_download_to_table(tmp_path):
+    from nanbench.bench.workflow import cost
+
+    # Counting these models takes minutes, and another test covers that.
+    for cell in Plan({"suite": "paper"}).cells.values():
+        path = tmp_path / cost.count_path(Cell.of(**json.loads(cost._request(cell))))
+        write_json(path, {"batches": [[1e12, 0, 0]], "peak_bytes": 1, "parameters": 1})
     printed = run(tmp_path, "--dry-run", "--config", "suite=paper")
     for job in (
         "download librispeech train-other-500",
@@ -59,7 +68,7 @@ def test_the_paper_suites_dry_run_lists_every_job_from_download_to_table(tmp_pat
     ):
         assert f"nanbench {job} " in printed
     assert all(f"nanbench train {recipe} " in printed for recipe in FROM_SCRATCH)
-    assert "BBC" in printed
+    assert "BBC" in printed and "GPU-hours" in printed
 
 
 @pytest.mark.parametrize("name", suite_files())

@@ -19,7 +19,8 @@ _REPLACED = re.compile(
     | (train|valid)_(shape_file|data_path_and_name_and_type)
     | (use_)?(log|wandb|tensorboard|matplotlib|cudnn|dist|ddp|multiprocessing|sharded|gradient_as)(_\w+)?
     | config | output_dir | required | version | distributed | local_rank | unused_parameters | save_strategy
-    | create_graph_in_tensorboard | detect_anomaly | multiple_iterator | category_sample_size | \w*(sampling|scaling)_factor""",
+    | create_graph_in_tensorboard | detect_anomaly
+    | multiple_iterator | category_sample_size | \w*(sampling|scaling)_factor""",
     re.VERBOSE,
 )
 # ESPnet's own defaults, with which these do nothing.

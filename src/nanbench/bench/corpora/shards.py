@@ -81,7 +81,9 @@ class Shard:
                         raise UnusableError("its decoder crashed or ran out of memory, even with no other at work")
                     utterance, signals = _checked(clip, cuttings)
                 except UnusableError as error:
-                    receipt["skipped"].append({"file": clip.media.file, "reason": str(error), "split": clip.split})
+                    receipt["skipped"].append(
+                        {"id": clip.id, "file": clip.media.file, "reason": str(error), "split": clip.split}
+                    )
                     continue
                 write(utterance)
                 digest = hashlib.sha256(f"{clip.split} {utterance.id} {utterance.text}".encode())

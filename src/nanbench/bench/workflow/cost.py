@@ -16,8 +16,6 @@ from nanbench.bench.workflow.plan import Plan
 from nanbench.errors import InputError
 from nanbench.files import read_json, write_json
 
-COUNTS = Path(".snakemake", "nanbench-counts")
-
 
 class Speed(NamedTuple):
     """A second."""
@@ -96,12 +94,14 @@ def _request(cell: Cell) -> str:
     return json.dumps({"recipe": cell.recipe, "variant": variant, "size": cell.size, "overrides": shaping})
 
 
-def _counts(cells: Iterable[Cell]) -> tuple[Speed, dict[str, dict[str, Any]]]:
+def count_path(cell: Cell) -> Path:
     """A count takes some seconds, so it is kept for as long as the settings and the code stay the same."""
+    return Path(".snakemake", "nanbench-counts", f"{digest([cell.key, cell.code, __version__])}.json")
+
+
+def _counts(cells: Iterable[Cell]) -> tuple[Speed, dict[str, dict[str, Any]]]:
     counted = {request: Cell.of(**json.loads(request)) for request in dict.fromkeys(map(_request, cells))}
-    paths = {
-        request: COUNTS / f"{digest([cell.key, cell.code, __version__])}.json" for request, cell in counted.items()
-    }
+    paths = {request: count_path(cell) for request, cell in counted.items()}
     found = {request: read_json(path) for request, path in paths.items() if path.exists()}
     missing = [request for request in paths if request not in found]
     if missing:

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 
 from nanbench.explain.events import Report, Trainer, first, named
 
-_epoch, _step = first(r"""['"]epoch['"]: ['"]?([\d.e-]+)"""), first(r"""['"]step['"]: (\d+)""")
+_epoch, _step = first(r"""['"]epoch['"]: ['"]?([\d.e-]+)"""), first(r"""['"]step['"]: ['"]?(\d+)""")
 _loss, _held_out, _norm = named("(?<=['\"])loss"), named(r"(?<=['\"])eval_(?:\w+_)?loss"), named("grad_norm")
 
 
