@@ -12,7 +12,7 @@ groups:
   # The nominal workload. Where a system fails in it, it has five seeds.
   - {corpus: grid, recipes: [avec_ao, avec_av, mirgan], seeds: &five [0, 1, 2, 3, 4]}
   - {corpus: grid, recipes: [avec_vo, espnet_conformer, speech2c, w2v2_conformer, voicebox], seeds: &three [0, 1, 2]}
-  - {corpus: librispeech, recipes: [w2v2_finetune], seeds: *three}
+  - {corpus: librispeech, recipes: [w2v2_finetune], seeds: *three, resources: {memory_gb: 16}}
 
   # The hard workload.
   - &conformer {corpus: grid, recipes: [w2v2_conformer], stress: [28], seeds: *five}

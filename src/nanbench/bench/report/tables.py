@@ -71,6 +71,8 @@ def incidence_table(section: Section) -> Table:
         f"Runs that ended in NaN, of all runs. A collapsed run stayed finite, with a WER over {COLLAPSED_ABOVE}%. "
         f"As a 95% Wilson interval, {intervals}."
     )
+    if not all(row.at(*arm) for row in baseline_rows(section) for arm in SIX_ARMS):
+        legend += " A blank cell has not been run."
     return six_columns("NaN incidence", section, incidence_text, legend)
 
 
