@@ -113,6 +113,7 @@ def test_an_exact_remedy_keeps_the_function_on_ordinary_batches(tmp_path, loud):
     assert dropped == ["k.bias"] * (loud == "0") and float(run.out) < 1e-3
 
 
+@pytest.mark.libraries
 def test_what_is_saved_or_traced_after_a_mend_needs_no_nanbench(tmp_path):
     text = """
     model, x = nn.Sequential(nn.Linear(4, 4), nn.LayerNorm(4)), torch.randn(2, 4) * 1e6
