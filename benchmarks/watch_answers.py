@@ -2,6 +2,7 @@
 
 import inspect
 import json
+import os
 import re
 import sys
 import tempfile
@@ -90,6 +91,7 @@ def first_finding(folder: Path) -> str:
 
 
 def main() -> None:
+    os.environ["OMP_NUM_THREADS"] = "1"  # for the scripts
     torch.set_num_threads(1)
     with tempfile.TemporaryDirectory() as scratch:
         keep("watch-answers", answer_table(Path(scratch)))

@@ -136,14 +136,15 @@ class Monitor:
     def after_backward(self, one: Pass, then: Callable[[Ending], None]) -> None:
         """`then` is called once the numbers have arrived from the device."""
         left, observer, self._observer = set(map(id, one.left)), self._observer, None
-        weights = [weight for weight in one.weights if weight.grad is not None and id(weight) not in left]
-        gradients = [weight.grad for weight in weights if weight.grad is not None]
+        own = {id(weight): gradient for weight in one.weights if (gradient := weight.grad) is not None}
+        own = {key: gradient for key, gradient in own.items() if key not in left} if left else own
+        gradients = list(own.values())
         buffers = [pair for snapshot in one.snapshots for pair in snapshot.buffers() if pair[0] not in self._masks]
         has_underflowed = bool(observer and self._audit(observer, gradients))
         scale = one.scale if isinstance(one.scale, Tensor) else torch.tensor(one.scale or 1.0)
 
         def judge(loss: list[float], scale: list[float], sizes: list[float], state: list[float]) -> None:
-            ending = self._ending(one, loss[0], scale[0], dict(zip(map(id, weights), sizes, strict=True)))
+            ending = self._ending(one, loss[0], scale[0], dict(zip(own, sizes, strict=True)))
             if ending is Ending.HEALTHY and has_underflowed:
                 ending = Ending.UNDERFLOW
             if (

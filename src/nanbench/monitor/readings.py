@@ -2,28 +2,42 @@
 
 from collections import defaultdict, deque
 from collections.abc import Callable, Sequence
+from operator import attrgetter
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from nanbench.diagnosis.state import values_of
 from nanbench.precision.emulation import HALF_DTYPES
 
 
+_kind = attrgetter("__class__", "layout", "device", "dtype")
+
+
+def _foreach_norm(tensors: Sequence[Tensor], dtype: torch.dtype) -> Sequence[Tensor]:
+    return torch._foreach_norm(list(tensors), 2, torch.float32 if dtype in HALF_DTYPES else None)
+
+
+def _has_norm(dtype: torch.dtype) -> bool:
+    return (dtype.is_floating_point or dtype.is_complex) and dtype.itemsize > 1
+
+
 @torch.no_grad()
 def norms(tensors: Sequence[Tensor]) -> Tensor:
     """Of each, in one vector. That of an integer tensor, such as a quantised weight, is 0."""
+    if len(kinds := set(map(_kind, tensors))) == 1:  # as nearly always, and this runs three times in each update
+        kind, layout, _, dtype = kinds.pop()
+        if kind in (Tensor, nn.Parameter) and layout == torch.strided and _has_norm(dtype):
+            return torch.stack(list(_foreach_norm(tensors, dtype)))
     groups: dict[tuple[torch.device, torch.dtype], dict[int, Tensor]] = defaultdict(dict)
     for place, tensor in enumerate(map(values_of, tensors)):
         groups[tensor.device, tensor.dtype][place] = tensor
     found: dict[int, Tensor] = {}
     first = next((device for device, _ in groups if device.type != "cpu"), torch.device("cpu"))
     for (device, dtype), group in groups.items():
-        if (dtype.is_floating_point or dtype.is_complex) and dtype.itemsize > 1:
-            own = torch._foreach_norm(list(group.values()), 2, torch.float32 if dtype in HALF_DTYPES else None)
-            if len(groups) == 1:
-                return torch.stack(own)
+        if _has_norm(dtype):
+            own = _foreach_norm(list(group.values()), dtype)
             found |= zip(
                 group, (each if device == first else each.to(first, non_blocking=True) for each in own), strict=True
             )

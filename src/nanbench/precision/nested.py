@@ -9,9 +9,14 @@ from typing import Any
 import torch
 from torch import Tensor
 
+_LEAVES = frozenset({type(None), bool, int, float, str, slice, torch.dtype, torch.device})
+_SEQUENCES = (list, tuple)
+
 
 def fields_of(value: Any) -> dict[Any, Any] | None:
     """The parts of a mapping, a dataclass or a namespace, by name. None for anything else."""
+    if type(value) in _LEAVES:
+        return None
     if isinstance(value, Mapping):
         return dict(value)
     if dataclasses.is_dataclass(value) and not isinstance(value, type):
@@ -31,14 +36,26 @@ def named_tensors(value: Any, name: str = "batch") -> Iterator[tuple[str, Tensor
 
 
 def tensors_in(value: Any) -> list[Tensor]:
-    return [tensor for _, tensor in named_tensors(value)]
+    """The watch calls this for every operation outside a module, so it builds no names."""
+    if isinstance(value, Tensor):
+        return [value]
+    items = (
+        value
+        if isinstance(value, _SEQUENCES)
+        else value.values()
+        if type(value) is dict
+        else (fields_of(value) or {}).values()
+    )
+    return [tensor for item in items if type(item) not in _LEAVES for tensor in tensors_in(item)]
 
 
 def map_tensors(change: Callable[[Tensor], Any], value: Any, lists: Callable[[list[Any]], Any] = list) -> Any:
     """A copy of the same shape and types. `lists` gets each list that holds no tensor, such as utterance ids."""
     if isinstance(value, Tensor):
         return change(value)
-    if isinstance(value, list | tuple):
+    if type(value) is dict:
+        return {key: map_tensors(change, item, lists) for key, item in value.items()}
+    if isinstance(value, _SEQUENCES):
         if isinstance(value, list) and not tensors_in(value):
             return lists(value)
         items = [map_tensors(change, item, lists) for item in value]
