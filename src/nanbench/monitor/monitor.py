@@ -250,7 +250,10 @@ class Monitor:
                     )
                 )
 
-        self.readings.send(record, torch.as_tensor(rate, dtype=torch.float64).reshape(1))
+        if isinstance(rate, Tensor):
+            self.readings.send(record, rate.reshape(1))
+        else:
+            self.readings.send(partial(record, [rate]))
         self.readings.read(leaving=_MOST_UNREAD)
         self.run.step = next_step
         if not self._observer:

@@ -42,6 +42,8 @@ def _failure(row: Row, gauge: str) -> Figure:
     for axes, title in ((loss, "held-out loss"), (size, f"largest {gauge.replace('_', ' ')}")):
         axes.set(title=title, xlabel="update")
         plain_log_scale(axes.yaxis)
+        if axes.get_ylim()[1] < 30 * axes.get_ylim()[0]:  # or it might have a single tick
+            axes.locator_params("y", subs=(1, 2, 5))
     lines = [Line2D([], [], color=COLOURS[name], label=f"{name}, in fp16") for name in ("reported", "fixed")]
     cross = Line2D([], [], color=COLOURS["reported"], marker="x", markeredgewidth=2, linestyle="", label="NaN")
     figure.legend(handles=[*lines, cross], loc="outside upper center", ncols=3, frameon=False)
