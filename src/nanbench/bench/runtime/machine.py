@@ -19,10 +19,13 @@ COMMIT_FILE = "commit.txt"  # in an export
 
 
 def keep_freed_memory() -> None:
-    """glibc gives each large tensor back to the system, and every update then pays to fault it in again."""
+    """glibc gives each large tensor back to the system, and every update then pays to fault it in again.
+
+    The largest are still given back: batches of varied length would leave holes of many GB among them.
+    """
     if platform.libc_ver()[0] == "glibc":
-        trim_threshold, mmap_max = -1, -4  # from malloc.h
-        ctypes.CDLL(None).mallopt(mmap_max, 0)
+        trim_threshold, mmap_threshold = -1, -3  # from malloc.h
+        ctypes.CDLL(None).mallopt(mmap_threshold, 2**25)
         ctypes.CDLL(None).mallopt(trim_threshold, 2**30)
 
 
