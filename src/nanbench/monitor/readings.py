@@ -11,7 +11,6 @@ from torch import Tensor, nn
 from nanbench.diagnosis.state import values_of
 from nanbench.precision.emulation import HALF_DTYPES
 
-
 _kind = attrgetter("__class__", "layout", "device", "dtype")
 
 
