@@ -7,16 +7,18 @@ groups:
   - {<<: *sweep, variants: [reported], stress: [15]}
   - {<<: *sweep, recipes: [speech2c], stress: [14]}
   - {<<: *sweep, recipes: [speech2c], variants: [reported], stress: [10]}
-  - {<<: *sweep, recipes: [voicebox], stress: [2.8, 4]}
+  - {<<: *sweep, recipes: [voicebox], stress: [4]}
+  - {<<: *sweep, recipes: [voicebox], variants: [reported], stress: [2.8]}
 
   # The nominal workload. Where a system fails in it, it has five seeds.
   - {corpus: grid, recipes: [avec_ao, avec_av, mirgan], seeds: &five [0, 1, 2, 3, 4]}
   - {corpus: grid, recipes: [avec_vo, espnet_conformer, speech2c, w2v2_conformer, voicebox], seeds: &three [0, 1, 2]}
-  - {corpus: librispeech, recipes: [w2v2_finetune], seeds: *three, resources: {memory_gb: 16}}
+  - {corpus: librispeech, recipes: [w2v2_finetune], seeds: *three, resources: {memory_gb: 6}}
 
   # The hard workload.
   - &conformer {corpus: grid, recipes: [w2v2_conformer], stress: [28], seeds: *five}
   - &speech2c {corpus: grid, recipes: [speech2c], stress: [14], seeds: *five}
+  - {corpus: grid, recipes: [voicebox], stress: [4], seeds: *five}
 
   # The remedies. A remedy for the Conformer's scores is tried with its second fault mended.
   - {<<: *conformer, precisions: [fp16], variants: [lower_lr_asr, clip_asr, large_batch_asr, fp32_scores, watch_mend]}
