@@ -5,6 +5,7 @@ from made_up_records import BASE, run, scored, seeds, speed, timing
 from scipy import stats
 
 from nanbench.bench.analysis.memory import Footprint, Memory, MethodCheck
+from nanbench.bench.analysis.speed import pace_text
 from nanbench.bench.analysis.statistics import wilson_interval
 from nanbench.bench.analysis.sweeps import hard_stress
 from nanbench.bench.records import Record
@@ -142,3 +143,7 @@ def test_hard_is_the_lowest_peak_at_which_most_runs_fail_and_a_remedy_trains(run
 def test_a_sweep_stays_out_of_the_three_tables(lines):
     swept = run(seed=100, config=BASE["config"] | {"sweep": True}, scores=scored(30, "validation"))
     assert [[line["seed"] for line in lines(name, run(), swept)] for name in ("main", "sweep")] == [["0"], ["100"]]
+
+
+def test_a_slow_speed_keeps_two_digits():
+    assert [pace_text(speed) for speed in (0.0712, 1.0, 9.97, 345.2)] == ["0.071", "1.0", "10", "345"]

@@ -4,7 +4,7 @@ import pytest
 from evidence import Evidence
 from publish import RESULTS
 
-from nanbench.bench.analysis.outcomes import Outcome, mostly
+from nanbench.bench.analysis.outcomes import Outcome, mostly, outcomes
 from nanbench.bench.analysis.sweeps import hard_stress
 from nanbench.bench.config.cell import Cell
 from nanbench.bench.report.pretrained import Arm
@@ -35,12 +35,28 @@ def test_no_precision_cures_mirgan(evidence):
     assert all(mostly(Outcome.NAN, evidence.runs("mirgan", "nominal", "reported", name)) for name in ("fp32", "bf16"))
 
 
-def test_voicebox_does_not_fail_at_its_own_rate_and_has_no_hard_workload(evidence):
-    assert mostly(Outcome.TRAINED, evidence.runs("voicebox", "nominal", "reported", "fp16"))
-    assert [row.workload.name for row in evidence.rows("voicebox")] == ["nominal"]
+def test_mirgan_trains_in_every_run_without_our_gradient_clipping(evidence):
+    runs = evidence.runs("mirgan", "nominal", "no_clip", "fp16")
+    assert outcomes(runs)[Outcome.TRAINED] == len(runs) > 0
+
+
+def test_voicebox_fails_in_its_sweep_and_on_no_published_seed(evidence):
+    swept = [
+        run for run in evidence.emulated.sweep if (run.recipe, run.variant, run.stress) == ("voicebox", "reported", 4)
+    ]
+    assert (outcomes(swept)[Outcome.NAN], len(swept)) == (2, 3)
+    for workload in ("nominal", "hard"):
+        runs = evidence.runs("voicebox", workload, "reported", "fp16")
+        assert outcomes(runs)[Outcome.TRAINED] == len(runs) > 0
 
 
 @pytest.mark.parametrize("recipe", ["w2v2_conformer", "speech2c"])
+def test_bf16_removes_every_nan_at_the_hard_rate_but_most_of_its_runs_collapse(evidence, recipe):
+    runs = evidence.runs(recipe, "hard", "reported", "bf16")
+    assert not outcomes(runs)[Outcome.NAN] and mostly(Outcome.COLLAPSED, runs)
+
+
+@pytest.mark.parametrize("recipe", ["w2v2_conformer", "speech2c", "voicebox"])
 def test_each_hard_workload_is_the_one_that_its_sweep_chooses(evidence, recipe):
     sweep = [run for run in evidence.emulated.sweep if run.recipe == recipe]
     assert {run.stress for run in evidence.runs(recipe, "hard", "reported", "fp16")} == {hard_stress(sweep)}

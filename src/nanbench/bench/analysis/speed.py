@@ -82,7 +82,7 @@ class Speed(Stored):
     def lines(self) -> Iterator[list[str]]:
         for timing in self.timings:
             marks = "†" * timing.emulated + "‡" * (not timing.is_alone)
-            figures = [f"{timing.audio_seconds_per_second:.0f}{marks}", str(timing.ratio)]
+            figures = [pace_text(timing.audio_seconds_per_second) + marks, str(timing.ratio)]
             variant = timing.variant + (" (the baseline, against itself)" if timing is self.timings[0] else "")
             speed = figures if timing.finite else ["not finite", ""]
             batch, memory = f"{self.batch_seconds:.0f} s, {self.stage}", f"{timing.peak_memory_mb:,.0f}"
@@ -113,3 +113,8 @@ def speed_tables(speeds: Sequence[Speed]) -> Iterator[tuple[str, list[list[str]]
         groups.setdefault(caption, []).append(speed)
     for caption, some in sorted(groups.items()):
         yield caption, [header, *(line for speed in some for line in speed.lines())]
+
+
+def pace_text(speech_per_second: float) -> str:
+    """Two digits or more, so that a slow machine does not read 0."""
+    return f"{speech_per_second:.0f}" if speech_per_second >= 9.95 else f"{speech_per_second:#.2g}"

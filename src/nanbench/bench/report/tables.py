@@ -8,6 +8,7 @@ from nanbench.bench.analysis.grouping import SIX_ARMS, Arm, Row, Section, groupe
 from nanbench.bench.analysis.memory import Memory
 from nanbench.bench.analysis.outcomes import COLLAPSED_ABOVE, Outcome, outcomes
 from nanbench.bench.analysis.reading import Measured
+from nanbench.bench.analysis.speed import pace_text
 from nanbench.bench.analysis.statistics import comparable_errors, wers, wilson_interval
 from nanbench.bench.analysis.throughput import Throughput, throughputs
 from nanbench.bench.records import Record
@@ -117,7 +118,7 @@ def paper_gigabytes(memories: Sequence[Memory], recipe: str, arm: Arm) -> float 
 
 def _pace_text(timed: Throughput, arm: Arm, memories: Sequence[Memory]) -> str:
     pace, gigabytes = timed.cells.get(arm), paper_gigabytes(memories, timed.recipe, arm)
-    speed = f"{pace.speech_per_second:.{int(pace.speech_per_second < 10)}f}" if pace else "–"
+    speed = pace_text(pace.speech_per_second) if pace else "–"
     marks = _BUSY_MARK * (not pace.is_alone) + " (NaN)" * (not pace.is_finite) if pace else ""
     return speed + marks + (f" / {gigabytes:.1f} GB" if gigabytes else "")
 
