@@ -18,7 +18,7 @@ groups:
   # The hard workload.
   - &conformer {corpus: grid, recipes: [w2v2_conformer], stress: [28], seeds: *five}
   - &speech2c {corpus: grid, recipes: [speech2c], stress: [14], seeds: *five}
-  - {corpus: grid, recipes: [voicebox], stress: [4], seeds: *five}
+  - {corpus: grid, recipes: [voicebox], stress: [4], seeds: *five, tries_remedies: false}  # none of these seeds fails
 
   # The remedies. A remedy for the Conformer's scores is tried with its second fault mended.
   - {<<: *conformer, precisions: [fp16], variants: [lower_lr_asr, clip_asr, large_batch_asr, fp32_scores, watch_mend]}

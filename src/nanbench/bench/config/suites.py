@@ -56,6 +56,7 @@ class Group(Settings):
     forks: tuple[Forks, ...] | None = None  # of each cell; those of a ramp run only if it fails after it has learned
     alone: bool = False  # no other job runs beside these, so that their speed can be cited
     optional: bool = False  # left out where its corpus is not on disk
+    tries_remedies: bool = True  # on a hard workload, whether a user's remedy is tried here
     resources: Resources = Resources()
 
     @property
@@ -142,7 +143,7 @@ class Suite(Settings):
     def trials_of(self, remedy: str, where: object) -> list[Group]:
         """The remedy on each hard workload, beside the two variants that it is held against."""
         groups = [each for each in self.groups if each.stress != (1,) and not (each.is_sweep or each.forks is not None)]
-        if not (groups := [each for each in groups if "reported" in each.variants]):
+        if not (groups := [each for each in groups if each.tries_remedies and "reported" in each.variants]):
             raise InputError(f"{where}: has no hard workload to try a remedy on. Use suite=main, or suite=gpu_day.")
         return [each.model_copy(update={"variants": (*BASELINES, remedy), "precisions": ("fp16",)}) for each in groups]
 
