@@ -196,7 +196,7 @@ def _overflow_cure(call: Call, peak: float, is_derivative: bool) -> str:
     if call.name == "to":
         return "If autocast makes this cast, turn it off around this line. Or scale the value down first."
     if call.name in ("bmm", "baddbmm"):
-        return "If these are attention scores, compute them in fp32. If they have grown in training, also clip them."
+        return "If these are attention scores, compute them in fp32. If they grew in training, lower the learning rate."
     if call.name.startswith("exp"):
         return "Subtract the maximum first, or use a function that needs no bare exp: logsumexp, softplus or sigmoid."
     return "Normalise what goes into it, or keep it and what reads it in fp32 or bf16."

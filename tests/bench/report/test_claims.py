@@ -62,6 +62,27 @@ def test_each_hard_workload_is_the_one_that_its_sweep_chooses(evidence, recipe):
     assert {run.stress for run in evidence.runs(recipe, "hard", "reported", "fp16")} == {hard_stress(sweep)}
 
 
+@pytest.mark.parametrize(
+    ("recipe", "variant", "outcome", "count"),
+    [
+        ("w2v2_conformer", "clip_asr", Outcome.NAN, 5),
+        ("speech2c", "clip_asr", Outcome.NAN, 5),
+        ("w2v2_conformer", "fp32_scores", Outcome.NAN, 5),
+        ("speech2c", "fp32_scores", Outcome.COLLAPSED, 5),
+        ("w2v2_conformer", "logit_clip", Outcome.TRAINED, 5),
+        ("speech2c", "logit_clip", Outcome.COLLAPSED, 4),
+        ("w2v2_conformer", "lower_lr_asr", Outcome.TRAINED, 5),
+        ("speech2c", "lower_lr_asr", Outcome.TRAINED, 5),
+    ],
+)
+def test_each_remedy_ends_as_the_advice_says(evidence, recipe, variant, outcome, count):
+    assert outcomes(evidence.runs(recipe, "hard", variant, "fp16"))[outcome] == count
+
+
+def test_scores_in_fp32_leave_the_conformer_to_fail_in_its_batch_norm(evidence):
+    assert origins(evidence.runs("w2v2_conformer", "hard", "fp32_scores", "fp16")) == "a norm's running statistics"
+
+
 def test_every_published_run_can_be_reproduced_from_its_settings(evidence):
     runs = [*evidence.main.measured.records, *evidence.finetuning.measured.records, *evidence.drift]
     assert all(Cell.recorded(run, run.key).config.updates == run.budget for run in runs)
