@@ -81,9 +81,9 @@ def _row_text(row: dict[str, str]) -> str:
 def _lines(path: Path) -> Iterator[Line]:
     """Those that may say something. A progress bar's redrawings all have the number of their line."""
     text = without_colours(_text(path)).replace("\0", "").replace("\ufeff", "").replace("\xa0", " ")
-    if '"log_history"' in text and (
-        start := re.search(r"^\s*\{", text, re.MULTILINE)
-    ):  # a paste may have words around it
+    # A pasted trainer_state.json may have words around it.
+    start = re.search(r"^\s*\{", text, re.MULTILINE) if '"log_history"' in text else None
+    if start:
         state = parse_json("\n" * text.count("\n", 0, start.start()) + text[start.start() : text.rfind("}") + 1], path)
         entries = state.get("log_history") if isinstance(state, dict) else None
         return ((0, str(entry)) for entry in entries or ())

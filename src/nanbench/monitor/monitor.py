@@ -136,8 +136,7 @@ class Monitor:
     def after_backward(self, one: Pass, then: Callable[[Ending], None]) -> None:
         """`then` is called once the numbers have arrived from the device."""
         left, observer, self._observer = set(map(id, one.left)), self._observer, None
-        own = {id(weight): gradient for weight in one.weights if (gradient := weight.grad) is not None}
-        own = {key: gradient for key, gradient in own.items() if key not in left} if left else own
+        own = {id(each): grad for each in one.weights if (grad := each.grad) is not None and id(each) not in left}
         gradients = list(own.values())
         buffers = [pair for snapshot in one.snapshots for pair in snapshot.buffers() if pair[0] not in self._masks]
         has_underflowed = bool(observer and self._audit(observer, gradients))

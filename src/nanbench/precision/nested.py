@@ -2,7 +2,7 @@
 
 import copy
 import dataclasses
-from collections.abc import Callable, Container, Iterator, Mapping, MutableMapping
+from collections.abc import Callable, Container, Iterable, Iterator, Mapping, MutableMapping
 from types import SimpleNamespace
 from typing import Any
 
@@ -39,13 +39,13 @@ def tensors_in(value: Any) -> list[Tensor]:
     """The watch calls this for every operation outside a module, so it builds no names."""
     if isinstance(value, Tensor):
         return [value]
-    items = (
-        value
-        if isinstance(value, _SEQUENCES)
-        else value.values()
-        if type(value) is dict
-        else (fields_of(value) or {}).values()
-    )
+    items: Iterable[Any]
+    if isinstance(value, _SEQUENCES):
+        items = value
+    elif type(value) is dict:
+        items = value.values()
+    else:
+        items = (fields_of(value) or {}).values()
     return [tensor for item in items if type(item) not in _LEAVES for tensor in tensors_in(item)]
 
 

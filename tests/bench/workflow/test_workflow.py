@@ -1,5 +1,4 @@
 import io
-import json
 import re
 import zipfile
 from pathlib import Path
@@ -9,7 +8,6 @@ from cells import FROM_SCRATCH
 from loopback import serving
 from own_files import run
 
-from nanbench.bench.config.cell import Cell
 from nanbench.bench.config.suites import find_suite, suite_files
 from nanbench.bench.home import HOME
 from nanbench.bench.workflow.plan import Plan
@@ -56,7 +54,7 @@ def test_the_paper_suites_dry_run_lists_every_job_from_download_to_table(tmp_pat
 
     # Counting these models takes minutes, and another test covers that.
     for cell in Plan({"suite": "paper"}).cells.values():
-        path = tmp_path / cost.count_path(Cell.of(**json.loads(cost._request(cell))))
+        path = tmp_path / cost.count_path(cell)
         write_json(path, {"batches": [[1e12, 0, 0]], "peak_bytes": 1, "parameters": 1})
     printed = run(tmp_path, "--dry-run", "--config", "suite=paper")
     for job in (

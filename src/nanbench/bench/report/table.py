@@ -26,6 +26,7 @@ class Table:
     header: Sequence[str]
     lines: Sequence[Sequence[Entry | str]]
     caption: str
+    has_six_arms: bool = False  # as its last columns, which a phone sets under the labels
 
     @property
     def entries(self) -> list[list[Entry]]:

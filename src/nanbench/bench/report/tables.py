@@ -47,7 +47,7 @@ def six_columns(title: str, section: Section, text_of: Callable[[Sequence[Record
     lines: list[list[Entry | str]] = [
         [*labels(row), *(entry(row.at(*arm), text_of) for arm in SIX_ARMS)] for row in rows
     ]
-    return Table(title, [*header, *_ARMS], lines, caption(legend, rows, section))
+    return Table(title, [*header, *_ARMS], lines, caption(legend, rows, section), has_six_arms=True)
 
 
 def incidence_text(runs: Sequence[Record]) -> str:
@@ -116,7 +116,7 @@ def paper_gigabytes(memories: Sequence[Memory], recipe: str, arm: Arm) -> float 
     return next((each.gigabytes(*arm) for each in own), None)
 
 
-def _pace_text(timed: Throughput, arm: Arm, memories: Sequence[Memory]) -> str:
+def _speed_and_memory(timed: Throughput, arm: Arm, memories: Sequence[Memory]) -> str:
     pace, gigabytes = timed.cells.get(arm), paper_gigabytes(memories, timed.recipe, arm)
     speed = pace_text(pace.speech_per_second) if pace else "–"
     marks = _BUSY_MARK * (not pace.is_alone) + " (NaN)" * (not pace.is_finite) if pace else ""
@@ -131,7 +131,7 @@ def throughput_tables(measured: Measured) -> Iterator[Table]:
             [
                 recipe_title(timed.recipe),
                 f"{timed.size}, {timed.batch_seconds:.0f} s",
-                *(_pace_text(timed, arm, measured.memories) for arm in SIX_ARMS),
+                *(_speed_and_memory(timed, arm, measured.memories) for arm in SIX_ARMS),
             ]
             for timed in sorted(some, key=lambda timed: (timed.recipe == "w2v2_finetune", timed.recipe))
         ]
@@ -142,6 +142,7 @@ def throughput_tables(measured: Measured) -> Iterator[Table]:
             ["system", "size, batch", *_ARMS],
             lines,
             f"{legend} Batches: {corpora}. Hardware: {hardware}.",
+            has_six_arms=True,
         )
 
 

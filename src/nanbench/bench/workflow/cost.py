@@ -96,11 +96,12 @@ def _request(cell: Cell) -> str:
 
 def count_path(cell: Cell) -> Path:
     """A count takes some seconds, so it is kept for as long as the settings and the code stay the same."""
-    return Path(".snakemake", "nanbench-counts", f"{digest([cell.key, cell.code, __version__])}.json")
+    counted = Cell.of(**json.loads(_request(cell)))
+    return Path(".snakemake", "nanbench-counts", f"{digest([counted.key, counted.code, __version__])}.json")
 
 
 def _counts(cells: Iterable[Cell]) -> tuple[Speed, dict[str, dict[str, Any]]]:
-    counted = {request: Cell.of(**json.loads(request)) for request in dict.fromkeys(map(_request, cells))}
+    counted = {_request(cell): cell for cell in cells}
     paths = {request: count_path(cell) for request, cell in counted.items()}
     found = {request: read_json(path) for request, path in paths.items() if path.exists()}
     missing = [request for request in paths if request not in found]
