@@ -1,4 +1,4 @@
-about: The published experiment, on real GRID and LibriSpeech. About 12 core-hours, less what results/ holds already.
+about: The published experiment, on real GRID and LibriSpeech. About 14 core-hours, less what results/ holds already.
 size: main
 reuse_published: true
 groups:
@@ -18,10 +18,10 @@ groups:
   # The hard workload.
   - &conformer {corpus: grid, recipes: [w2v2_conformer], stress: [28], seeds: *five}
   - &speech2c {corpus: grid, recipes: [speech2c], stress: [14], seeds: *five}
-  - {corpus: grid, recipes: [voicebox], stress: [4], seeds: *five, tries_remedies: false}  # none of these seeds fails
+  - {corpus: grid, recipes: [voicebox], precisions: [fp16], stress: [4], seeds: *five, tries_remedies: false}  # none of these seeds fails
 
   # The remedies. A remedy for the Conformer's scores is tried with its second fault mended.
-  - {<<: *conformer, precisions: [fp16], variants: [lower_lr_asr, clip_asr, large_batch_asr, fp32_scores, watch_mend]}
+  - {<<: *conformer, precisions: [fp16], variants: [lower_lr_asr, clip_asr, large_batch_asr, fp32_scores, fp32_batch_norm, watch_mend]}
   - <<: *conformer
     precisions: [fp16]
     variants: [scale_first, logit_clip, score_penalty, soft_cap, independent_decay, qk_norm]

@@ -4,10 +4,12 @@ import pytest
 from evidence import Evidence
 from publish import RESULTS
 
+from nanbench.bench.analysis.grouping import SIX_ARMS
 from nanbench.bench.analysis.outcomes import Outcome, mostly, outcomes
 from nanbench.bench.analysis.sweeps import hard_stress
 from nanbench.bench.config.cell import Cell
 from nanbench.bench.report.pretrained import Arm
+from nanbench.bench.report.tables import baseline_rows
 from nanbench.bench.report.words import origins
 
 
@@ -56,6 +58,19 @@ def test_bf16_removes_every_nan_at_the_hard_rate_but_most_of_its_runs_collapse(e
     assert not outcomes(runs)[Outcome.NAN] and mostly(Outcome.COLLAPSED, runs)
 
 
+@pytest.mark.parametrize(("recipe", "outcome"), [("w2v2_conformer", Outcome.TRAINED), ("speech2c", Outcome.COLLAPSED)])
+def test_fp32_alone_trains_the_conformer_at_the_hard_rate_but_not_speech2c(evidence, recipe, outcome):
+    assert outcomes(evidence.runs(recipe, "hard", "reported", "fp32")) == {outcome: 5}
+
+
+def test_every_cell_has_three_seeds_and_five_where_a_model_from_scratch_fails(evidence):
+    rows = [row for row in baseline_rows(evidence.emulated) if row.at("reported", "fp32")]
+    assert len({row.workload.recipe for row in rows}) == 9
+    for row in rows:
+        fails = mostly(Outcome.NAN, row.at("reported", "fp16")) and row.workload.recipe != "w2v2_finetune"
+        assert [len({run.seed for run in row.at(*arm)}) for arm in SIX_ARMS] == [5 if fails else 3] * 6
+
+
 @pytest.mark.parametrize("recipe", ["w2v2_conformer", "speech2c", "voicebox"])
 def test_each_hard_workload_is_the_one_that_its_sweep_chooses(evidence, recipe):
     sweep = [run for run in evidence.emulated.sweep if run.recipe == recipe]
@@ -67,10 +82,16 @@ def test_each_hard_workload_is_the_one_that_its_sweep_chooses(evidence, recipe):
     [
         ("w2v2_conformer", "clip_asr", Outcome.NAN, 5),
         ("speech2c", "clip_asr", Outcome.NAN, 5),
+        ("w2v2_conformer", "large_batch_asr", Outcome.NAN, 5),
+        ("speech2c", "large_batch_asr", Outcome.NAN, 5),
         ("w2v2_conformer", "fp32_scores", Outcome.NAN, 5),
         ("speech2c", "fp32_scores", Outcome.COLLAPSED, 5),
         ("w2v2_conformer", "logit_clip", Outcome.TRAINED, 5),
         ("speech2c", "logit_clip", Outcome.COLLAPSED, 4),
+        ("w2v2_conformer", "scale_first", Outcome.TRAINED, 5),
+        ("speech2c", "wavlm", Outcome.COLLAPSED, 5),
+        ("w2v2_conformer", "qk_norm", Outcome.TRAINED, 5),
+        ("speech2c", "qk_norm", Outcome.COLLAPSED, 3),
         ("w2v2_conformer", "lower_lr_asr", Outcome.TRAINED, 5),
         ("speech2c", "lower_lr_asr", Outcome.TRAINED, 5),
     ],
@@ -81,6 +102,11 @@ def test_each_remedy_ends_as_the_advice_says(evidence, recipe, variant, outcome,
 
 def test_scores_in_fp32_leave_the_conformer_to_fail_in_its_batch_norm(evidence):
     assert origins(evidence.runs("w2v2_conformer", "hard", "fp32_scores", "fp16")) == "a norm's running statistics"
+
+
+def test_batch_norm_in_fp32_leaves_the_conformer_to_fail_in_its_attention(evidence):
+    runs = evidence.runs("w2v2_conformer", "hard", "fp32_batch_norm", "fp16")
+    assert mostly(Outcome.NAN, runs) and "the attention" in origins(runs) and "norm" not in origins(runs)
 
 
 def test_every_published_run_can_be_reproduced_from_its_settings(evidence):
