@@ -20,6 +20,14 @@ def test_the_three_tables_have_a_column_for_each_of_the_six_cells(report):
     assert "| nominal |  |  | 60.0 (30.0–90.0), 2 of 3 |  | 12.0 (10.0–20.0) |  |" in files["wer.md"]
 
 
+def test_tables_share_a_caption_only_where_it_is_true_of_both(report):
+    first = seeds("soft_cap", "fp16", 10, 20, stress=2)
+    for wers, captions in ((10, 20), ["0, 1"]), ((10,), ["0, 1", "0"]):
+        files = report(*first, *seeds("soft_cap", "fp16", *wers, stress=3))
+        assert re.findall(r"Seeds: (.*?)\.", files["remedies.md"]) == captions
+        assert files["remedies.tex"].count("Seeds: ") == 2
+
+
 def test_forks_short_budgets_and_busy_machines_are_marked(report):
     files = report(run(precision="fp32", budget=5, other_busy_cores=1), run(budget=5, parent={"key": "k", "update": 3}))
     assert "| nominal, 5 of 100 updates | 0/1 |  | 0/1† |" in files["nan_incidence.md"]

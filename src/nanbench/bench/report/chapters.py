@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
+from itertools import zip_longest
 
 from nanbench.bench.analysis.grouping import Section, sections
 from nanbench.bench.analysis.reading import Measured
@@ -9,7 +10,7 @@ from nanbench.bench.analysis.speed import speed_tables
 from nanbench.bench.analysis.throughput import is_of_the_six_cells
 from nanbench.bench.report import tables
 from nanbench.bench.report.cause_tables import cause_table, margin_table
-from nanbench.bench.report.formats import markdown_blocks, markdown_text
+from nanbench.bench.report.formats import markdown_blocks, markdown_table, markdown_text
 from nanbench.bench.report.plots import Plot
 from nanbench.bench.report.remedy_table import remedy_tables
 from nanbench.bench.report.run_plots import failure_plot, sweep_plot
@@ -25,10 +26,11 @@ class Chapter:
     plots: Sequence[Plot] = ()
 
     def markdown(self, folder: str = "") -> str:
-        """Without its own heading. `folder` is where its pictures are."""
-        blocks = [
-            f"### {markdown_text(each.title)}\n\n" * (each.title != self.title) + each.markdown for each in self.tables
-        ]
+        """Without its own heading. `folder` is where its pictures are. Neighbours with one caption share it."""
+        blocks = []
+        for each, following in zip_longest(self.tables, self.tables[1:]):
+            blocks += [f"### {markdown_text(each.title)}\n"] * (each.title != self.title)
+            blocks += [markdown_table(each.texts) if following and following.caption == each.caption else each.markdown]
         return markdown_blocks(*blocks, *(plot.markdown(folder) for plot in self.plots))
 
     @property
