@@ -171,8 +171,11 @@ checkpoint ended:
     localrule: True
 
 
+# When a job runs again, Snakemake looks no further than the `ancient` inputs that it makes. Without `made_from`, it
+# would then end with runs and the report left undone.
 rule report:
     input:
+        made_from=lambda wildcards: plan.made_from(wildcards.name),
         ends=lambda wildcards: [f"{OUT}/cells/{name}/ended" for name in plan.awaited(wildcards.name)],
         records=lambda wildcards: plan.report[wildcards.name].inputs,
         decided=lambda wildcards: plan.decided(wildcards.name, lambda name: checkpoints.ended.get(name=name)),

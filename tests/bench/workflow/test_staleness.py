@@ -1,7 +1,9 @@
 """Finished work is neither thrown away nor passed off as current."""
 
+import csv
 import json
 import os
+import shutil
 import subprocess
 import time
 
@@ -110,3 +112,21 @@ def test_a_job_that_outlives_snakemake_is_kept_and_an_edit_then_stops_the_workfl
     assert passes(tmp_path) == 6 and (tmp_path / "out/report/s/wer.csv").exists()
     change(tmp_path, "model")
     assert "stale=redo" in run(tmp_path, *arguments, fails=True)
+
+
+@pytest.mark.slow
+def test_a_shared_job_that_runs_again_hides_neither_a_new_run_nor_a_new_report(tmp_path):
+    def reported_seeds(seeds, manifest):
+        write_suite(tmp_path, seeds=seeds)
+        # Snakemake prepares again for the new name, although the corpus is the same.
+        (tmp_path / "m.csv").rename(tmp_path / manifest)
+        (tmp_path / "s.yaml").write_text((tmp_path / "s.yaml").read_text().replace("m.csv", manifest))
+        run(tmp_path, "--config", "suite=s.yaml")
+        return [int(line["seed"]) for line in csv.DictReader((tmp_path / "out/report/s/main.csv").open())]
+
+    write_toy(tmp_path)
+    assert reported_seeds([0], "a.csv") == [0]
+    assert reported_seeds([0, 1], "b.csv") == [0, 1]
+    assert reported_seeds([1], "c.csv") == [1] and passes(tmp_path) == 12
+    shutil.rmtree(tmp_path / "out/data")
+    assert reported_seeds([0], "c.csv") == [0] and not (tmp_path / "out/data").exists()

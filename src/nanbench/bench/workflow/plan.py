@@ -125,18 +125,34 @@ class Plan:
             await_end(name)
         return list(dict.fromkeys(path for each in self._decisions[scope].values() for path in each.needs().runs))
 
+    @cached_property
+    def _inputs(self) -> dict[str, list[str]]:
+        """Of each record, and of each file of targets."""
+        records = {self._record_of(name): job.inputs for name, job in self.train.items()}
+        return records | {f"{self.out}/targets/{name}/targets.pt": job.inputs for name, job in self.targets.items()}
+
+    def made_from(self, scope: str) -> list[str]:
+        """What the report's runs are made from, unless it was deleted after its use."""
+        decided = (path for each in self._decisions[scope].values() for paths in each.needs() for path in paths)
+        found, waiting = set[str](), [*self.report[scope].inputs, *decided]
+        while waiting:
+            path = waiting.pop()
+            for each in self._inputs.get(path, []):
+                if each not in found and (Path(each).exists() or not Path(path).exists()):
+                    found.add(each)
+                    waiting.append(each)
+        return sorted(found)
+
     def left_to_do(self, goals: Iterable[str]) -> tuple[dict[str, Cell], dict[str, tuple[float, list[Cell]]]]:
         """The most training and timing that these goals may still need."""
         scopes = [f"{self.suite}-{name}" for name in goals if name in self.recipes] or [self.suite]
         paths = {path for scope in scopes for path in self.report[scope].inputs}
         paths |= {path for scope in scopes for each in self._decisions[scope].values() for path in each.at_most()}
-        jobs = {self._record_of(name): job for name, job in self.train.items()}
-        jobs |= {f"{self.out}/targets/{name}/targets.pt": job for name, job in self.targets.items()}
         left, waiting = set[str](), list(paths)
         while waiting:
             if (path := waiting.pop()) not in left and not Path(path).exists():
                 left.add(path)
-                waiting += jobs[path].inputs if path in jobs else []
+                waiting += self._inputs.get(path, [])
         timed = {name: each for name, each in self._timed.items() if f"{self.out}/speed/{name}/{SPEED_FILE}" in left}
         return {name: cell for name, cell in self.cells.items() if self._record_of(name) in left}, timed
 
