@@ -94,6 +94,7 @@ def test_a_remedys_cost_counts_its_larger_batch_and_needs_an_idle_machine(lines,
     larger = BASE["config"] | {"batches": BASE["config"]["batches"] | {"enlarge": 2}}
     found = lines("remedies", run(), run("a", config=larger), run("b"))
     assert {line["variant"]: line["time"] for line in found} == {"reported": "", "a": "2.5", "b": ""}
+    assert {line["timed_on"] for line in found} == {"", speed(*timings).hardware}
 
 
 def test_throughput_is_the_baselines_speed_times_each_ratio_beside_the_papers_memory(lines, tmp_path):

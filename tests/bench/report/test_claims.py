@@ -92,12 +92,23 @@ def test_each_hard_workload_is_the_one_that_its_sweep_chooses(evidence, recipe):
         ("speech2c", "wavlm", Outcome.COLLAPSED, 5),
         ("w2v2_conformer", "qk_norm", Outcome.TRAINED, 5),
         ("speech2c", "qk_norm", Outcome.COLLAPSED, 3),
+        ("w2v2_conformer", "score_penalty", Outcome.TRAINED, 5),
+        ("speech2c", "score_penalty", Outcome.COLLAPSED, 4),
+        ("w2v2_conformer", "soft_cap", Outcome.TRAINED, 5),
+        ("speech2c", "soft_cap", Outcome.COLLAPSED, 4),
+        ("w2v2_conformer", "independent_decay", Outcome.NAN, 4),
+        ("speech2c", "independent_decay", Outcome.NAN, 5),
         ("w2v2_conformer", "lower_lr_asr", Outcome.TRAINED, 5),
         ("speech2c", "lower_lr_asr", Outcome.TRAINED, 5),
     ],
 )
 def test_each_remedy_ends_as_the_advice_says(evidence, recipe, variant, outcome, count):
     assert outcomes(evidence.runs(recipe, "hard", variant, "fp16"))[outcome] == count
+
+
+@pytest.mark.parametrize("recipe", ["w2v2_conformer", "speech2c"])
+def test_scores_reach_the_limit_of_fp16_behind_a_soft_cap(evidence, recipe):
+    assert max(run.peaks["attention_score"] for run in evidence.runs(recipe, "hard", "soft_cap", "fp16")) == 65504
 
 
 def test_scores_in_fp32_leave_the_conformer_to_fail_in_its_batch_norm(evidence):

@@ -4,7 +4,7 @@ import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from statistics import median
-from typing import Any
+from typing import Any, NamedTuple
 
 from nanbench.bench.analysis.grouping import Arm, Row, Workload, grouped
 from nanbench.bench.analysis.outcomes import Outcome, outcomes
@@ -31,6 +31,11 @@ class Trial:
         return -counts[Outcome.TRAINED] / total, counts[Outcome.NAN] / total, median(wers(self.runs) or [math.inf])
 
 
+class Cost(NamedTuple):
+    time: Ratio
+    hardware: str  # of the timing, which need not be that of the runs
+
+
 @dataclass(frozen=True)
 class Ranking:
     workload: Workload
@@ -40,7 +45,7 @@ class Ranking:
     def against_the_fix(self, trial: Trial) -> Difference | None:
         return paired_difference(trial.runs, self.plain.at("fixed", "fp16"))
 
-    def cost(self, trial: Trial, speeds: Sequence[Speed]) -> Ratio | None:
+    def cost(self, trial: Trial, speeds: Sequence[Speed]) -> Cost | None:
         """Its time for a whole run over that of `reported`, where the two were timed in turns in one precision."""
         own = [each for each in speeds if (each.recipe, each.size) == (self.workload.recipe, self.workload.size)]
         for speed in sorted(own, key=lambda each: (each.gpu is None, each.timings[0].precision == "fp32")):
@@ -49,7 +54,7 @@ class Ranking:
                 if (timing.variant, timing.precision) == (trial.arm.variant, baseline.precision) and timing.is_citable:
                     value, low, high = timing.ratio
                     batches = _batches(trial.runs[0]) / _batches(self.plain.runs[0])
-                    return Ratio(batches / value, batches / high, batches / low)
+                    return Cost(Ratio(batches / value, batches / high, batches / low), speed.hardware)
         return None
 
 

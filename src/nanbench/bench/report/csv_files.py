@@ -121,7 +121,8 @@ def _remedies(part: Section, measured: Measured) -> Iterator[Line]:
     for ranking in rankings(part.rows):
         for rank, trial in enumerate(ranking.trials, 1):
             cost, found = ranking.cost(trial, measured.speeds), wers(trial.runs)
-            facts = {"median_wer": median(found) if found else None, "time": cost and cost.value}
+            facts: Line = {"median_wer": median(found) if found else None, "time": cost and cost.time.value}
+            facts |= {"timed_on": cost and cost.hardware}
             yield _labels(part, trial.row, trial.arm) | {"rank": rank} | _incidence(trial.runs) | facts
 
 

@@ -46,7 +46,7 @@ def _line(ranking: Ranking, trial: Trial, speeds: Sequence[Speed]) -> list[Entry
         Entry(wer_text(trial.runs), trial.runs),
         difference_text(difference) if difference else "",
         f"{score:,.0f}" if score else "",
-        str(cost or ""),
+        str(cost.time) if cost else "",
     ]
 
 
@@ -54,7 +54,9 @@ def remedy_table(ranking: Ranking, section: Section, speeds: Sequence[Speed]) ->
     title = f"Remedies: {recipe_title(ranking.workload.recipe)}, {row_text(ranking.plain)}"
     rows = list(dict.fromkeys(trial.row for trial in ranking.trials))
     lines = [_line(ranking, trial, speeds) for trial in ranking.trials]
-    return Table(title, _HEADER, lines, caption(_LEGEND, rows, section))
+    machines = sorted({cost.hardware for trial in ranking.trials if (cost := ranking.cost(trial, speeds))})
+    legend = _LEGEND + f" Timed on: {'; '.join(machines)}." * bool(machines)
+    return Table(title, _HEADER, lines, caption(legend, rows, section))
 
 
 def remedy_tables(section: Section, speeds: Sequence[Speed]) -> Iterator[Table]:
