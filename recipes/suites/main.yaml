@@ -1,4 +1,4 @@
-about: The published experiment, on real GRID and LibriSpeech. About 14 core-hours, less what results/ holds already.
+about: The published experiment, on real GRID and LibriSpeech. About 17 core-hours, less what results/ holds already.
 size: main
 reuse_published: true
 groups:
@@ -7,7 +7,8 @@ groups:
   - {<<: *sweep, variants: [reported], stress: [15]}
   - {<<: *sweep, recipes: [speech2c], stress: [14]}
   - {<<: *sweep, recipes: [speech2c], variants: [reported], stress: [10]}
-  - {<<: *sweep, recipes: [voicebox], stress: [4]}
+  - {<<: *sweep, recipes: [voicebox], stress: [4, 5.6]}
+  - {<<: *sweep, recipes: [voicebox], variants: [reported], stress: [4], seeds: [103, 104]}  # its page says why
   - {<<: *sweep, recipes: [voicebox], variants: [reported], stress: [2.8]}
 
   # The nominal workload. Where a system fails in it, it has five seeds.
@@ -18,7 +19,7 @@ groups:
   # The hard workload.
   - &conformer {corpus: grid, recipes: [w2v2_conformer], stress: [28], seeds: *five}
   - &speech2c {corpus: grid, recipes: [speech2c], stress: [14], seeds: *five}
-  - {corpus: grid, recipes: [voicebox], precisions: [fp16], stress: [4], seeds: *five, tries_remedies: false}  # none of these seeds fails
+  - {corpus: grid, recipes: [voicebox], stress: [5.6], seeds: *five, tries_remedies: false}  # a trial would have to train the judge too
 
   # The remedies. A remedy for the Conformer's scores is tried with its second fault mended.
   - {<<: *conformer, precisions: [fp16], variants: [lower_lr_asr, clip_asr, large_batch_asr, fp32_scores, fp32_batch_norm, watch_mend]}

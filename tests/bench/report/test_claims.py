@@ -25,6 +25,7 @@ def evidence():
         ("mirgan", "nominal", ["the gradient of a logarithm in the discriminator"]),
         ("w2v2_conformer", "hard", ["running statistics", "the attention"]),
         ("speech2c", "hard", ["the attention"]),
+        ("voicebox", "hard", ["a linear layer in a skip connection", "a linear layer in a feed-forward block"]),
     ],
 )
 def test_each_system_fails_where_it_is_said_to_and_trains_with_its_fix(evidence, recipe, workload, places):
@@ -42,14 +43,15 @@ def test_mirgan_trains_in_every_run_without_our_gradient_clipping(evidence):
     assert outcomes(runs)[Outcome.TRAINED] == len(runs) > 0
 
 
-def test_voicebox_fails_in_its_sweep_and_on_no_published_seed(evidence):
-    swept = [
-        run for run in evidence.emulated.sweep if (run.recipe, run.variant, run.stress) == ("voicebox", "reported", 4)
-    ]
-    assert (outcomes(swept)[Outcome.NAN], len(swept)) == (2, 3)
-    for workload in ("nominal", "hard"):
-        runs = evidence.runs("voicebox", workload, "reported", "fp16")
-        assert outcomes(runs)[Outcome.TRAINED] == len(runs) > 0
+def test_three_seeds_of_voiceboxs_sweep_point_to_a_lower_rate_than_five(evidence):
+    sweep = [run for run in evidence.emulated.sweep if run.recipe == "voicebox"]
+    assert (hard_stress([run for run in sweep if run.seed < 103]), hard_stress(sweep)) == (4, 5.6)
+
+
+@pytest.mark.parametrize(("workload", "precision"), [("nominal", "fp16"), ("hard", "bf16")])
+def test_a_lower_rate_or_bf16_trains_voicebox(evidence, workload, precision):
+    runs = evidence.runs("voicebox", workload, "reported", precision)
+    assert outcomes(runs)[Outcome.TRAINED] == len(runs) > 0
 
 
 @pytest.mark.parametrize("recipe", ["w2v2_conformer", "speech2c"])

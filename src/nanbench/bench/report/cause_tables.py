@@ -24,7 +24,8 @@ def cause_table(rows: Sequence[Row], section: Section) -> Table:
                 lines.append([*labels(row), " ".join(arm), count, *facts, str(learned), str(passes)])
     names = ["cell", "NaN", "after updates", "first appears in", "had learned", "step passes in fp32"]
     legend = "Where the first non-finite value appeared. The last two columns count the runs that ended in NaN."
-    return Table("Causes", [*header, *names], lines, caption(legend, rows, section))
+    shown = [row for row in rows if any(run.outcome == "diverged" for run in row.runs)]
+    return Table("Causes", [*header, *names], lines, caption(legend, shown, section))
 
 
 def margin_table(section: Section) -> Table:

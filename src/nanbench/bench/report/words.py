@@ -1,6 +1,7 @@
 """Recipes, workloads, remedies and causes, named in words."""
 
 import json
+import re
 from collections import Counter
 from collections.abc import Iterable, Mapping
 from typing import Any
@@ -28,7 +29,8 @@ _PLACES = {
     "self_attn": "the attention",
     "src_attn": "the attention",
     "skip": "a skip connection",
-    "feed_forward": "a feed-forward layer",
+    "feed_forward": "a feed-forward block",
+    r"^transformer\.layers\.\d+\.(expand|project)$": "a feed-forward block",  # Voicebox's
     "front_end": "the front end",
     "discriminator": "the discriminator",
     "convolution": "the convolution module",
@@ -84,7 +86,7 @@ def _origin(cause: Diagnosis) -> str:
     module = cause.module or "the top level"
     if cause.phase == "state" and cause.spoilt == "buffers" and module.endswith("norm"):
         return "a norm's running statistics"
-    place = next((words for name, words in _PLACES.items() if name in module), module)
+    place = next((words for pattern, words in _PLACES.items() if re.search(pattern, module)), module)
     if not cause.op:
         return f"the {cause.phase} of {place}"
     operation = _OPERATIONS.get(cause.op) or operation_words(cause.op)
