@@ -42,7 +42,7 @@ def _failure(row: Row, gauge: str) -> Figure:
     for axes, title in ((loss, "held-out loss"), (size, f"largest {gauge.replace('_', ' ')}")):
         axes.set(title=title, xlabel="update")
         plain_log_scale(axes.yaxis)
-        if axes is size:
+        if limit and axes is size:
             axes.set_ylim(top=max(axes.get_ylim()[1], 4 * limit))  # room for the limit's label
         if axes.get_ylim()[1] < 30 * axes.get_ylim()[0]:  # or it might have a single tick
             axes.locator_params("y", subs=(1, 2, 5))
