@@ -5,6 +5,7 @@ import subprocess
 import sys
 from pathlib import Path
 
+import pytest
 from made_up_records import run, seeds
 
 RELEASED = Path(__file__).parents[2] / "released"
@@ -20,12 +21,11 @@ def test_the_three_tables_have_a_column_for_each_of_the_six_cells(report):
     assert "| nominal |  |  | 60.0 (30.0–90.0), 2 of 3 |  | 12.0 (10.0–20.0) |  |" in files["wer.md"]
 
 
-def test_tables_share_a_caption_only_where_it_is_true_of_both(report):
-    first = seeds("soft_cap", "fp16", 10, 20, stress=2)
-    for wers, captions in ((10, 20), ["0, 1"]), ((10,), ["0, 1", "0"]):
-        files = report(*first, *seeds("soft_cap", "fp16", *wers, stress=3))
-        assert re.findall(r"Seeds: (.*?)\.", files["remedies.md"]) == captions
-        assert files["remedies.tex"].count("Seeds: ") == 2
+@pytest.mark.parametrize(("wers", "captions"), [((10, 20), ["0, 1"]), ((10,), ["0, 1", "0"])])
+def test_tables_share_a_caption_only_where_it_is_true_of_both(report, wers, captions):
+    files = report(*seeds("soft_cap", "fp16", 10, 20, stress=2), *seeds("soft_cap", "fp16", *wers, stress=3))
+    assert re.findall(r"Seeds: (.*?)\.", files["remedies.md"]) == captions
+    assert files["remedies.tex"].count("Seeds: ") == 2
 
 
 def test_forks_short_budgets_and_busy_machines_are_marked(report):
