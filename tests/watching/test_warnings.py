@@ -12,12 +12,14 @@ SCRIPTS = RUNS.parents[2] / "benchmarks/scripts"
 
 def test_a_growth_is_told_long_before_its_nan_which_tells_the_climb(tmp_path):
     run = field.run(SCRIPTS / "attention_growth.py", tmp_path)
-    growth, failure = run.findings
+    growth, failure, *later = run.findings
+    # On some CPUs the NaNs sink the loss scale so far that the next finite gradients underflow.
+    assert [each["kind"] for each in later] in ([], ["lost_update"])
     assert (growth["kind"], failure["kind"]) == ("growth", "nonfinite") and growth["step"] < failure["step"] - 200
     assert growth["location"] == failure["location"] == field.born_line(SCRIPTS / "attention_growth.py")
     assert "at update 1," in failure["explanation"]
     page = json.loads(re.search(r'id="data">(.*?)</script>', (tmp_path / "report.html").read_text())[1])
-    assert [each["step"] for each in page["findings"]] == [growth["step"], failure["step"]]
+    assert [each["step"] for each in page["findings"]] == [each["step"] for each in run.findings]
     assert (
         page["curves"]["loss scale"][0] == [1, 128]
         and page["curves"]["largest attention logit/the top level"][-1][1] > 1000
