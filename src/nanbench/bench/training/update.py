@@ -14,6 +14,7 @@ from torch import Tensor
 from nanbench.bench.config.cell import Cell
 from nanbench.bench.config.schema import Optimiser
 from nanbench.bench.models.system import Batch, Loss, Step, System
+from nanbench.bench.runtime.products import fast_products
 from nanbench.bench.runtime.ranks import ALONE, Ranks
 from nanbench.bench.runtime.sharing import GradientSharing
 from nanbench.bench.seeds import seed_torch
@@ -75,7 +76,7 @@ class Updater:
         objectives = [self.model.losses(batch, step._replace(accumulating=len(batches) > 1)) for batch in batches]
         scale, readings, counts = ScaleOnDevice(self.scaler, self.device), list[Tensor](), list[float]()
         self._sharing.start_update(len(batches))
-        with largest_values(self.model.modules() if sampled else ()) as peaks:
+        with fast_products(self.device), largest_values(self.model.modules() if sampled else ()) as peaks:
             while passes := self._passes(objectives, scale.scale, seed, phase=len(counts)):
                 total, count = passes
                 readings += [total, self._step(scale, count, rate)]
