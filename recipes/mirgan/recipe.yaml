@@ -32,7 +32,7 @@ sizes:
     model.adversary.widths: [16, 4]
     model.lips: {crop: [48, 72], shrink: 4, shift: 2, mask_frames: 0, stem_kernel: [3, 3], channels: [16, 32], blocks: 1}
     updates: 250
-    optimiser: {learning_rate: 3.0e-3, clip: 10}
+    optimiser.learning_rate: 3.0e-3
     schedule: {warmup: 0.1, hold: 0.4, decay: linear}
     batches: {seconds: 6, babble: 0}
     decoding: {babble_db: []}
@@ -43,7 +43,7 @@ sizes:
     model.adversary.widths: [16, 4]
     model.lips: {crop: [48, 72], shrink: 4, shift: 2, mask_frames: 0, stem_kernel: [3, 3], channels: [16, 32], blocks: 1}
     updates: 1000
-    optimiser: {learning_rate: 3.0e-3, clip: 10}
+    optimiser.learning_rate: 3.0e-3
     schedule: {warmup: 0.6, decay: linear}
     batches: {seconds: 12, joined: 0.3, babble: 0}
     decoding: {babble_db: [], validation_utterances: 30}
@@ -83,11 +83,11 @@ variants:
     about: A control. Autocast in place of whole-model half; the sigmoid stays in half.
     changes: nothing
     set: {half: autocast}
-  no_clip:
-    title: no gradient clipping
-    about: A control for the small sizes that clip. Upstream does not.
+  clip:
+    title: gradient clipping
+    about: Clip the gradient norm at 10, which upstream does not. At our small sizes that lets the logits grow.
     changes: training
-    set: {optimiser.clip: null}
+    set: {optimiser.clip: 10}
   lower_lr:
     title: a lower rate
     about: A tenth of the rate, as the reporter tried.

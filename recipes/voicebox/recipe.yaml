@@ -6,7 +6,7 @@ settings:
   system: voicebox
   half: autocast
   scaler: {initial: 65536, window: 2000}
-  model: {query_key_norm: true, score_factor: 10, attention: {mask: lowest}}
+  model: {query_key_norm: true, score_factor: 10, skips: false, attention: {mask: lowest}}
   labels: {kind: alignment, teacher: {recipe: avec_ao, variant: fixed}}
   optimiser: {kind: adam, betas: [0.9, 0.99], clip: 0.5}
   schedule: {warmup: 0, decay: cosine}
@@ -49,7 +49,7 @@ sizes:
 
 variants:
   reported:
-    about: The library's layers, in which a score is 640 times a cosine.
+    about: The library's layers, in which a score is 640 times a cosine, and no skip is turned on.
   fixed:
     title: the usual score factor and fp32 branches
     about: Both `usual_factor` and `fp32_branches`.
@@ -60,6 +60,11 @@ variants:
     about: Keep the query-key norm, but with the usual factor, so that a score is 8 times a cosine.
     changes: model
     set: {model.score_factor: null}
+  skips:
+    title: U-Net skips
+    about: Turn on the skips of the paper, which the library leaves off.
+    changes: model
+    set: {model.skips: true}
   unconditional:
     title: no labels
     about: As `reported`, without labels, as the reporter trained it. It has no WER.
@@ -72,7 +77,7 @@ variants:
     set: {model.attention.fp32_from: products}
   fp32_branches:
     title: branches in fp32
-    about: Compute the GEGLU product, the feed-forward's output and the skips in fp32.
+    about: Compute the GEGLU product, the feed-forward's output and any skips in fp32.
     changes: nothing
     set: {model.fp32_branches: true}
   fused:

@@ -9,7 +9,7 @@ from typing import Any, Literal, Self
 from pydantic import BaseModel, ConfigDict, NonNegativeInt, PositiveInt, field_serializer, field_validator
 
 from nanbench.bench.config.learning import Span
-from nanbench.bench.config.protocol import PROTOCOL, earliest_protocol
+from nanbench.bench.config.protocol import PROTOCOL, earliest_protocol, stops_at_first_fault
 from nanbench.bench.config.settings import validated
 from nanbench.bench.privacy import public
 from nanbench.files import read_json, require_format, write_json
@@ -205,7 +205,16 @@ class Record(Stored):
     def holds_under(self, protocol: int) -> bool:
         """Whether that protocol gives this very run, so that the two may share a table."""
         earliest = earliest_protocol(self.precision, self.config)
+        if self._ends_otherwise_since_protocol_3:
+            return protocol == self.protocol
         return protocol == self.protocol or all(earliest <= each <= PROTOCOL for each in (protocol, self.protocol))
+
+    @property
+    def _ends_otherwise_since_protocol_3(self) -> bool:
+        """Before then a buffer could end a run, and fairseq's systems skipped bad updates in every precision."""
+        was_stopped_early = (self.reason or "").startswith("the buffer ")
+        went_on = self.skipped_updates > 0 and stops_at_first_fault(self.precision, self.config.get("system"))
+        return self.protocol < 3 and (was_stopped_early or went_on)
 
     @property
     def readings(self) -> dict[str, Score]:

@@ -64,6 +64,7 @@ class FlowSettings(Settings):
     score_factor: PositiveFloat | None = 10  # null is the usual 1 / √depth
     norm_epsilon: PositiveFloat = 1e-12
     fp32_branches: bool = False
+    skips: bool = added(True)  # U-Net skips, from the first half of the layers to the second
     attention: Arithmetic = Arithmetic(mask="lowest")
 
     @model_validator(mode="after")

@@ -4,19 +4,26 @@ from collections.abc import Mapping
 from typing import Any
 
 # Raised whenever a change can alter some cell's numbers.
-PROTOCOL = 2
+PROTOCOL = 3
 PRECISIONS = ("fp32", "bf16", "fp16")
 BASELINES = ("reported", "fixed")  # the variants that every table has
 
 # Under autocast these use each weight once in a pass, and have no recurrent layer. A test holds them to it.
 _SHARING_NO_WEIGHT = ("avec", "speech2c", "w2v2_conformer")
+_TRAINED_BY_FAIRSEQ = ("mirgan", "speech2c", "w2v2_conformer")
+
+
+def stops_at_first_fault(precision: str, system: str | None) -> bool:
+    """Without a loss scale, fairseq's trainer ends at the first gradient that is not finite. The others skip it."""
+    return precision != "fp16" and system in _TRAINED_BY_FAIRSEQ
 
 
 def earliest_protocol(precision: str, config: Mapping[str, Any]) -> int:
     """The first protocol that gives this cell today's numbers. Its key, and its records, hold from that one on.
 
     Protocol 2 corrected three things, all in half precision: the sums in a half model's norms and embeddings, the
-    sum of a shared weight's gradients under autocast, and the dtype of recurrent layers.
+    sum of a shared weight's gradients under autocast, and the dtype of recurrent layers. Protocol 3 changed only when
+    a run ends, so it changed no key.
     """
     if precision == "fp32":
         return 1

@@ -1,4 +1,4 @@
-"""Voicebox's network: a Transformer with registers, U-Net skips and norms that the flow's time steers."""
+"""Voicebox's network: a Transformer with registers, optional U-Net skips, and norms that the flow's time steers."""
 
 import math
 from collections.abc import Callable
@@ -89,7 +89,7 @@ class FlowTransformer(nn.Module):
         self.frequencies = nn.Parameter(torch.randn(settings.width // 2))
         self.embed_time = nn.Sequential(nn.Linear(settings.width, settings.time_width), nn.SiLU())
         self.registers = nn.Parameter(torch.randn(settings.registers, settings.width))
-        self._first_with_skip = settings.layers - settings.layers // 2
+        self._first_with_skip = settings.layers - settings.layers // 2 if settings.skips else settings.layers
         self.layers = nn.ModuleList(
             FlowLayer(settings, has_skip=number >= self._first_with_skip) for number in range(settings.layers)
         )

@@ -21,11 +21,12 @@ from nanbench.bench.progress import progress
 from nanbench.bench.runtime import machine
 from nanbench.bench.runtime.ranks import ALONE, Ranks
 from nanbench.bench.seeds import seed_of
+from nanbench.bench.training.failures import Failure
 from nanbench.bench.training.history import History
 from nanbench.bench.training.optimiser import load_state
 from nanbench.bench.training.peaks import Drift
 from nanbench.bench.training.schedule import ramp_factor, rate_share
-from nanbench.bench.training.update import Failure, Updater
+from nanbench.bench.training.update import Updater
 from nanbench.errors import InputError
 from nanbench.precision.scaling import LossScaler
 from nanbench.tensor_files import load, save
@@ -52,7 +53,8 @@ class Trainer:
         self.cell, self.model, self.examples, self.device, self.ranks = cell, model, examples, device, ranks
         self.updater = Updater(cell, model, device, ranks)
         self.history, self._workers = History(), workers
-        self.failure: Failure | None = None
+        self.failure: Failure | None = None  # of the latest update, which may be a scaler's usual skip
+        self.first_failure: Failure | None = None  # that no loss scale was there to absorb
         self._pretraining_updates = cell.config.pretraining_updates
         self._safe_state: dict[str, Any] | None = None
         self._attempts_here, self._drift = 0, Drift(model, self.updater.master.weights, cell.config.drift)
@@ -66,6 +68,8 @@ class Trainer:
             saved = load(checkpoint)
             self.restore(saved)
             self._safe_state = saved["safe_state"]
+            if saved.get("first_failure"):
+                self.first_failure = Failure.from_plain(saved["first_failure"])
             if self.ranks.leads:
                 print(f"{self.cell.name}: going on from update {self.history.updates}", file=sys.stderr)
         if len(set(self.ranks.gather((self.cell.key, self.history.attempts)))) > 1:
@@ -90,9 +94,13 @@ class Trainer:
                     pretrained()
                 show(self.history.updates, f"loss {self.history.final_loss or math.nan:.3g}")
                 if self.ranks.leads and self.failure is None and (now := time.monotonic()) >= next_save:
-                    save(self.state() | {"safe_state": self._safe_state}, checkpoint)
+                    self._save(checkpoint)
                     next_save = now + checkpoint_seconds * max(1, _SAVE_SPACING * (time.monotonic() - now))
-        return self._nonfinite_state()
+        return self._nonfinite_weight()
+
+    def _save(self, checkpoint: Path) -> None:
+        first_failure = self.first_failure and self.first_failure.to_plain()
+        save(self.state() | {"safe_state": self._safe_state, "first_failure": first_failure}, checkpoint)
 
     def start_from(self, state: dict[str, Any]) -> None:
         """Takes another cell's weights, moments and place in the data, whatever dtype that held its weights in."""
@@ -167,6 +175,8 @@ class Trainer:
         peaks = self.ranks.largest(result.peaks) if sampled else {}
         fault = not math.isfinite(result.loss) or (not result.applied and (not scaler.applied or scaler.at_floor))
         history.count(result.loss, applied=result.applied, fault=fault)
+        if fault and self.failure and self.first_failure is None:
+            self.first_failure = self.failure.with_weights_of(self.model)
         history.note_peaks(peaks)
         self._count_time(started, audio_seconds if result.applied and not sampled else None)
 
@@ -189,18 +199,21 @@ class Trainer:
 
     def _divergence(self, state_norm: float | None) -> str | None:
         scaler, may_be_spoilt = self.updater.scaler, state_norm is None or not math.isfinite(state_norm)
-        if may_be_spoilt and (reason := self._nonfinite_state()):
+        if may_be_spoilt and (reason := self._nonfinite_weight()):
             return reason
+        if scaler.at_floor and scaler.applied:
+            return "the loss scale reached its floor"
         if scaler.at_floor:
-            return "the loss scale reached its floor" if scaler.applied else "the gradients stayed non-finite"
+            return (
+                "a gradient is not finite" if self.history.skipped_updates == 1 else "the gradients stayed non-finite"
+            )
         return "the loss stayed non-finite" if self.history.nonfinite_streak >= _MAX_NONFINITE_STREAK else None
 
-    def _nonfinite_state(self) -> str | None:
-        """No later update can mend this, so the run ends at once."""
-        for kind, tensors in (("buffer", self.model.named_buffers()), ("weight", self.model.named_parameters())):
-            for name, tensor in tensors:
-                if not tensor.isfinite().all():
-                    return f"the {kind} {name} is not finite"
+    def _nonfinite_weight(self) -> str | None:
+        """No later update can mend a weight. A buffer ends no run: it counts only if it spoils a loss."""
+        for name, weight in self.model.named_parameters():
+            if not weight.isfinite().all():
+                return f"the weight {name} is not finite"
         return None
 
     def _roll_back(self) -> None:

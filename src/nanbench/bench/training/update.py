@@ -12,30 +12,20 @@ import torch
 from torch import Tensor
 
 from nanbench.bench.config.cell import Cell
+from nanbench.bench.config.protocol import stops_at_first_fault
 from nanbench.bench.config.schema import Optimiser
 from nanbench.bench.models.system import Batch, Loss, Step, System
 from nanbench.bench.runtime.products import fast_products
 from nanbench.bench.runtime.ranks import ALONE, Ranks
 from nanbench.bench.runtime.sharing import GradientSharing
 from nanbench.bench.seeds import seed_torch
+from nanbench.bench.training.failures import Failure
 from nanbench.bench.training.interventions import interventions
 from nanbench.bench.training.optimiser import ScaleOnDevice, make_optimiser, step_unless
 from nanbench.bench.training.peaks import largest_values
 from nanbench.precision.master import MasterWeights
 from nanbench.precision.policy import arithmetic
 from nanbench.precision.scaling import LossScaler
-
-
-@dataclass(frozen=True)
-class Failure:
-    """A phase of an update whose gradients were not finite, with what it takes to run it again."""
-
-    batches: list[Batch]
-    step: Step
-    seed: int
-    phase: int
-    scale: float
-    buffers: list[Tensor]
 
 
 @dataclass
@@ -45,11 +35,19 @@ class Result:
     applied: bool = True
     failure: Failure | None = None
     peaks: dict[str, float] = field(default_factory=dict)
-    state_norm: float | None = None  # of all weights and buffers afterwards, if it was read
+    state_norm: float | None = None  # of all weights afterwards, if it was read
 
 
 def forward_context(cell: Cell, device: torch.device, *, emulated: bool = True) -> AbstractContextManager[None]:
     return arithmetic(cell.precision, whole_model=cell.config.half == "whole-model", device=device, emulated=emulated)
+
+
+def _loss_scaler(cell: Cell) -> LossScaler:
+    settings = cell.config.scaler
+    floor = settings.floor
+    if stops_at_first_fault(cell.precision, cell.config.system):
+        floor = settings.initial / 2
+    return LossScaler(settings.initial, settings.window, floor, applied=cell.precision == "fp16")
 
 
 class Updater:
@@ -58,7 +56,7 @@ class Updater:
     ) -> None:
         self.cell, self.model, self.device, self.ranks, self._emulated = cell, model, device, ranks, emulated
         self.master = MasterWeights(model)
-        self.scaler = LossScaler(**cell.config.scaler.model_dump(), applied=cell.precision == "fp16")
+        self.scaler = _loss_scaler(cell)
         self._sharing = GradientSharing(model, self.master.weights, ranks)
         self._buffers = list(model.buffers())
         self._interventions = interventions(cell.config, model, ranks)
@@ -107,11 +105,15 @@ class Updater:
 
     def _next_loss(self, objective: Iterator[Loss]) -> Loss | None:
         with forward_context(self.cell, self.device, emulated=self._emulated):
-            if (loss := next(objective, None)) is None:
-                return None
-            for intervention in self._interventions:
-                if (added := intervention.added_loss(self.model)) is not None:
-                    loss = Loss(loss.total + added * loss.count, loss.count)
+            loss = next(objective, None)
+            return None if loss is None else self.with_added_terms(loss, self.model)
+
+    def with_added_terms(self, loss: Loss, model: System) -> Loss:
+        """Adds what the run's remedies add to the loss of the forward pass that has just ended."""
+        for intervention in self._interventions:
+            added = intervention.added_loss(model)
+            if added is not None:
+                loss = Loss(loss.total + added * loss.count, loss.count)
         return loss
 
     def _passes(
@@ -155,5 +157,5 @@ class Updater:
 
     @torch.no_grad()
     def _state_norm(self) -> Tensor:
-        state = [tensor for tensor in (*self._buffers, *self.model.parameters()) if tensor.is_floating_point()]
-        return torch.stack([norm.float() for norm in torch._foreach_norm(state)]).sum()
+        """The fp32 weights are read, so that the check takes the same few operations in every precision."""
+        return torch.stack(torch._foreach_norm(self.master.weights)).sum()
