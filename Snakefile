@@ -3,13 +3,14 @@
 import os
 import sys
 
+from nanbench.bench.workflow.announcements import closing_words
 from nanbench.bench.workflow.console import show_progress
-from nanbench.bench.workflow.engine import as_typed, plain_errors, prepare_jobs, review
+from nanbench.bench.workflow.engine import as_typed, plain_errors, prepare_jobs, review, typed_goals
 from nanbench.bench.workflow.jobs import each
 from nanbench.bench.workflow.plan import REPORT_FILES, Plan
 
 with plain_errors():
-    plan = Plan(as_typed(config))
+    plan = Plan(as_typed(config), typed_goals())
     review(plan, is_main_process=workflow.is_main_process)
 prepare_jobs()
 
@@ -22,7 +23,7 @@ onstart:
 
 
 onsuccess:
-    print(plan.closing_words(workflow.dag_settings.targets), file=sys.stderr)
+    print(closing_words(plan, workflow.dag_settings.targets), file=sys.stderr)
 
 
 rule all:
@@ -50,7 +51,7 @@ rule download:
     resources:
         machine_share=1,
     params:
-        arguments=lambda wildcards: plan.download[wildcards.name].arguments,
+        arguments=lambda wildcards: plan.corpora.download[wildcards.name].arguments,
         out=subpath(output[0], parent=True),
     shell:
         "nanbench download {params.arguments:q} --out {params.out:q} >{log:q} 2>&1"
@@ -58,7 +59,7 @@ rule download:
 
 rule prepare:
     input:
-        lambda wildcards: plan.prepare[wildcards.name].inputs,
+        lambda wildcards: plan.corpora.prepare[wildcards.name].inputs,
     output:
         f"{OUT}/data/{{name}}/summary.json",
     log:
@@ -67,11 +68,11 @@ rule prepare:
         "envs/conda.yaml"
     threads: workflow.cores
     resources:
-        mem_mb=each(plan.prepare, "memory_mb"),
-        runtime=each(plan.prepare, "minutes"),
+        mem_mb=each(plan.corpora.prepare, "memory_mb"),
+        runtime=each(plan.corpora.prepare, "minutes"),
         machine_share=1,
     params:
-        arguments=lambda wildcards: plan.prepare[wildcards.name].arguments,
+        arguments=lambda wildcards: plan.corpora.prepare[wildcards.name].arguments,
         out=subpath(output[0], parent=True),
     shell:
         "nanbench prepare {params.arguments:q} --out {params.out:q} --jobs {threads} >{log:q} 2>&1"
@@ -79,7 +80,7 @@ rule prepare:
 
 rule targets:
     input:
-        lambda wildcards: ancient(plan.targets[wildcards.name].inputs),
+        lambda wildcards: ancient(plan.training.targets[wildcards.name].inputs),
     output:
         update(f"{OUT}/targets/{{name}}/targets.pt"),
     log:
@@ -88,12 +89,12 @@ rule targets:
     conda:
         "envs/conda.yaml"
     resources:
-        gpu=each(plan.targets, "gpus"),
-        mem_mb=each(plan.targets, "memory_mb"),
-        runtime=each(plan.targets, "minutes"),
+        gpu=each(plan.training.targets, "gpus"),
+        mem_mb=each(plan.training.targets, "memory_mb"),
+        runtime=each(plan.training.targets, "minutes"),
         machine_share=1,
     params:
-        arguments=lambda wildcards: plan.targets[wildcards.name].arguments,
+        arguments=lambda wildcards: plan.training.targets[wildcards.name].arguments,
         out=subpath(output[0], parent=True),
     shell:
         "nanbench targets {params.arguments:q} --out {params.out:q} --gpus {resources.gpu} >{log:q} 2>&1"
@@ -103,26 +104,27 @@ rule targets:
 # Nor may it delete a record, or judge one by its date: `review` finds what is stale, by content.
 rule train:
     input:
-        lambda wildcards: ancient(plan.train[wildcards.name].inputs),
+        lambda wildcards: ancient(plan.training.train[wildcards.name].inputs),
     output:
         update(f"{OUT}/cells/{{name}}/record.json"),
     log:
         f"{OUT}/cells/{{name}}/log.txt",
     conda:
         "envs/conda.yaml"
-    threads: each(plan.train, "cores")
+    threads: each(plan.training.train, "cores")
     resources:
         nodes=1,
-        gpu=each(plan.train, "gpus"),
-        mem_mb=each(plan.train, "memory_mb"),
-        runtime=each(plan.train, "minutes"),
-        machine_share=each(plan.train, "machine_share"),
+        gpu=each(plan.training.train, "gpus"),
+        card_mb=each(plan.training.train, "gpu_memory_mb"),
+        mem_mb=each(plan.training.train, "memory_mb"),
+        runtime=each(plan.training.train, "minutes"),
+        machine_share=each(plan.training.train, "machine_share"),
     params:
         out=subpath(output[0], parent=True),
-        arguments=lambda wildcards: plan.train[wildcards.name].arguments,
+        arguments=lambda wildcards: plan.training.train[wildcards.name].arguments,
     shell:
         "OMP_NUM_THREADS=1 nanbench train {params.arguments:q} --out {params.out:q} --gpus {resources.gpu} --own-gpu "
-        ">{log:q} 2>&1"
+        "--gpu-memory {resources.card_mb} >{log:q} 2>&1"
 
 
 rule speed:
@@ -133,13 +135,13 @@ rule speed:
     conda:
         "envs/conda.yaml"
     resources:
-        gpu=each(plan.speed, "gpus"),
-        mem_mb=each(plan.speed, "memory_mb"),
-        runtime=each(plan.speed, "minutes"),
-        machine_share=each(plan.speed, "machine_share"),
+        gpu=each(plan.measuring.speed, "gpus"),
+        mem_mb=each(plan.measuring.speed, "memory_mb"),
+        runtime=each(plan.measuring.speed, "minutes"),
+        machine_share=each(plan.measuring.speed, "machine_share"),
     params:
         out=subpath(output[0], parent=True),
-        arguments=lambda wildcards: plan.speed[wildcards.name].arguments,
+        arguments=lambda wildcards: plan.measuring.speed[wildcards.name].arguments,
     shell:
         "OMP_NUM_THREADS=1 nanbench speed {params.arguments:q} --out {params.out:q} --gpus {resources.gpu} >{log:q} 2>&1"
 
@@ -152,17 +154,17 @@ rule memory:
     conda:
         "envs/conda.yaml"
     resources:
-        mem_mb=each(plan.memory, "memory_mb"),
-        runtime=each(plan.memory, "minutes"),
+        mem_mb=each(plan.measuring.memory, "memory_mb"),
+        runtime=each(plan.measuring.memory, "minutes"),
         machine_share=1,
     params:
         out=subpath(output[0], parent=True),
-        arguments=lambda wildcards: plan.memory[wildcards.name].arguments,
+        arguments=lambda wildcards: plan.measuring.memory[wildcards.name].arguments,
     shell:
         "nanbench memory {params.arguments:q} --out {params.out:q} >{log:q} 2>&1"
 
 
-# The end of a ramp, or of a sweep's run, decides which runs follow.
+# The end of a sweep's run decides which runs follow.
 checkpoint ended:
     input:
         f"{OUT}/cells/{{name}}/record.json",
@@ -177,7 +179,7 @@ rule report:
     input:
         made_from=lambda wildcards: plan.made_from(wildcards.name),
         ends=lambda wildcards: [f"{OUT}/cells/{name}/ended" for name in plan.awaited(wildcards.name)],
-        records=lambda wildcards: plan.report[wildcards.name].inputs,
+        records=lambda wildcards: list(plan.report[wildcards.name]),
         decided=lambda wildcards: plan.decided(wildcards.name, lambda name: checkpoints.ended.get(name=name)),
     output:
         [f"{OUT}/report/{{name}}/{file}" for file in REPORT_FILES],

@@ -37,6 +37,7 @@ class Evidence:
         checks = list(map(GpuChecks.read, sorted(folder.glob(f"checks/*/{CHECKS_FILE}"))))
         benchmarks = list(map(Benchmark.read, sorted(folder.glob("benchmarks/*.json"))))
         found = Measured.read([path for name in ("records", "speed", "memory") if (path := folder / name).exists()])
+        found = found.as_own()
         teachers = {run.teacher.key for run in found.records if run.teacher}
         main = [run for run in found.records if not (_is_of_real_size_suite(run) or run.key in teachers)]
         others = list(filter(_is_of_real_size_suite, found.records))

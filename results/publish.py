@@ -14,6 +14,7 @@ from jinja2 import Environment, FileSystemLoader, StrictUndefined
 
 from nanbench.bench.analysis.memory import MEMORY_FILE, Memory
 from nanbench.bench.analysis.speed import SPEED_FILE, Speed
+from nanbench.bench.config.cell import digest
 from nanbench.bench.config.recipes import recipe_files
 from nanbench.bench.privacy import public
 from nanbench.bench.records import RECORD_FILE, Record
@@ -41,9 +42,22 @@ _KINDS = {
 def add(place: Path) -> None:
     for path in sorted(path for name in _KINDS for path in place.rglob(name)) if place.is_dir() else [place]:
         folder, kind = _KINDS.get(path.name, _KINDS[RECORD_FILE])
-        target = RESULTS / folder / kind.read(path).published_path  # reading refuses a damaged one
-        target.parent.mkdir(parents=True, exist_ok=True)
+        stored = kind.read(path)  # which refuses a damaged one
+        target = RESULTS / folder / stored.published_path
+        if isinstance(stored, Record):
+            target = _place_for(stored, target)
         write_json(target, public(read_json(path)))
+
+
+def _place_for(record: Record, usual: Path) -> Path:
+    """A timing replaces the one before it. A run never replaces another, such as one on other data."""
+    if not usual.exists():
+        return usual
+    published = Record.read(usual)
+    if (published.data.identity, published.code) == (record.data.identity, record.code) and published.repeats(record):
+        return usual
+    mark = digest([record.data.identity, record.code, record.updates, record.curves])
+    return usual.with_name(usual.name.removesuffix(f"{record.key}.json") + f"{mark[:6]}-{record.key}.json")
 
 
 def _pages(evidence: Evidence) -> Environment:

@@ -6,12 +6,16 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 
 @contextmanager
-def serving(body, behaviours=()):
-    """Each request meets the next behaviour, and then all is well. Yields the address and each request's first byte."""
+def serving(files, behaviours=()):
+    """Each request meets the next behaviour, and then all is well. Yields the address and each request's first byte.
+
+    `files` are the bytes of every path, or a dictionary of them by path.
+    """
     script, starts, closing = list(behaviours), [], threading.Event()
 
     class Handler(BaseHTTPRequestHandler):
         def do_GET(self):
+            body = files[self.path] if isinstance(files, dict) else files
             behaviour = script.pop(0) if script else "well"
             start = int(self.headers.get("Range", "bytes=0-")[6:-1])
             starts.append(start)

@@ -29,7 +29,7 @@ def seeds(variant, precision, *wers, **changes):
 
 
 def timing(variant, precision, ratio, **changes):
-    usual = {"emulated": False, "finite": True, "peak_memory_mb": 100, "other_busy_cores": 0}
+    usual = {"emulated": False, "finite": True, "peak_memory_mb": 100, "other_busy_cores": 0, "native": True}
     return Timing(
         variant=variant, precision=precision, ratios=[ratio], **{"audio_seconds_per_second": 50} | usual | changes
     )

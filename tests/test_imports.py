@@ -12,7 +12,7 @@ TOOL = ["errors", "files", "tensor_files", "precision", "remedies", "findings", 
 TOOL += ["explain"]
 # From the bottom. Parts on one line may not import each other, but for `config` and `records`.
 BENCH = [
-    "home progress",
+    "home locks progress",
     "privacy",
     "corpora",
     "seeds",

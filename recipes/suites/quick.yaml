@@ -1,5 +1,6 @@
 about: Every recipe learns easy synthetic speech in fp32, and goes on in each precision. Under 15 minutes on two cores.
 size: quick
+resources: {gpu_memory_gb: 2}
 groups:
   - &learned
     corpus: synthetic_easy

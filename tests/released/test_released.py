@@ -73,7 +73,7 @@ def test_its_records_and_incidents_open_whole(cli):
         Record.read(Path(name, "record.json")).write(Path("again.json"))
         stored, again = (json.loads(path.read_text()) for path in (Path(name, "record.json"), Path("again.json")))
         assert within(again, stored) == stored
-    assert "DIVERGED 1/1" in cli("report", "finished", "diverged", "--out", "report")
+    assert "NaN 1/1" in cli("report", "finished", "diverged", "--out", "report")
     assert "remedy 2  use bf16" in cli("explain", "diverged") and "log(0)" in cli("explain", "watched/step2")
 
 
@@ -100,7 +100,7 @@ def test_its_targets_and_its_measured_checkpoint_open():
             "unfinished",
             "--precision fp32 --updates 400 --set model.sound.widths=[16,16,16] --set model.sound_channels=4 "
             "--set batches.seconds=6",
-            2,
+            3,
         ),
         (
             "unfinished-half",

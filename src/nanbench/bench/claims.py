@@ -8,7 +8,7 @@ from nanbench.bench.config.cell import Cell
 from nanbench.bench.privacy import public
 from nanbench.bench.records import RECORD_FILE, Record, Stored
 from nanbench.errors import InputError
-from nanbench.files import write_json
+from nanbench.files import read_json, write_json
 
 CLAIM_FILE = ".run.json"
 _LIVE = (RECORD_FILE, "checkpoint-*.pt")  # a run that has ended, or one that can go on
@@ -75,8 +75,10 @@ def has_other_code(folder: Path, cell: Cell) -> bool:
 
 
 def accept_code(folder: Path, cell: Cell) -> None:
-    """The user says that the change makes no difference to what has been trained."""
+    """The user says that the change makes no difference. So the run counts with those of the new code."""
     claim = Claim.on(folder) or Claim.of(cell, "")
+    if (folder / RECORD_FILE).exists():
+        write_json(folder / RECORD_FILE, read_json(folder / RECORD_FILE) | {"code": cell.code})
     claim.model_copy(update={"code": cell.code}).write(folder / CLAIM_FILE)
 
 

@@ -5,3 +5,4 @@ from pathlib import Path
 PACKAGE = Path(__file__).resolve().parents[1]
 # Inside an installed wheel, or at the top of a checkout.
 HOME = PACKAGE / "bundled" if (PACKAGE / "bundled").is_dir() else PACKAGE.parents[1]
+RESULTS = HOME / "results"

@@ -6,7 +6,7 @@ from collections import defaultdict
 from pathlib import Path
 from typing import Any, Literal, Self
 
-from pydantic import BaseModel, ConfigDict, NonNegativeInt, PositiveInt, field_serializer, field_validator
+from pydantic import BaseModel, ConfigDict, Field, NonNegativeInt, PositiveInt, field_serializer, field_validator
 
 from nanbench.bench.config.learning import Span
 from nanbench.bench.config.protocol import PROTOCOL, earliest_protocol, stops_at_first_fault
@@ -28,6 +28,7 @@ class Stored(Part):
     """A whole file. Each kind gives `format` its own version as the default."""
 
     format: int
+    is_quoted: bool = Field(default=False, exclude=True)  # a report took it from the published results; never stored
 
     @classmethod
     def read(cls, path: Path) -> Self:
@@ -75,8 +76,14 @@ class Splits(Part):
 class Data(Part):
     fingerprint: str
     transcripts: str | None = None  # the part of the fingerprint that another encoding leaves as it is
+    sound: str | None = None  # the fingerprint without the video, of a run that read none
     synthetic: bool
     splits: Splits
+
+    @property
+    def identity(self) -> str:
+        """It is equal for runs that read the same samples, whether or not their corpus was prepared with video."""
+        return self.sound or self.fingerprint
 
 
 class Teacher(Part):
@@ -151,6 +158,9 @@ class Record(Stored):
     versions: dict[str, str] = {}
     commit: str | None = None
 
+    # A report sets this. It is never stored.
+    nominal_wer: float = Field(default=0, exclude=True)  # of its system in fp32, by which a collapse is judged
+
     @field_validator("diagnosis", mode="plain")
     @classmethod
     def _read_diagnosis(cls, value: Any) -> Diagnosis | None:
@@ -192,7 +202,12 @@ class Record(Stored):
 
     @property
     def is_ramp(self) -> bool:
-        return bool(self.config.get("ramp")) and self.parent is None
+        """Earlier releases could raise the rate steadily to the stress."""
+        return bool(self.config.get("ramp"))
+
+    @property
+    def is_nominal(self) -> bool:
+        return self.stress == 1 and self.budget == self.full_budget
 
     @property
     def is_sweep(self) -> bool:

@@ -5,9 +5,8 @@ from argparse import ArgumentParser, Namespace
 from pathlib import Path
 
 from nanbench.bench.corpora.archives import find_archive
-from nanbench.commands.shared import writing_to
+from nanbench.bench.locks import writing_to
 from nanbench.errors import InputError
-from nanbench.files import write_text
 
 
 def add_arguments(parser: ArgumentParser) -> None:
@@ -21,22 +20,13 @@ def add_arguments(parser: ArgumentParser) -> None:
 
 
 def run(options: Namespace) -> None:
-    from nanbench.bench.corpora.extraction import extract
-    from nanbench.bench.corpora.fetching import Patience, fetch
+    from nanbench.bench.corpora.downloading import download, require_web_address
 
     archives = {part: find_archive(options.corpus, part) for part in options.parts}
-    if options.mirror and not re.match("https?://.", options.mirror):
-        raise InputError(f"--mirror {options.mirror}: must start with http:// or https://.")
+    require_web_address(options.mirror)
     if options.checksum and not re.fullmatch("([0-9a-fA-F]{32}){1,2}", options.checksum):
         raise InputError(f"--checksum {options.checksum}: must be 32 or 64 hexadecimal digits.")
     with writing_to(options.out):
         for part, archive in archives.items():
-            url = f"{(options.mirror or archive.site).rstrip('/')}/{archive.name}"
-            path, folder = options.out / f".{archive.name}", options.out / part
-            if not folder.is_dir():
-                if not path.exists():
-                    fetch(url, path, options.checksum or archive.checksum, Patience())
-                extract(path, folder)
-            path.unlink(missing_ok=True)
-            write_text(options.out / f"{part}.done", f"{archive.name}\n")
-            print(f"{folder}: ready")
+            download(archive, options.out / part, options.mirror, options.checksum or archive.checksum)
+            print(f"{options.out / part}: ready")

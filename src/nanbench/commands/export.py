@@ -3,7 +3,7 @@
 from argparse import ArgumentParser, Namespace
 from pathlib import Path
 
-from nanbench.commands.shared import writing_to
+from nanbench.bench.locks import writing_to
 from nanbench.errors import InputError
 
 

@@ -3,7 +3,8 @@
 from argparse import ArgumentParser, Namespace
 from pathlib import Path
 
-from nanbench.commands.shared import default_to_one_thread, overrides, writing_to
+from nanbench.bench.locks import writing_to
+from nanbench.commands.shared import default_to_one_thread, overrides
 
 
 def add_arguments(parser: ArgumentParser) -> None:

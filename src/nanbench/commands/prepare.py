@@ -1,23 +1,25 @@
 """Check a corpus and convert it to the prepared format."""
 
-import os
 from argparse import ArgumentParser, Namespace
 from pathlib import Path
 
-from nanbench.bench.corpora.catalogue import CORPORA, list_corpus
-from nanbench.commands.shared import writing_to
+from nanbench.bench.corpora.catalogue import CORPORA
+from nanbench.bench.corpora.selection import Selection
+from nanbench.bench.locks import writing_to
+from nanbench.commands.shared import usable_cores
 from nanbench.errors import InputError
 
 _LISTED = 5
 
 
 def add_arguments(parser: ArgumentParser) -> None:
-    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
     parser.add_argument("corpus", metavar="CORPUS", help=", ".join(CORPORA))
     parser.add_argument("source", nargs="?", metavar="SOURCE", help="where it is; it is only read")
     parser.add_argument("--out", type=Path, required=True, metavar="DIR")
     parser.add_argument("--name", help="what records and tables call it; default: CORPUS")
-    parser.add_argument("--jobs", type=int, default=cores, metavar="N", help="default: all cores")
+    parser.add_argument("--clips", type=Path, metavar="FILE", help="take only these: an id and a split on each line")
+    parser.add_argument("--no-video", action="store_true", help="leave out the mouths, which take most of the time")
+    parser.add_argument("--jobs", type=int, default=usable_cores(), metavar="N", help="default: all cores")
     parser.add_argument(
         "--max-lost", type=float, default=20, metavar="PERCENT", help="stop if more clips are unusable; default: 20"
     )
@@ -30,7 +32,7 @@ def run(options: Namespace) -> None:
         raise InputError("--jobs must be at least 1, and --max-lost from 0 to 100.")
     if options.source and options.out.resolve() == Path(options.source).resolve():
         raise InputError(f"{options.out}: --out must not be the corpus's own folder, which is only ever read.")
-    listing = list_corpus(options.corpus, options.source)
+    listing = Selection(options.corpus, options.source, options.clips, video=not options.no_video).listing()
     with writing_to(options.out):
         name = options.name or options.corpus
         summary = prepare(name, listing, options.out, jobs=options.jobs, max_lost=options.max_lost)

@@ -3,7 +3,8 @@
 from argparse import ArgumentParser, Namespace
 from pathlib import Path
 
-from nanbench.commands.shared import default_to_one_thread, writing_to
+from nanbench.bench.locks import writing_to
+from nanbench.commands.shared import default_to_one_thread
 from nanbench.errors import InputError
 from nanbench.files import write_text
 

@@ -1,10 +1,7 @@
 """What several subcommands have in common."""
 
 import os
-import sys
 from argparse import ArgumentParser, Namespace
-from collections.abc import Iterator
-from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -37,27 +34,13 @@ def overrides(options: Namespace) -> dict[str, Any]:
     return dict(map(parse_assignment, options.set))
 
 
+def usable_cores() -> int:
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+
+
 def default_to_one_thread() -> None:
     """As in the workflow. The count of threads changes the order of sums, and so the last bits of a run."""
     import torch
 
     if "OMP_NUM_THREADS" not in os.environ:
         torch.set_num_threads(1)
-
-
-@contextmanager
-def writing_to(folder: Path) -> Iterator[None]:
-    """One writer at a time. The system drops the lock of a killed process, so none is ever stale."""
-    from filelock import FileLock, Timeout
-
-    folder.mkdir(parents=True, exist_ok=True)
-    lock = FileLock(folder / ".lock")
-    try:
-        lock.acquire(timeout=0)
-    except Timeout:
-        print(f"{folder}: waiting for another nanbench that is writing here", file=sys.stderr)
-        lock.acquire()
-    try:
-        yield
-    finally:
-        lock.release()

@@ -1,11 +1,13 @@
 """Time a recipe's precisions and variants in turns, and write speed.json."""
 
 import math
+import os
 from argparse import ArgumentParser, Namespace
 from pathlib import Path
 
-from nanbench.commands.shared import add_gpus_argument, default_to_one_thread, overrides, require_gpus, writing_to
-from nanbench.errors import InputError
+from nanbench.bench.locks import writing_to
+from nanbench.commands.shared import add_gpus_argument, default_to_one_thread, overrides, require_gpus
+from nanbench.errors import IN_WORKFLOW, InputError
 
 
 def add_arguments(parser: ArgumentParser) -> None:
@@ -39,5 +41,8 @@ def run(options: Namespace) -> None:
     default_to_one_thread()
     with writing_to(options.out):
         *_, speed = measure_speed(cells, corpus, options.out / SPEED_FILE, options.seconds)
+    if IN_WORKFLOW in os.environ:  # whose report has the table
+        print(f"{speed.recipe}: timed in {len(speed.timings)} cells")
+        return
     for caption, lines in speed_tables([speed]):
         print(f"{caption}\n\n{plain_table(lines)}", end="")

@@ -3,13 +3,13 @@
 from argparse import ArgumentParser, Namespace
 from pathlib import Path
 
+from nanbench.bench.locks import writing_to
 from nanbench.commands.shared import (
     add_gpus_argument,
     add_recipe_arguments,
     default_to_one_thread,
     overrides,
     require_gpus,
-    writing_to,
 )
 
 

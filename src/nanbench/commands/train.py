@@ -8,13 +8,13 @@ from contextlib import ExitStack
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from nanbench.bench.locks import writing_to
 from nanbench.commands.shared import (
     add_gpus_argument,
     add_recipe_arguments,
     default_to_one_thread,
     overrides,
     require_gpus,
-    writing_to,
 )
 from nanbench.errors import InputError
 
@@ -46,6 +46,9 @@ def add_arguments(parser: ArgumentParser) -> None:
     parser.add_argument("--workers", type=int, metavar="N", help="that make batches; default: 3 on a GPU, 0 on a CPU")
     add_gpus_argument(parser)
     parser.add_argument("--own-gpu", action="store_true", help="wait for a GPU that no other such run holds")
+    parser.add_argument(
+        "--gpu-memory", type=int, default=0, metavar="MB", help="with --own-gpu, hold only so much, and share the card"
+    )
     parser.set_defaults(**dict.fromkeys(_AXES))
 
 
@@ -85,8 +88,10 @@ def run(options: Namespace) -> None:
 
     origin = _origin(options)
     cell = _cell(options, origin)
-    if options.workers is not None and options.workers < 0:
-        raise InputError("--workers cannot be negative.")
+    if (options.workers or 0) < 0 or options.gpu_memory < 0:
+        raise InputError("--workers and --gpu-memory cannot be negative.")
+    if options.workers is None and options.gpu_memory and not options.gpus:
+        options.workers = 0  # such a run has one core, so that many fit beside it
     corpus = Corpus(options.data)
     require_gpus(options)
 
@@ -98,7 +103,7 @@ def run(options: Namespace) -> None:
 
     from nanbench.bench.claims import accept_code, has_other_code
     from nanbench.bench.data.targets import load_targets
-    from nanbench.bench.runtime.devices import own_gpu
+    from nanbench.bench.runtime.cards import gpu_share
     from nanbench.bench.runtime.ranks import Ranks
     from nanbench.bench.training.labelling import ensure_targets
     from nanbench.bench.training.run import claim_folder, require_trainable, run_cell
@@ -110,7 +115,7 @@ def run(options: Namespace) -> None:
     default_to_one_thread()
     with ExitStack() as held:
         if options.own_gpu and ranks.size == 1:
-            held.enter_context(own_gpu())
+            held.enter_context(gpu_share(options.gpu_memory))
         if ranks.leads:
             held.enter_context(writing_to(options.out))
         if options.keep_stale and has_other_code(options.out, cell):

@@ -41,7 +41,3 @@ class MasterWeights:
 
     def state_dict(self) -> list[Tensor]:
         return [master for _, master in self._copies]
-
-    def load_state_dict(self, saved: list[Tensor]) -> None:
-        for (_, master), value in zip(self._copies, saved, strict=True):
-            master.copy_(value)

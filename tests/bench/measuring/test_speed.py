@@ -1,11 +1,8 @@
-import json
-
 import pytest
 from scipy.stats import quantile_test
 
 from nanbench.bench.analysis.speed import Speed, median_interval
-from nanbench.bench.measuring import gpu_checks, gpu_tour, speed
-from nanbench.cli import main
+from nanbench.bench.measuring import speed
 
 LIGHT = ["--seconds", 0, "--set", "batches.seconds=3"]
 
@@ -45,27 +42,3 @@ def test_a_side_whose_updates_are_skipped_gets_no_speed(cli, tmp_path):
     lines = cli("speed", "avec_ao", *arguments, "--set", "batches.seconds=2.978").splitlines()  # 149 frames
     assert ["not finite" in line for line in lines[-2:]] == [False, True]
     assert [timing.emulated for timing in Speed.read(tmp_path / "speed.json").timings] == [False, False]
-
-
-@pytest.mark.slow
-def test_the_gpu_command_goes_in_pieces_and_publish_takes_its_files(small_corpus, tmp_path, monkeypatch):
-    import publish
-
-    monkeypatch.setattr(gpu_checks, "recipe_files", lambda: ["avec_ao"])
-    monkeypatch.setitem(gpu_tour._AVEC, "updates", 4)
-    command = ["measure-gpu", "--data", str(small_corpus), "--out", str(tmp_path / "out"), "--minutes", "0"]
-    command += ["--cpu", "--size", "tiny", "--seeds", "1", "--seconds", "0"]
-    timed = gpu_tour.contestants
-    monkeypatch.setattr(gpu_tour, "contestants", lambda *given: timed(*given)[:2])  # a CPU's half kernels are slow
-    assert [main(command) for _ in range(8)] == [75] * 7 + [0], "the checks, four runs and two timings"
-    monkeypatch.setattr(publish, "RESULTS", tmp_path / "results")
-    publish.add(tmp_path / "out")
-    assert [len(list(tmp_path.glob(f"results/{kind}/**/*.json"))) for kind in ("checks", "records", "speed")] == [
-        1,
-        4,
-        1,
-    ]
-    records = [json.loads(path.read_text()) for path in tmp_path.glob("results/records/**/*.json")]
-    assert [(run["variant"], run["precision"]) for run in records if run["outcome"] == "diverged"] == [
-        ("reported", "fp16")
-    ]

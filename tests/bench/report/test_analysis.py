@@ -6,7 +6,7 @@ from scipy import stats
 
 from nanbench.bench.analysis.memory import Footprint, Memory, MethodCheck
 from nanbench.bench.analysis.speed import pace_text
-from nanbench.bench.analysis.statistics import wilson_interval
+from nanbench.bench.analysis.statistics import Difference, wilson_interval, with_holms_correction
 from nanbench.bench.analysis.sweeps import hard_stress
 from nanbench.bench.records import Record
 
@@ -27,6 +27,48 @@ def test_each_run_has_one_of_three_outcomes(lines):
         ("collapsed", ""),
     ]
     assert {"recipe", "corpus", "workload", "variant", "precision", "seed", "outcome", "wer", "key"} <= set(found[0])
+
+
+def test_a_collapse_is_judged_by_the_systems_own_nominal_wer_in_fp32(lines):
+    nominal = seeds("reported", "fp32", 58, 60, 70)
+    other_system = run(precision="fp32", recipe="avec_vo", wer=2)
+    found = lines("main", *nominal, other_system, *seeds("reported", "fp16", 80, 81, stress=9))
+    assert [line["outcome"] for line in found if line["workload"] == "hard"] == ["trained", "collapsed"]
+
+
+def test_a_system_that_hears_nothing_has_collapsed_even_in_fp32(lines):
+    assert [line["outcome"] for line in lines("main", run(precision="fp32", wer=100))] == ["collapsed"]
+
+
+def test_a_failure_is_the_precisions_only_if_the_same_seed_trains_in_fp32(lines):
+    twins = seeds("reported", "fp32", 10, 95, 10, stress=9)
+    found = lines("main", *twins, *seeds("reported", "fp16", None, None, 10, None, stress=9, reason="the floor"))
+    assert [(line["due_to_precision"], line["nan_ending"]) for line in found if line["precision"] == "fp16"] == [
+        ("True", "the floor"),
+        ("False", "the floor"),
+        ("", ""),
+        ("", "the floor"),
+    ]
+
+
+@pytest.mark.parametrize(
+    ("changes", "protocol"),
+    [
+        ({"reason": "the loss scale reached its floor"}, "3"),
+        ({"reason": "the buffer norm.running_var is not finite"}, "2"),
+        ({"precision": "bf16", "skipped_updates": 9}, "3"),
+        ({"precision": "bf16", "skipped_updates": 9, "config": BASE["config"] | {"system": "mirgan"}}, "2"),
+    ],
+)
+def test_an_earlier_record_stands_under_protocol_3_unless_that_would_end_it_otherwise(lines, changes, protocol):
+    assert [line["protocol"] for line in lines("main", run(wer=None, protocol=2) | changes)] == [protocol]
+
+
+def test_holms_correction_gives_the_textbooks_values():
+    raw = {name: Difference(1, 0, 2, 5, p) for name, p in zip("abcd", (0.01, 0.04, 0.03, 0.005), strict=True)}
+    corrected = with_holms_correction(raw)
+    assert [each.p_value for each in corrected.values()] == pytest.approx([0.03, 0.06, 0.06, 0.02])
+    assert [each.is_shown for each in corrected.values()] == [True, False, False, True]
 
 
 def test_seeds_pool_and_a_repeated_record_counts_once(lines):
@@ -73,6 +115,7 @@ def test_two_cells_are_compared_by_the_paired_t_interval(lines, fixed, is_shown)
     (line,) = lines("differences", *seeds("reported", "fp16", *reported, None), *seeds("fixed", "fp16", *fixed, 5))
     expected = stats.ttest_rel(fixed, reported).confidence_interval()
     assert (float(line["low"]), float(line["high"])) == pytest.approx(expected, rel=1e-4)
+    assert float(line["p_value"]) == pytest.approx(stats.ttest_rel(fixed, reported).pvalue, rel=1e-4)
     assert (line["pairs"], line["shown"]) == ("3", is_shown)
 
 
@@ -87,19 +130,21 @@ def test_remedies_rank_by_training_then_by_staying_finite_then_by_wer(lines):
     assert [line["variant"] for line in found] == list("dceba")
 
 
-def test_a_remedys_cost_counts_its_larger_batch_and_needs_an_idle_machine(lines, tmp_path):
+def test_a_remedys_cost_counts_its_larger_batch_and_needs_an_idle_machine_with_half_arithmetic(lines, tmp_path):
     (tmp_path / "records").mkdir()
     timings = [timing("reported", "bf16", 1), timing("a", "bf16", 0.8), timing("b", "bf16", 0.5, other_busy_cores=1)]
+    timings.append(timing("c", "bf16", 2, native=False))
     speed(*timings).write(tmp_path / "records/speed.json")
     larger = BASE["config"] | {"batches": BASE["config"]["batches"] | {"enlarge": 2}}
-    found = lines("remedies", run(), run("a", config=larger), run("b"))
-    assert {line["variant"]: line["time"] for line in found} == {"reported": "", "a": "2.5", "b": ""}
+    found = lines("remedies", run(), run("a", config=larger), run("b"), run("c"))
+    assert {line["variant"]: line["time"] for line in found} == {"reported": "", "a": "2.5", "b": "", "c": ""}
     assert {line["timed_on"] for line in found} == {"", speed(*timings).hardware}
 
 
 def test_throughput_is_the_baselines_speed_times_each_ratio_beside_the_papers_memory(lines, tmp_path):
     (tmp_path / "records").mkdir()
     timings = [timing("reported", "fp32", 1.02), timing("fixed", "fp16", 3, audio_seconds_per_second=99)]
+    timings.append(timing("reported", "fp16", 0.1, native=False))
     speed(*timings, timing("fixed", "bf16", 0.3, emulated=True)).write(tmp_path / "records/speed.json")
     footprints, check = (
         [Footprint(variant="fixed", precision="fp16", peak_memory_gb=7)],
@@ -111,7 +156,7 @@ def test_throughput_is_the_baselines_speed_times_each_ratio_beside_the_papers_me
         [line[name] for name in ("variant", "precision", "speech_per_second", "paper_memory_gb")]
         for line in lines("throughput", run())
     ]
-    assert found == [["reported", "fp32", "50", ""], ["fixed", "fp16", "150", "7"]]
+    assert found == [["reported", "fp32", "50", ""], ["reported", "fp16", "", ""], ["fixed", "fp16", "150", "7"]]
 
 
 def test_an_emulated_runs_speed_is_no_throughput(lines):
@@ -121,24 +166,18 @@ def test_an_emulated_runs_speed_is_no_throughput(lines):
 @pytest.mark.parametrize(
     ("rungs", "hard"),
     [
-        ({2: ((20, None, 20), (20,)), 3: ((None, None, 20), (20, 20, 90)), 4: ((None,), (20,))}, 3),
-        ({2: ((None,), (90,)), 3: ((None,), (20,))}, 3),
-        ({2: ((90,), (20,)), 3: ((None,), (None,))}, None),
+        ({2: (5, 5), 3: (20, 15), 4: (5, 21)}, 3),
+        ({2: (5, 5), 3: (None, 5), 4: (5, 5)}, 2),
+        ({2: (21, 5), 3: (5, 5)}, None),
     ],
 )
-def test_hard_is_the_lowest_peak_at_which_most_runs_fail_and_a_remedy_trains(rungs, hard):
-    def swept(variant, stress, wer):
+def test_hard_is_the_highest_peak_at_which_every_fp32_seed_is_within_ten_points(rungs, hard):
+    def swept(precision, stress, wer):
         scores = {} if wer is None else {"scores": scored(wer, "validation")}
-        return Record(**BASE | run(variant, wer=wer, stress=stress, config={"sweep": True}) | scores)
+        return Record(**BASE | run(precision=precision, wer=wer, stress=stress, config={"sweep": True}) | scores)
 
-    arms = ("reported", "fixed")
-    runs = [
-        swept(name, stress, wer)
-        for stress, cells in rungs.items()
-        for name, some in zip(arms, cells, strict=True)
-        for wer in some
-    ]
-    assert hard_stress(runs) == hard
+    runs = [swept("fp32", stress, wer) for stress, wers in (rungs | {1: (8, 12)}).items() for wer in wers]
+    assert hard_stress(runs) == hard_stress([*runs, swept("fp16", 2, None)]) == hard
 
 
 def test_a_sweep_stays_out_of_the_three_tables(lines):

@@ -1,12 +1,16 @@
 """The published pages are what the published records give."""
 
+import csv
+import json
 import shutil
 import subprocess
 from pathlib import Path
 
 import publish
 import pytest
+from made_up_records import BASE
 
+from nanbench.bench.report.captions import QUOTE_MARK
 from nanbench.errors import InputError
 
 RESULTS = publish.RESULTS
@@ -34,3 +38,25 @@ def test_the_published_latex_tables_compile(tmp_path):
     (tmp_path / "paper.tex").write_text(f"{opening}\n{tables}\\end{{document}}")
     subprocess.run(["pdflatex", "-halt-on-error", "-interaction=batchmode", "paper"], cwd=tmp_path, check=True)
     assert (tmp_path / "paper.pdf").stat().st_size
+
+
+@pytest.mark.parametrize(
+    ("change", "kept"),
+    [({}, 1), ({"data": BASE["data"] | {"fingerprint": "0" * 16}}, 2), ({"code": "edited"}, 2), ({"updates": 1}, 2)],
+)
+def test_publishing_replaces_no_other_run(tmp_path, monkeypatch, change, kept):
+    monkeypatch.setattr(publish, "RESULTS", tmp_path / "results")
+    for record in (BASE, BASE | change, BASE | change):
+        (tmp_path / "record.json").write_text(json.dumps(record))
+        publish.add(tmp_path / "record.json")
+    assert len(list(tmp_path.glob(f"results/records/*/*/*/*-{BASE['key']}.json"))) == kept
+
+
+def test_a_published_run_is_marked_as_quoted_in_a_users_report(cli, tmp_path):
+    (tmp_path / "record.json").write_text(json.dumps(BASE))
+    quoted = min(RESULTS.glob("records/*/librispeech/*/fixed-bf16-*.json"))
+    said = cli("report", tmp_path / "record.json", quoted, "--out", tmp_path)
+    lines = csv.DictReader((tmp_path / "main.csv").open())
+    assert {line["corpus"]: line["quoted"] for line in lines} == {BASE["corpus"]: "False", "librispeech": "True"}
+    for text in (said, (tmp_path / "wer.md").read_text()):
+        assert [QUOTE_MARK in line for line in text.splitlines() if "nominal" in line] == [False, True]

@@ -1,8 +1,12 @@
+import io
 import json
+import tarfile
+import zipfile
 from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
+from loopback import serving
 from media_files import utterances, write_sound
 
 from nanbench.bench.config.cell import Cell
@@ -12,6 +16,7 @@ from nanbench.bench.corpora.clip import SPLITS
 from nanbench.bench.corpora.sources import grid
 from nanbench.bench.corpora.store import Corpus
 from nanbench.bench.records import Record
+from nanbench.bench.workflow import finding_records, record_data
 
 RECORDS = Path(__file__).parents[3] / "results/records"
 
@@ -22,7 +27,7 @@ def test_every_published_record_lies_where_it_should_and_has_the_key_of_its_sett
     for path in paths:
         record = Record.read(path)
         assert path == RECORDS / record.published_path
-        assert (Cell.recorded(record, path).key == record.key) == record.holds_under(PROTOCOL)
+        assert Cell.recorded(record, path).key == record.key and record.holds_under(PROTOCOL)
     assert paths
 
 
@@ -39,10 +44,11 @@ def test_every_published_record_lies_where_it_should_and_has_the_key_of_its_sett
                     {"split": "test", "subset": None, "condition": "clean", "reading": "beam", "tally": [[0, 6, 9]]}
                 ]
             },
-            "DISAGREES in its WER",
+            "DISAGREES in its outcome and WER",
         ),
         ({"seed": 1}, "it was edited"),
         ({"protocol": 7}, "of protocol 7"),
+        ({"config": {"ramp": {"window": 200}}}, "is of a ramp"),
     ],
 )
 def test_a_record_reproduces_and_a_changed_one_does_not(train, small_corpus, tmp_path, capsys, change, finding):
@@ -85,3 +91,64 @@ def test_the_published_records_know_the_transcripts_of_grid(real_corpora):
         ids, texts = zip(*((clip.id, clip.text) for clip in clips if clip.split == split), strict=True)
         setattr(corpus, split, SimpleNamespace(ids=ids, texts=texts))
     assert corpus.transcripts == REENCODED_GRID.transcripts
+
+
+def test_a_key_finds_its_record_downloads_its_corpus_and_prepares_no_video(
+    cli, train, real_corpora, tmp_path, monkeypatch
+):
+    archive = io.BytesIO()
+    (tmp_path / "own/s1").mkdir(parents=True)
+    with zipfile.ZipFile(archive, "w") as zipped:
+        for path in (real_corpora / "grid-originals").iterdir():
+            zipped.write(path, f"s1/{path.name}")
+            (tmp_path / "own/s1" / path.name).symlink_to(path)
+    cli("prepare", "grid", tmp_path / "own", "--out", tmp_path / "filmed", "--jobs", 1)
+    record = Record(**train("avec_ao", "--precision", "fp16", updates=9, data=tmp_path / "filmed"))
+    record.write(tmp_path / "results/records" / record.published_path)
+    monkeypatch.setattr(finding_records, "RESULTS", tmp_path / "results")
+    monkeypatch.chdir(tmp_path)
+    with serving(archive.getvalue()) as (address, requests):
+        said = cli("reproduce", record.key.upper(), "--mirror", address)
+        cli("reproduce", record.key, "--mirror", address)
+    assert len(requests) == 1 and not Corpus(tmp_path / "out/reproduced/data/grid+sound").summary["video"]
+    assert "to every digit" in said and "another encoding" not in said
+    assert said.count("NaN") == said.count("an in-place sum in the attention") == 2 and "diverged" not in said
+    assert "No record has the key" in cli("reproduce", "0123456789", fails=True)
+
+
+def test_the_published_librispeech_clips_are_selected_from_the_archives(real_corpora, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    archives = {}
+    for part in ("train-clean-5", "test-clean"):
+        chapter = tmp_path / part / "1/2"
+        chapter.mkdir(parents=True)
+        write_sound(chapter / f"1-2-{len(part)}.flac")
+        (chapter / "1-2.trans.txt").write_text(f"1-2-{len(part)} NOT ON THE LIST")
+        packed = io.BytesIO()
+        with tarfile.open(fileobj=packed, mode="w:gz", compresslevel=0, dereference=True) as archive:
+            archive.add(real_corpora / "LibriSpeech" / part, f"LibriSpeech/{part}")
+            archive.add(tmp_path / part / "1", f"LibriSpeech/{part}/1")
+        archives[f"/{part}.tar.gz"] = packed.getvalue()
+    record = Record.read(min(RECORDS.glob("*/librispeech/*/*.json")))
+    with serving(archives) as (address, _):
+        corpus = record_data.data_of(record, record_data.Places(Path("out"), mirror=address), video=False, jobs=1)
+    assert corpus.summary["fingerprint"] == record.data.fingerprint
+
+
+@pytest.mark.parametrize(
+    ("text", "problem"), [("u0 train\nu9 test", "lacks 1 of these 2"), ("u0", "needs a split"), ("", "no clip")]
+)
+def test_a_list_of_clips_that_cannot_be_followed_is_refused(cli, tmp_path, text, problem):
+    (tmp_path / "m.csv").write_text(f"id,path,text\nu0,{write_sound(tmp_path / 'a.wav')},one")
+    (tmp_path / "clips.txt").write_text(text)
+    said = cli(
+        "prepare",
+        "manifest",
+        tmp_path / "m.csv",
+        "--clips",
+        tmp_path / "clips.txt",
+        "--out",
+        tmp_path / "out",
+        fails=True,
+    )
+    assert "clips.txt" in said and problem in said

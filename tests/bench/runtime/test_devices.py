@@ -2,15 +2,20 @@
 
 import threading
 from contextlib import contextmanager
+from functools import partial
 from itertools import count
 from types import SimpleNamespace
 
 import pytest
 import torch
+from cells import trainer_of
 
 from nanbench.bench.config.schema import Gpu
 from nanbench.bench.measuring import gpu_checks
-from nanbench.bench.runtime import devices
+from nanbench.bench.models.conformer import TimeConvolution
+from nanbench.bench.runtime import cards, devices
+from nanbench.bench.runtime.products import fast_products
+from nanbench.bench.runtime.ranks import Ranks
 from nanbench.bench.training.update import Updater
 from nanbench.errors import InputError
 from nanbench.precision.policy import arithmetic, dtype_of
@@ -33,21 +38,66 @@ KNOWN = {
 }
 
 
-def test_each_cell_holds_its_own_card_and_a_third_waits_for_one(tmp_path):
-    got, cards = [], ["a", "b"]
+def test_runs_share_cards_as_far_as_their_memory_allows(tmp_path):
+    room = partial(cards.room_on, [cards.Card("a", 5000), cards.Card("b", 3000)], folder=tmp_path)
+    got = []
 
-    def third():
-        with devices.first_free(cards, tmp_path) as index:
+    def whole_card():
+        with room(0) as index:
             got.append(index)
 
-    waiter = threading.Thread(target=third)
-    with devices.first_free(cards, tmp_path) as first:
-        with devices.first_free(cards, tmp_path) as second:
+    waiter = threading.Thread(target=whole_card)
+    with room(2000) as first, room(2000) as second:
+        with room(1500) as third:
             waiter.start()
             waiter.join(0.2)
-            assert (first, second, got) == (0, 1, [])
+            assert (first, second, third, got) == (0, 0, 1, [])
         waiter.join()
     assert got == [1]
+
+
+def test_a_run_that_asks_for_more_than_a_card_has_gets_all_of_it(tmp_path):
+    with cards.room_on([cards.Card("a", 5000)], 9000, tmp_path) as index:
+        assert index == 0
+
+
+def test_checking_the_weights_takes_as_many_operations_in_half_as_in_fp32(small_corpus):
+    def operations(precision):
+        updater = trainer_of(small_corpus, "w2v2_conformer", precision=precision).updater
+        with torch.profiler.profile() as profile:
+            updater._state_norm()
+        return sum(event.cpu_parent is None for event in profile.events())
+
+    assert operations("fp16") == operations("fp32")
+
+
+def test_off_the_cpu_a_convolution_over_frames_has_upstreams_layout_and_the_same_function(monkeypatch):
+    layer, frames = TimeConvolution(8, 4, groups=8, stride=2), torch.randn(2, 11, 8)
+    expected = layer(frames)
+    monkeypatch.setattr(torch.Tensor, "is_cpu", False)
+    monkeypatch.setattr(torch.nn.functional, "conv2d", None)
+    torch.testing.assert_close(layer(frames), expected)
+
+
+@pytest.mark.parametrize("shape", [(3, 5, 7), (296, 128, 128), (1200, 257, 80), (64, 2048, 512)])
+def test_fast_products_keep_every_bit_of_fp32(shape):
+    left, right = torch.randn(2, *shape[:2]), torch.randn(2, *shape[1:])
+    with fast_products(CPU):
+        products = torch.stack([left[0] @ right[0], (left @ right)[1]])
+    # Rounding an operand to bf16 would be off by a thousand times more.
+    torch.testing.assert_close(products.double(), left.double() @ right.double(), rtol=0, atol=5e-6 * shape[1] ** 0.5)
+
+
+def test_a_rank_that_fails_alone_does_not_wait_for_the_others(monkeypatch):
+    destroyed = []
+    monkeypatch.setattr(torch.distributed, "init_process_group", lambda *_: None)
+    monkeypatch.setattr(torch.distributed, "destroy_process_group", lambda: destroyed.append(True))
+    with pytest.raises(MemoryError), Ranks(0, 2).together(CPU):
+        raise MemoryError
+    assert not destroyed
+    with Ranks(0, 2).together(CPU):
+        pass
+    assert destroyed
 
 
 @pytest.mark.parametrize("allowed", [True, False])

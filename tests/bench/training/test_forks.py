@@ -1,4 +1,4 @@
-"""Held-out checks, ramps and forks, on real but very short runs."""
+"""Held-out checks and forks, on real but very short runs."""
 
 import json
 import shutil
@@ -6,23 +6,11 @@ import shutil
 import pytest
 import torch
 
-from nanbench.bench.config.schema import Ramp
 from nanbench.bench.training import loop
-from nanbench.bench.training.schedule import ramp_factor
 
 # So steep that the scores overflow within seconds. Such a run has not learned, which a fork's arithmetic does not need.
-RAMP = (
-    "--size",
-    "quick",
-    "--precision",
-    "fp16",
-    "--stress",
-    400,
-    "--set",
-    "ramp.window=10",
-    "--set",
-    "pretraining=null",
-)
+STEEP = ("--size", "quick", "--precision", "fp16", "--stress", 400, "--set", "pretraining=null")
+STEEP += ("--set", "schedule.warmup=1", "--set", "held_out_every=10")
 BRIEF = ("--size", "quick", "--variant", "fixed", "--set", "held_out_every=2")
 
 
@@ -45,11 +33,6 @@ def tail(record, since):
     return [point for point in points if point[0] > since], [at for at in record["held_out_curve"] if at[0] >= since]
 
 
-def test_a_ramp_warms_up_holds_and_then_rises_steadily_to_its_stress():
-    factors = [ramp_factor(Ramp(hold=0.2), 9, update, 1000) for update in (25, 50, 200, 600, 1000)]
-    assert factors == pytest.approx([0.5, 1, 1, 5, 9])
-
-
 def test_a_run_checks_its_held_out_loss_and_keeps_the_best_and_the_recent(train, tmp_path):
     record = train("avec_ao", *BRIEF, updates=10)
     assert [update for update, _ in record["held_out_curve"]] == [0, 2, 4, 6, 8, 10]
@@ -66,29 +49,38 @@ def test_checks_do_not_disturb_a_run(train, tmp_path):
     torch.testing.assert_close(weights(tmp_path / "run"), weights(tmp_path / "unchecked"), rtol=0, atol=0)
 
 
-def test_an_unchanged_fork_fails_at_the_same_update_as_its_ramp_and_the_controls_go_their_own_way(train, fork):
-    ramp = train("w2v2_conformer", *RAMP, updates=200)
-    assert ramp["outcome"] == "diverged" and 10 < ramp["updates"] < 190
+def test_an_unchanged_fork_fails_at_the_same_update_as_its_parent_and_one_in_fp32_goes_on(train, fork):
+    parent = train("w2v2_conformer", *STEEP, updates=200)
+    assert parent["outcome"] == "diverged" and 10 < parent["updates"] < 190
     same = fork("w2v2_conformer")
     start = same["parent"]["update"]
-    assert same["parent"]["key"] == ramp["key"] and 0 <= start <= ramp["updates"] - 10
-    assert (same["updates"], same["reason"], tail(same, start)) == (ramp["updates"], ramp["reason"], tail(ramp, start))
+    assert same["parent"]["key"] == parent["key"] and 0 <= start <= parent["updates"] - 10
+    assert (same["updates"], same["reason"]) == (parent["updates"], parent["reason"])
+    assert tail(same, start) == tail(parent, start)
 
-    assert tail(fork("w2v2_conformer", "--set", "reshuffled=true", out="other"), start) != tail(ramp, start)
-    wide = fork("w2v2_conformer", "--precision", "fp32", out="wide")
-    assert wide["outcome"] != "diverged" and wide["updates"] == ramp["updates"] + 10
-    assert wide["held_out_curve"][0] == tail(ramp, start)[1][0]
+    wide = fork("w2v2_conformer", "--precision", "fp32", "--set", f"stop_at={parent['updates'] + 10}", out="wide")
+    assert wide["outcome"] != "diverged" and wide["updates"] == parent["updates"] + 10
+    assert wide["held_out_curve"][0] == tail(parent, start)[1][0]
 
 
-@pytest.mark.parametrize("killed", ["ramp", "fork"])
-def test_a_ramp_or_a_fork_that_is_killed_resumes_bit_for_bit(train, fork, monkeypatch, capsys, killed):
+def test_a_run_that_keeps_some_weights_in_fp32_forks_into_one_that_does_not(train, fork, tmp_path):
+    train("w2v2_conformer", *BRIEF, "--precision", "bf16", "--set", "pretraining=null", updates=4)
+    fork("w2v2_conformer", "--variant", "reported", "--precision", "fp32", "--at", 2, "--stress", 1e-9)
+    before = torch.load(tmp_path / "run/checkpoints/update-2.pt")["model"]
+    after = weights(tmp_path / "fork")
+    for name in (name for name in before if name.endswith(("weight", "bias"))):
+        torch.testing.assert_close(after[name], before[name].float(), rtol=2**-8, atol=1e-6)
+
+
+@pytest.mark.parametrize("killed", ["parent", "fork"])
+def test_a_run_or_a_fork_that_is_killed_resumes_bit_for_bit(train, fork, monkeypatch, capsys, killed):
     def run(out):
-        if killed == "ramp":
-            return train("w2v2_conformer", *RAMP, "--checkpoint-seconds", 0, updates=200, out=out)
-        return fork("w2v2_conformer", "--variant", "fixed", "--checkpoint-seconds", 0, out=out)
+        if killed == "parent":
+            return train("w2v2_conformer", *STEEP, "--checkpoint-seconds", 0, updates=200, out=out)
+        return fork("w2v2_conformer", "--variant", "fixed", "--set", "stop_at=60", "--checkpoint-seconds", 0, out=out)
 
     if killed == "fork":
-        train("w2v2_conformer", *RAMP, updates=200)
+        train("w2v2_conformer", *STEEP, updates=200)
     whole, attempt, attempts = run("whole"), loop.Trainer._attempt, []
 
     def dying(trainer):

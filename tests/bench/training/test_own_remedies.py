@@ -32,14 +32,48 @@ def test_it_adds_to_the_loss(remedy, train):
     assert added == pytest.approx(plain + 100, abs=1e-3)
 
 
-def test_a_layer_that_it_adds_takes_the_models_dtype_and_is_trained_and_kept(remedy, train, tmp_path):
+def test_a_layer_that_it_adds_stays_in_fp32_and_is_trained_and_kept(remedy, train, tmp_path):
     remedy(
         "from torch import nn\ndef change_model(model):\n    model.head = nn.Sequential(nn.LayerNorm(8), model.head)"
     )
     train("toy", "--variant", "mine", "--precision", "bf16", "--set", "half=whole-model")
     gain = weights(tmp_path)["head.0.weight"]
-    assert gain.dtype == torch.bfloat16 and gain.ne(1).any()
+    assert gain.dtype == torch.float32 and gain.ne(1).any()
     assert torch.equal(load_model(tmp_path / "run/model.pt").head[0].weight, gain.float())
+
+
+WIDE_STATE = {
+    "in a wrapper": """
+class Wide(nn.Module):
+    def __init__(self, inner):
+        super().__init__()
+        self.inner, self.large = inner, nn.Buffer(torch.full((1,), 1e6))
+    def forward(self, x):
+        return self.inner(x) * self.large / 1e6
+def change_model(model):
+    model.filters = Wide(model.filters)
+""",
+    "on a layer of the model's": """
+def change_model(model):
+    model.filters.large = nn.Parameter(torch.full((1,), 1e6))
+    model.filters.register_forward_hook(lambda layer, _, output: output * layer.large / 1e6)
+""",
+}
+
+
+@pytest.mark.parametrize("place", WIDE_STATE)
+def test_a_value_of_its_own_may_pass_the_limit_of_a_half_model(remedy, train, tmp_path, place):
+    remedy("import torch\nfrom torch import nn" + WIDE_STATE[place])
+    record = train(
+        "toy", "--variant", "mine", "--precision", "fp16", "--set", "half=whole-model", "--set", "scaler.initial=1"
+    )
+    assert record["outcome"] != "diverged" and weights(tmp_path)["filters.large"].item() == pytest.approx(1e6)
+
+
+def test_a_nan_in_its_added_loss_is_traced_to_its_line(remedy, train):
+    remedy("def added_loss(model):\n    return model.head.weight.log().mean()")
+    cause = train("toy", "--variant", "mine", updates=60)["diagnosis"]
+    assert (cause["op"], cause["fails_in_fp32"]) == ("log", True) and cause["location"].endswith("mine.py:2")
 
 
 def test_the_line_that_watch_prints_is_a_remedy(remedy, train):

@@ -6,16 +6,19 @@ from pathlib import Path
 
 import pytest
 import torch
-from made_up_records import BASE
+from made_up_records import BASE, scored
 from own_files import run, write_suite, write_toy
 
 from nanbench.bench.home import HOME
+from nanbench.bench.workflow.announcements import opening_words
 from nanbench.bench.workflow.cost import estimate
 from nanbench.bench.workflow.plan import Plan
 from nanbench.errors import InputError
 
 LADDER = """groups:
-  - {corpus: synthetic, recipes: [avec_ao], precisions: [fp16], stress: [2, 4, 8], seeds: [100], set: {sweep: true}}
+  - &sweep {corpus: synthetic, recipes: [avec_ao], variants: [reported], precisions: [fp32], stress: [1, 2, 4, 8, 16],
+            seeds: [100], set: {sweep: true}}
+  - {<<: *sweep, precisions: [fp16], stress: [2, 4, 8, 16]}
   - {corpus: synthetic, recipes: [avec_ao], precisions: [bf16], variants: [reported], stress: hard}
 """
 
@@ -36,35 +39,46 @@ def end(name, **fields):
 
 
 @pytest.mark.parametrize(
-    ("fails_from", "fix_trains", "expected"),
+    ("fails_from", "expected"),
     [
-        (4, True, ["reported-fp16-x2", "reported-fp16-x4", "fixed-fp16-x4", "reported-bf16-x4"]),
-        (2, False, ["reported-fp16-x2", "fixed-fp16-x2"]),
-        (99, True, ["reported-fp16-x2", "reported-fp16-x4", "reported-fp16-x8"]),
+        (8, "fp32-x1 fp32-x2 fp32-x4 fp32-x8 bf16-x4 fp16-x2 fp16-x8"),
+        (2, "fp32-x1 fp32-x2"),
+        (99, "fp32-x1 fp32-x2 fp32-x4 fp32-x8 fp32-x16 bf16-x16 fp16-x8"),
     ],
 )
-def test_a_sweep_is_climbed_until_it_finds_the_hard_workload(fails_from, fix_trains, expected):
+def test_a_sweep_is_climbed_in_fp32_until_it_finds_the_hard_workload(fails_from, expected):
     plan = plan_of(LADDER)
     while awaited := plan.awaited("s"):
         for name in awaited:
-            cell = plan.cells[name]
-            is_nan = cell.stress >= fails_from and not (cell.variant == "fixed" and fix_trains)
-            axes = {"variant": cell.variant, "precision": "fp16", "stress": cell.stress}
-            end(name, **axes, **({"outcome": "diverged", "wer": None, "scores": []} if is_nan else {}))
-    assert [Path(path).parent.name.partition("-seed")[0] for path in plan.decided("s", pytest.fail)] == expected
+            cell = plan.training.cells[name]
+            assert cell.precision == "fp32", "half precision has no say"
+            scores = scored(40 if cell.stress >= fails_from else 20, "validation")
+            end(name, stress=cell.stress, config={"sweep": True}, scores=scores)
+    names = [Path(path).parent.name.partition("-seed")[0] for path in plan.decided("s", pytest.fail)]
+    assert names == [f"reported-{name}" for name in expected.split()]
 
 
-@pytest.mark.parametrize(
-    ("outcome", "learned", "forks"), [("diverged", True, 4), ("diverged", False, 0), ("finished", True, 0)]
-)
-def test_a_ramps_controls_and_remedies_are_planned_only_once_it_has_learned_and_failed(outcome, learned, forks):
-    plan = plan_of(
-        "groups: [{corpus: synthetic, recipes: [avec_ao], variants: [reported], precisions: [fp16], stress: [9],\n"
-        "          set: {ramp.window: 10}, forks: [{variants: [fixed]}]}]"
-    )
-    (name,) = plan.awaited("s")
-    end(name, config={"ramp": {"window": 10}}, outcome=outcome, learned=learned)
-    assert len(plan.decided("s", pytest.fail)) == forks
+def test_a_sweep_in_half_precision_alone_is_refused():
+    with pytest.raises(InputError, match="as reported in fp32"):
+        plan_of(LADDER.replace("[fp32]", "[bf16]"))
+
+
+def test_video_is_prepared_only_for_a_run_that_reads_it():
+    def folders(*goals):
+        jobs = Plan({"suite": "s.yaml"}, goals).training
+        return {cell.recipe: jobs.data[name] for name, cell in jobs.cells.items()}
+
+    Path("s.yaml").write_text("groups: [{corpus: grid, recipes: [avec_ao, avec_vo]}]")
+    assert folders() == {"avec_ao": "grid", "avec_vo": "grid"}
+    assert folders("avec_ao")["avec_ao"] == "grid+sound"
+    Path("out/data/grid+sound").mkdir(parents=True)
+    assert folders() == {"avec_ao": "grid+sound", "avec_vo": "grid"}, "a run stays with the data that it began with"
+
+
+def test_a_suite_says_how_many_runs_it_only_quotes():
+    quoting = Plan({"suite": "main"}, ["w2v2_finetune"])
+    assert re.findall(r"\d+", opening_words(quoting)) == ["18", "0"]
+    assert opening_words(Plan({"suite": "main", "published": "none"})) == ""
 
 
 def test_cells_that_differ_only_in_fine_tuning_pretrain_once():
@@ -72,14 +86,14 @@ def test_cells_that_differ_only_in_fine_tuning_pretrain_once():
         "groups: [{corpus: synthetic, recipes: [speech2c], precisions: [fp16],\n"
         "          variants: [reported, lower_lr_asr, clip_asr, fp32_scores]}]"
     )
-    first, *others = (job.arguments for job in plan.train.values())
+    first, *others = (job.arguments for job in plan.training.train.values())
     assert ["--pretrained" in arguments for arguments in (first, *others)] == [False, True, True, False]
-    assert others[0][-1] == f"out/cells/{next(iter(plan.train))}"
+    assert others[0][-1] == f"out/cells/{next(iter(plan.training.train))}"
 
 
 def test_the_lip_recipes_join_the_day_where_lrs_is_given():
     def recipes():
-        return {cell.recipe for cell in Plan({"suite": "gpu_day"}).cells.values()}
+        return {cell.recipe for cell in Plan({"suite": "gpu_day"}).training.cells.values()}
 
     without = recipes()
     Path("corpora/lrs").mkdir(parents=True)
@@ -90,9 +104,9 @@ def test_a_remedy_on_trial_trains_only_itself_and_is_reported_beside_the_publish
     Path("remedies").mkdir()
     Path("remedies/mine.py").write_text("def after_update(weights): pass")
     plan = Plan({"suite": "main", "remedy": "mine"})
-    cells, timed = plan.left_to_do([])
+    cells, timed = plan.left_to_do()
     assert {(cell.variant, cell.precision) for cell in cells.values()} == {("mine", "fp16")} and not timed
-    assert len(cells) == 10 and any("fixed-fp16-x28" in path for path in plan.report["main"].inputs)
+    assert len(cells) == 5 and any("w2v2_conformer/fixed-fp16" in path for path in plan.report["main"])
 
 
 @pytest.mark.slow

@@ -5,12 +5,14 @@ import json
 import os
 import shutil
 import subprocess
+import sys
 import time
 
 import pytest
 from media_files import write_sound
 from own_files import MODEL, WORKFLOW, passes, run, write_suite, write_toy
 
+from nanbench.bench.locks import writing_to
 from nanbench.bench.workflow.plan import Plan
 from nanbench.bench.workflow.staleness import find_stale, settle
 from nanbench.errors import InputError
@@ -28,8 +30,8 @@ def finish(cli, tmp_path, monkeypatch):
     write_suite(tmp_path)
 
     def jobs():
-        cli("prepare", *plan().prepare["talks"].arguments, "--out", "out/data/talks", "--jobs", 1)
-        ((name, job),) = plan().train.items()
+        cli("prepare", *plan().corpora.prepare["talks"].arguments, "--out", "out/data/talks", "--jobs", 1)
+        ((name, job),) = plan().training.train.items()
         cli("train", *job.arguments, "--out", f"out/cells/{name}")
         return tmp_path / "out/cells" / name / "record.json"
 
@@ -130,3 +132,44 @@ def test_a_shared_job_that_runs_again_hides_neither_a_new_run_nor_a_new_report(t
     assert reported_seeds([1], "c.csv") == [1] and passes(tmp_path) == 12
     shutil.rmtree(tmp_path / "out/data")
     assert reported_seeds([0], "c.csv") == [0] and not (tmp_path / "out/data").exists()
+
+
+@pytest.mark.parametrize("choice", ["redo", "keep"])
+def test_a_folder_in_which_a_job_still_runs_is_left_alone(finish, tmp_path, choice):
+    record = finish()
+    before = record.read_text()
+    change(tmp_path, "model")
+    with writing_to(record.parent), pytest.raises(InputError, match="still running"):
+        settle(plan(stale=choice))
+    assert record.read_text() == before and find_stale(plan()).cells
+
+
+def test_kept_seeds_and_new_ones_share_a_row(finish, cli, tmp_path):
+    finish()
+    change(tmp_path, "model")
+    settle(plan(stale="keep"))
+    write_suite(tmp_path, seeds=[1])
+    finish()
+    cli("report", "out/cells", "--out", "report")
+    assert [line["runs"] for line in csv.DictReader((tmp_path / "report/nan_incidence.csv").open())] == ["2"]
+
+
+@pytest.mark.parametrize(
+    "lines",
+    [
+        "sys.path.insert(0, 'lib')\nimport {name}",
+        "sys.path.append('lib')\nfrom {name} import gain\nsys.path.pop()",
+        "sys.path.append('lib')\ndef later():\n    import {name}",
+    ],
+)
+def test_an_edit_to_a_library_on_sys_path_is_a_change(finish, tmp_path, monkeypatch, lines):
+    monkeypatch.setattr(sys, "path", list(sys.path))
+    library = tmp_path / f"lib/layers_{len(lines)}.py"
+    library.parent.mkdir()
+    library.write_text("gain = 1")
+    monkeypatch.delitem(sys.path_importer_cache, "lib", raising=False)
+    write_toy(tmp_path, f"import sys\n{lines.format(name=library.stem)}\n{MODEL}")
+    finish()
+    assert not find_stale(plan()).cells
+    library.write_text("gain = 2")
+    assert find_stale(plan()).cells

@@ -22,9 +22,7 @@ def test_a_suite_runs_to_its_tables_and_a_second_run_does_nothing(tmp_path):
     (tmp_path / "mine.yaml").write_text(f"groups: [{GROUP % ('synthetic', 'avec_ao, avec_vo')}]")
     arguments = ["avec_ao", "--config", "suite=mine.yaml", "out=it's $HERE"]
     printed = run(tmp_path, *arguments)
-    assert (
-        re.search(r"avec_ao .* reported .* DIVERGED 1/1", printed) and "report.html" in printed.strip().splitlines()[-1]
-    )
+    assert re.search(r"avec_ao .* reported .* NaN 1/1", printed) and "report.html" in printed.strip().splitlines()[-1]
     assert len(printed.splitlines()) < 50 and "rule train" not in printed, "Snakemake's own output is in its log"
     report = tmp_path / "it's $HERE/report/mine-avec_ao"
     assert "synthetic" in (report / "wer.tex").read_text() and "add_" in (report / "causes.csv").read_text()
@@ -53,8 +51,8 @@ def test_the_paper_suites_dry_run_lists_every_job_from_download_to_table(tmp_pat
     from nanbench.bench.workflow import cost
 
     # Counting these models takes minutes, and another test covers that.
-    for cell in Plan({"suite": "paper"}).cells.values():
-        path = tmp_path / cost.count_path(cell)
+    for cell in Plan({"suite": "paper"}).training.cells.values():
+        path = tmp_path / cost._count_path(cost._request(cell, on_gpu=True))
         write_json(path, {"batches": [[1e12, 0, 0]], "peak_bytes": 1, "parameters": 1})
     printed = run(tmp_path, "--dry-run", "--config", "suite=paper")
     for job in (
@@ -71,14 +69,14 @@ def test_the_paper_suites_dry_run_lists_every_job_from_download_to_table(tmp_pat
 
 @pytest.mark.parametrize("name", suite_files())
 def test_every_suite_resolves(name):
-    assert Plan({"suite": name, "published": "none"}).train
+    assert Plan({"suite": name, "published": "none"}).training.train
 
 
 def test_the_default_suite_has_every_recipe_with_and_without_its_fix_and_downloads_nothing():
     parents = find_suite("quick")[1].cells("")
     everyone = (cell for group, parent in parents for cell in (parent, *group.forks_of(parent, "")))
     cells = {(cell.recipe, cell.variant, cell.precision) for cell in everyone}
-    assert len(cells) == 6 * len(FROM_SCRATCH) and not Plan({}).download
+    assert len(cells) == 6 * len(FROM_SCRATCH) and not Plan({}).corpora.download
 
 
 @pytest.mark.parametrize(
@@ -111,7 +109,7 @@ def test_a_suite_saved_with_a_bom_crlf_and_tabs_is_the_same_suite(tmp_path):
 def test_a_published_record_counts_as_done_unless_it_is_turned_down():
     def names(**config):
         plan = Plan({"suite": "main", **config})
-        return set(plan.train), set(plan.report["main"].inputs)
+        return set(plan.training.train), set(plan.report["main"])
 
     (left, reported), (everything, fresh) = names(), names(published="none")
     cell = next(name for name in everything if name.startswith("grid/avec_ao/reported-fp16-x1-seed0"))
@@ -127,7 +125,7 @@ def test_a_group_may_have_a_size_of_its_own(tmp_path):
         "  - &one {corpus: synthetic, recipes: [w2v2_conformer], variants: [fixed], precisions: [fp16]}\n"
         "  - {<<: *one, size: tiny_log_mel}\n"
     )
-    jobs = Plan({"suite": tmp_path / "s.yaml"}).train.values()
+    jobs = Plan({"suite": tmp_path / "s.yaml"}).training.train.values()
     assert [job.arguments[job.arguments.index("--size") + 1] for job in jobs] == ["paper", "tiny_log_mel"]
 
 
@@ -138,7 +136,7 @@ def test_a_groups_resources_refine_the_suites_and_each_gpu_gets_a_process(tmp_pa
         "     resources: {gpus: 4, hours: 0.5}}\n"
         "  - {corpus: synthetic, recipes: [avec_vo], variants: [fixed], precisions: [fp16], alone: true}\n"
     )
-    wide, timed = Plan({"suite": tmp_path / "s.yaml"}).train.values()
+    wide, timed = Plan({"suite": tmp_path / "s.yaml"}).training.train.values()
     assert (wide.memory_mb, wide.minutes, wide.machine_share, wide.arguments[-2:]) == (
         32000,
         30,

@@ -1,10 +1,10 @@
 """The comparisons within a row: what the fix changes, and what half precision changes."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 from nanbench.bench.analysis.grouping import Arm, Row
-from nanbench.bench.analysis.statistics import Difference, paired_difference
+from nanbench.bench.analysis.statistics import Difference, paired_difference, with_holms_correction
 from nanbench.bench.config.protocol import BASELINES, PRECISIONS
 
 _PAIRS = [
@@ -20,7 +20,14 @@ class Comparison(NamedTuple):
     difference: Difference
 
 
-def comparisons(row: Row) -> Iterator[Comparison]:
+def comparisons(rows: Sequence[Row]) -> list[Comparison]:
+    """Gives those of one table, corrected together."""
+    found = [each for row in rows for each in _within(row)]
+    corrected = with_holms_correction({place: each.difference for place, each in enumerate(found)})
+    return [each._replace(difference=corrected[place]) for place, each in enumerate(found)]
+
+
+def _within(row: Row) -> Iterator[Comparison]:
     seen = set()
     for arm, baseline in _PAIRS:
         runs, others = row.at(*arm), row.at(*baseline)

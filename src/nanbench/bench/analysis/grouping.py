@@ -37,17 +37,29 @@ class Workload(NamedTuple):
     is_ramp: bool
     stress: float
     budget: int
+    is_long: bool  # longer than its recipe's own budget
 
     @classmethod
     def of(cls, run: Record) -> "Workload":
-        data, is_ramp = (run.corpus, run.data.fingerprint), bool(run.config.get("ramp"))
-        return cls(run.config.get("system") == "finetune", run.recipe, *data, run.size, is_ramp, run.stress, run.budget)
+        return cls(
+            is_finetuning=run.config.get("system") == "finetune",
+            recipe=run.recipe,
+            corpus=run.corpus,
+            fingerprint=run.data.identity,
+            size=run.size,
+            is_ramp=run.is_ramp,
+            stress=run.stress,
+            budget=run.budget,
+            is_long=run.budget > run.full_budget,
+        )
 
     @property
     def name(self) -> str:
         if self.is_ramp:
             return "ramp"
-        return "nominal" if self.stress == 1 else "hard" if self.stress > 1 else "gentle"
+        if self.stress == 1:
+            return "long" if self.is_long else "nominal"
+        return "hard" if self.stress > 1 else "gentle"
 
 
 @dataclass(frozen=True, eq=False)
@@ -127,7 +139,7 @@ def _settings(run: Record) -> dict[str, Any]:
 
 def _version(run: Record) -> str:
     """Tells apart what an edited recipe or model gave. Where a fork stops depends on its parent's seed."""
-    if run.config.get("ramp"):
+    if run.is_ramp:
         return json.dumps(run.config | {"stop_at": None}, sort_keys=True)
     return run.settings_key + (run.code or "")
 

@@ -1,20 +1,30 @@
 """The three ways in which a run can end. Every table and page judges runs by this one rule."""
 
-from collections import Counter
-from collections.abc import Iterable
+from collections import Counter, defaultdict
+from collections.abc import Iterable, Sequence
 from enum import StrEnum
+from statistics import median
 
 from nanbench.bench.records import Record
 from nanbench.bench.scoring.wer import WordErrors
 
-COLLAPSED_ABOVE = 50  # percent WER
-RULE = f"A run ends in NaN, or stays finite and collapses to a WER over {COLLAPSED_ABOVE}%, or has trained."
+_NOTHING_HEARD = 100  # percent WER
+COLLAPSE_RULE = (
+    "A collapsed run stayed finite, with a WER more than halfway from its system's nominal fp32 WER to 100%."
+)
+RULE = f"A run ends in NaN, collapses, or has trained. {COLLAPSE_RULE}"
 
 
 class Outcome(StrEnum):
+    """The values are those of main.csv."""
+
     NAN = "nan"
     COLLAPSED = "collapsed"
     TRAINED = "trained"
+
+    @property
+    def word(self) -> str:
+        return "NaN" if self is Outcome.NAN else self.value
 
 
 def wer_of(run: Record) -> float | None:
@@ -24,12 +34,31 @@ def wer_of(run: Record) -> float | None:
     return next((WordErrors.from_tally(score.tally).wer for score in whole if score.split == wanted), None)
 
 
+def judged(runs: Sequence[Record], beside: Sequence[Record] = ()) -> list[Record]:
+    """Gives each run the nominal fp32 WER of its system, from these runs and those beside them."""
+    nominal: dict[tuple[object, ...], dict[str, list[float]]] = defaultdict(lambda: defaultdict(list))
+    for run in {(run.hardware, _system(run), run.key): run for run in (*beside, *runs)}.values():
+        wer = wer_of(run)
+        if run.is_nominal and run.precision == "fp32" and run.parent is None and wer is not None:
+            nominal[_system(run)][run.variant].append(wer)
+    # Where `reported` has no WER even in fp32, its fix says what the system can reach.
+    medians = {system: median(wers["reported"] or wers["fixed"] or [0]) for system, wers in nominal.items()}
+    return [run.model_copy(update={"nominal_wer": medians.get(_system(run), 0)}) for run in runs]
+
+
+def _system(run: Record) -> tuple[object, ...]:
+    return run.recipe, run.size, run.corpus, run.data.identity, run.is_sweep
+
+
 def outcome_of(run: Record) -> Outcome:
     """A run without a WER, such as one of pre-training alone, has collapsed if it is no better than guessing."""
     if run.outcome == "diverged":
         return Outcome.NAN
     wer = wer_of(run)
-    has_collapsed = run.outcome == "stalled" if wer is None else wer > COLLAPSED_ABOVE
+    if wer is None:
+        has_collapsed = run.outcome == "stalled"
+    else:
+        has_collapsed = wer >= _NOTHING_HEARD or wer > (run.nominal_wer + _NOTHING_HEARD) / 2
     return Outcome.COLLAPSED if has_collapsed else Outcome.TRAINED
 
 
@@ -37,5 +66,13 @@ def outcomes(runs: Iterable[Record]) -> Counter[Outcome]:
     return Counter(map(outcome_of, runs))
 
 
-def mostly(outcome: Outcome, runs: list[Record]) -> bool:
+def mostly(outcome: Outcome, runs: Sequence[Record]) -> bool:
     return 2 * outcomes(runs)[outcome] > len(runs)
+
+
+def is_due_to_precision(run: Record, in_fp32: Sequence[Record]) -> bool | None:
+    """A failure is the precision's only if the same seed trains in fp32. None if it trained, or has no such twin."""
+    twins = [twin for twin in in_fp32 if twin.seed == run.seed]
+    if outcome_of(run) is Outcome.TRAINED or not twins:
+        return None
+    return outcome_of(twins[0]) is Outcome.TRAINED

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 from nanbench.bench.analysis.grouping import Arm, Row, Workload, grouped
 from nanbench.bench.analysis.outcomes import Outcome, outcomes
 from nanbench.bench.analysis.speed import Ratio, Speed
-from nanbench.bench.analysis.statistics import Difference, paired_difference, wers
+from nanbench.bench.analysis.statistics import Difference, paired_difference, wers, with_holms_correction
 from nanbench.bench.config.protocol import BASELINES
 from nanbench.bench.records import Record
 
@@ -42,8 +42,14 @@ class Ranking:
     trials: list[Trial]
     plain: Row
 
-    def against_the_fix(self, trial: Trial) -> Difference | None:
-        return paired_difference(trial.runs, self.plain.at("fixed", "fp16"))
+    def against_the_fix(self) -> dict[int, Difference]:
+        """Gives the differences by each trial's place, corrected together. A trial in bf16 meets the fix in bf16."""
+        found = {}
+        for place, trial in enumerate(self.trials):
+            fix = self.plain.at("fixed", "bf16" if trial.arm.precision == "bf16" else "fp16")
+            if difference := paired_difference(trial.runs, fix):
+                found[place] = difference
+        return with_holms_correction(found)
 
     def cost(self, trial: Trial, speeds: Sequence[Speed]) -> Cost | None:
         """Its time for a whole run over that of `reported`, where the two were timed in turns in one precision."""
@@ -51,7 +57,9 @@ class Ranking:
         for speed in sorted(own, key=lambda each: (each.gpu is None, each.timings[0].precision == "fp32")):
             baseline, *others = speed.timings
             for timing in others if baseline.variant == "reported" else ():
-                if (timing.variant, timing.precision) == (trial.arm.variant, baseline.precision) and timing.is_citable:
+                if (timing.variant, timing.precision) == (trial.arm.variant, baseline.precision) and speed.is_citable(
+                    timing
+                ):
                     value, low, high = timing.ratio
                     batches = _batches(trial.runs[0]) / _batches(self.plain.runs[0])
                     return Cost(Ratio(batches / value, batches / high, batches / low), speed.hardware)
@@ -70,6 +78,6 @@ def rankings(rows: list[Row]) -> Iterator[Ranking]:
             continue
         for row in some:
             added = {key: value for key, value in row.settings.items() if plain.settings.get(key, ...) != value}
-            arms = [arm for arm in row.cells if arm.variant != "fixed" or arm.precision == "fp16"]
+            arms = [arm for arm in row.cells if arm.variant != "fixed" or arm.precision != "fp32"]
             trials += [Trial(row, arm, added) for arm in arms]
         yield Ranking(workload, sorted(trials, key=lambda trial: trial.rank), plain)

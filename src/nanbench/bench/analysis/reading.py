@@ -7,7 +7,9 @@ from pathlib import Path
 
 from nanbench.bench.analysis.grouping import distinct_runs, grouped
 from nanbench.bench.analysis.memory import MEMORY_FILE, Memory
+from nanbench.bench.analysis.outcomes import judged
 from nanbench.bench.analysis.speed import SPEED_FILE, Speed
+from nanbench.bench.home import RESULTS
 from nanbench.bench.records import Record, Stored
 from nanbench.errors import InputError
 
@@ -43,8 +45,12 @@ def _files(places: Iterable[Path]) -> Iterator[Path]:
                 yield path
 
 
+def _read[T: Stored](kind: type[T], path: Path) -> T:
+    return kind.read(path).model_copy(update={"is_quoted": path.resolve().is_relative_to(RESULTS)})
+
+
 def _for_tables(path: Path) -> Record:
-    record = Record.read(path)
+    record = _read(Record, path)
     if not (record.on_cpu or "gpu" in record.model_fields_set):  # its convolutions could use TF32: other arithmetic
         return record.model_copy(update={"hardware": f"{record.hardware}, with torch's default shortcuts"})
     return record
@@ -63,16 +69,16 @@ def read_records(places: list[Path]) -> list[Record]:
         if len(distinct_runs([records[path] for path in paths])) > 1:
             runs = ", ".join(f"{path} ({records[path].outcome})" for path in paths)
             print(f"nanbench: these runs of one cell differ, so each has its own row: {runs}", file=sys.stderr)
-    return list(records.values())
+    return judged(list(records.values()))
 
 
 def _cell_of(record: Record) -> tuple[str, ...]:
-    return record.hardware, record.corpus, record.data.fingerprint, record.key
+    return record.hardware, record.corpus, record.data.identity, record.key
 
 
 def _read_all[T: Stored](kind: type[T], name: str, places: list[Path]) -> list[T]:
     paths = [path for place in places for path in (sorted(place.rglob(name)) if place.is_dir() else [place])]
-    return [kind.read(path) for path in paths if path.name == name]
+    return [_read(kind, path) for path in paths if path.name == name]
 
 
 @dataclass(frozen=True)
@@ -86,3 +92,11 @@ class Measured:
     @classmethod
     def read(cls, places: list[Path]) -> "Measured":
         return cls(read_records(places), _read_all(Speed, SPEED_FILE, places), _read_all(Memory, MEMORY_FILE, places))
+
+    def as_own(self) -> "Measured":
+        """The published pages quote nobody: these files are their own."""
+        return Measured(_as_own(self.records), _as_own(self.speeds), _as_own(self.memories))
+
+
+def _as_own[T: Stored](files: list[T]) -> list[T]:
+    return [each.model_copy(update={"is_quoted": False}) for each in files]

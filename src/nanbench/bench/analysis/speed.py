@@ -42,6 +42,7 @@ class Timing(Part):
     peak_memory_mb: float
     ratios: list[PositiveFloat] = Field(min_length=1)  # its speed over the baseline's, in each block
     other_busy_cores: float | None
+    native: bool | None = None  # whether the device has this precision's arithmetic; None in an earlier file
 
     @property
     def ratio(self) -> Ratio:
@@ -50,10 +51,6 @@ class Timing(Part):
     @property
     def is_alone(self) -> bool:
         return (self.other_busy_cores or 0) <= IDLE_CORES
-
-    @property
-    def is_citable(self) -> bool:
-        return self.finite and self.is_alone and not self.emulated
 
 
 class Speed(Stored):
@@ -78,6 +75,15 @@ class Speed(Stored):
     @property
     def published_path(self) -> Path:
         return Path(slug_of(self.hardware), speed_name(self.recipe, self.size, self.timings[0].precision), SPEED_FILE)
+
+    def is_native(self, timing: Timing) -> bool:
+        """Without that arithmetic a device only converts, so moving work to fp32 would look like a gain."""
+        if timing.native is None:
+            return timing.precision == "fp32" or self.gpu is not None
+        return timing.native
+
+    def is_citable(self, timing: Timing) -> bool:
+        return timing.finite and timing.is_alone and not timing.emulated and self.is_native(timing)
 
     def lines(self) -> Iterator[list[str]]:
         for timing in self.timings:

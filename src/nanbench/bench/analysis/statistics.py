@@ -2,7 +2,7 @@
 
 import functools
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from statistics import fmean, stdev
 from typing import NamedTuple
 
@@ -10,6 +10,8 @@ from scipy import stats
 
 from nanbench.bench.records import Record
 from nanbench.bench.scoring.wer import WordErrors
+
+_LEVEL = 0.05
 
 
 @functools.cache
@@ -43,16 +45,17 @@ def wers(runs: Sequence[Record]) -> list[float]:
 
 
 class Difference(NamedTuple):
-    """In points of WER, with Student's 95% interval over the pairs."""
+    """This is a paired difference in points of WER, with Student's 95% interval for it alone."""
 
     mean: float
     low: float
     high: float
     pairs: int
+    p_value: float
 
     @property
     def is_shown(self) -> bool:
-        return not self.low <= 0 <= self.high
+        return self.p_value < _LEVEL
 
 
 def paired_difference(runs: Sequence[Record], baseline: Sequence[Record]) -> Difference | None:
@@ -61,5 +64,19 @@ def paired_difference(runs: Sequence[Record], baseline: Sequence[Record]) -> Dif
     gaps = [(own[seed].wer or 0) - (theirs[seed].wer or 0) for seed in own if seed in theirs]
     if len(gaps) < 2 or set(map(id, runs)) == set(map(id, baseline)):
         return None
-    mean, reach = fmean(gaps), float(stats.t.ppf(0.975, len(gaps) - 1)) * stdev(gaps) / math.sqrt(len(gaps))
-    return Difference(mean, mean - reach, mean + reach, len(gaps))
+    mean = fmean(gaps)
+    error = stdev(gaps) / math.sqrt(len(gaps))
+    student = stats.t(len(gaps) - 1)
+    reach = float(student.ppf(1 - _LEVEL / 2)) * error
+    p_value = 2 * float(student.sf(abs(mean) / error)) if error else float(mean == 0)
+    return Difference(mean, mean - reach, mean + reach, len(gaps), p_value)
+
+
+def with_holms_correction[K](differences: Mapping[K, Difference]) -> dict[K, Difference]:
+    """Raises the p-values of one table, so that the chance of any false difference in it is at most 5%."""
+    corrected = dict(differences)
+    highest = 0.0
+    for rank, (name, difference) in enumerate(sorted(differences.items(), key=lambda item: item[1].p_value)):
+        highest = max(highest, min(1.0, (len(differences) - rank) * difference.p_value))
+        corrected[name] = difference._replace(p_value=highest)
+    return corrected

@@ -1,18 +1,38 @@
-"""Choosing a recipe's hard workload from a sweep of its peak rate."""
+"""Choosing a recipe's hard workload from a sweep of its peak rate. Only fp32 has a say."""
+
+from collections.abc import Sequence
+from statistics import median
 
 from nanbench.bench.analysis.grouping import Arm, grouped
-from nanbench.bench.analysis.outcomes import Outcome, mostly
+from nanbench.bench.analysis.outcomes import wer_of
 from nanbench.bench.records import Record
 
-RULE = "The hard workload is the lowest peak at which most reported fp16 runs turn NaN while some remedy still trains."
-FAILING = Arm("reported", "fp16")
+ALLOWED_POINTS = 10  # of WER
+DECIDING = Arm("reported", "fp32")
+RULE = (
+    "The hard workload is the highest peak at which reported still trains well in fp32: in every seed, with a "
+    f"validation WER at most {ALLOWED_POINTS} points above its nominal one."
+)
 
 
-def hard_stress(sweep: list[Record]) -> float | None:
-    """Of one recipe. None if no peak that was tried is such a one."""
-    for stress, runs in sorted(grouped(sweep, lambda run: run.stress).items()):
-        reported = [run for run in runs if (run.variant, run.precision) == FAILING]
-        cells = grouped(runs, lambda run: (run.variant, run.precision, run.settings_key)).values()
-        if mostly(Outcome.NAN, reported) and any(mostly(Outcome.TRAINED, some) for some in cells):
-            return stress
-    return None
+def highest_good_wer(sweep: Sequence[Record]) -> float | None:
+    """Gives the worst validation WER that still counts as training well, by one recipe's nominal runs."""
+    wers = [wer_of(run) for run in _deciding(sweep) if run.is_nominal]
+    found = [wer for wer in wers if wer is not None]
+    return median(found) + ALLOWED_POINTS if found else None
+
+
+def hard_stress(sweep: Sequence[Record]) -> float | None:
+    """Gives the last peak below the first that fails, in one recipe's sweep. None if even the lowest fails."""
+    limit = highest_good_wer(sweep)
+    hard = None
+    stressed = (run for run in _deciding(sweep) if not run.is_nominal)
+    for stress, runs in sorted(grouped(stressed, lambda run: run.stress).items()):
+        if limit is None or any(wer is None or wer > limit for wer in map(wer_of, runs)):
+            break
+        hard = stress
+    return hard
+
+
+def _deciding(sweep: Sequence[Record]) -> list[Record]:
+    return [run for run in sweep if Arm(run.variant, run.precision) == DECIDING]

@@ -15,6 +15,7 @@ class Pace(NamedTuple):
     peak_memory_mb: float
     is_alone: bool  # no other work shared the machine
     is_finite: bool = True
+    is_native: bool = True  # the device has this precision's arithmetic
 
 
 @dataclass(frozen=True)
@@ -26,6 +27,7 @@ class Throughput:
     batch_seconds: float
     in_turns: bool
     cells: dict[Arm, Pace]
+    is_quoted: bool
 
 
 def is_of_the_six_cells(speed: Speed) -> bool:
@@ -46,8 +48,12 @@ def _in_turns(speed: Speed) -> Throughput:
     baseline, cells = speed.timings[0], {}
     for timing in (timing for timing in speed.timings if not timing.emulated):
         pace = baseline.audio_seconds_per_second * (1 if timing is baseline else timing.ratio.value)
-        cells[Arm(timing.variant, timing.precision)] = Pace(pace, timing.peak_memory_mb, timing.is_alone, timing.finite)
-    return Throughput(speed.hardware, speed.recipe, speed.size, speed.corpus, speed.batch_seconds, True, cells)
+        cells[Arm(timing.variant, timing.precision)] = Pace(
+            pace, timing.peak_memory_mb, timing.is_alone, timing.finite, speed.is_native(timing)
+        )
+    return Throughput(
+        speed.hardware, speed.recipe, speed.size, speed.corpus, speed.batch_seconds, True, cells, speed.is_quoted
+    )
 
 
 def _of_runs(records: list[Record]) -> Iterator[Throughput]:
@@ -56,7 +62,7 @@ def _of_runs(records: list[Record]) -> Iterator[Throughput]:
         cells = {arm: pace for arm in SIX_ARMS if (pace := _pace(row.at(*arm)))}
         first = row.runs[0]
         seconds = first.config.get("batches", {}).get("seconds", 0)
-        yield Throughput(first.hardware, first.recipe, first.size, first.corpus, seconds, False, cells)
+        yield Throughput(first.hardware, first.recipe, first.size, first.corpus, seconds, False, cells, first.is_quoted)
 
 
 def _unfitness(row: Row) -> tuple[bool, int]:

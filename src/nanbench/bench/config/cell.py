@@ -10,10 +10,10 @@ from pathlib import Path
 from typing import Any
 
 from nanbench.bench.config.espnet_configs import initial_weight_files
-from nanbench.bench.config.own_code import files_digest
+from nanbench.bench.config.own_code import files_digest, own_sources
 from nanbench.bench.config.own_remedies import remedy_file
 from nanbench.bench.config.protocol import BASELINES, PRECISIONS, PROTOCOL, earliest_protocol
-from nanbench.bench.config.recipes import checked, find_recipe, resolve
+from nanbench.bench.config.recipes import checked, find_recipe, own_model, resolve
 from nanbench.bench.config.sameness import effective
 from nanbench.bench.config.schema import Config, Stage
 from nanbench.bench.records import Parent, Record
@@ -57,12 +57,13 @@ class Cell:
         """With the record's own settings, whatever its recipe's file says today, and today's arithmetic."""
         if record.protocol > PROTOCOL:
             raise InputError(f"{where}: of protocol {record.protocol}, not {PROTOCOL}. Run it at its own commit.")
-        names, config = (
-            (record.recipe, record.variant, "fp32", record.size),
-            checked(record.recipe, record.config, where),
-        )
+        if record.is_ramp:
+            raise InputError(f"{where}: is of a ramp, which nanbench no longer trains. Run it at its own commit.")
+        config = checked(record.recipe, record.config, where)
+        names = (record.recipe, record.variant, "fp32", record.size)
         cell = cls(*names, 1.0, 0, record.overrides, config, parent=record.parent)
         cell = cell.at(record.precision, record.stress, record.seed)
+        vars(cell)["full_budget"] = record.full_budget  # the recipe may have lost this variant since
         if replace(cell, protocol=record.protocol).key != record.key:
             raise InputError(
                 f"{where}: its key is not that of its settings: it was edited, its teacher has changed, "
@@ -140,6 +141,18 @@ class Cell:
         return [name for name in found if name != self.variant]
 
     @property
+    def reads_video(self) -> bool:
+        """Says whether this run, or its teacher, needs the mouths. No built-in model is loaded to tell."""
+        system = self.config.system
+        if system.endswith(".py"):
+            # A model may decide in its constructor, which only its source shows.
+            sources = own_sources(find_recipe(self.recipe)[0].parent / system)
+            reads = own_model(self.recipe, system).needs_video or any("needs_video" in text for text in sources)
+        else:
+            reads = system == "mirgan" or bool(self.config.model.get("video"))
+        return reads or bool(self.teacher and self.teacher.reads_video)
+
+    @cached_property
     def full_budget(self) -> int:
         """The recipe's own count of updates. A run with fewer is marked as short."""
         return resolve(self.recipe, self.variant, self.size, {}).updates

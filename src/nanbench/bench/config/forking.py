@@ -4,9 +4,10 @@ from dataclasses import replace
 
 from nanbench.bench.config.cell import Cell
 from nanbench.bench.config.recipes import find_variant
-from nanbench.bench.config.schema import Ramp
 from nanbench.bench.records import Parent, Record
 from nanbench.errors import InputError
+
+_UPDATES_BEFORE_FAILURE = 200
 
 
 def require_same_weights(cell: Cell, parent: Cell | Record, where: object) -> None:
@@ -20,17 +21,10 @@ def require_same_weights(cell: Cell, parent: Cell | Record, where: object) -> No
             )
 
 
-def is_worth_forking(parent: Record) -> bool:
-    return not parent.is_ramp or (parent.outcome == "diverged" and parent.has_learned)
-
-
 def fork_at(cell: Cell, parent: Record) -> Cell:
     """From a check well before the parent's failure. Otherwise from its end, or for the same budget its last check."""
-    config, end = cell.config, min(parent.updates, cell.config.last_update - 1)
+    end = min(parent.updates, cell.config.last_update - 1)
     if parent.outcome == "diverged":
-        window = (config.ramp or Ramp()).window
-        end = min(end, parent.updates - window)
-        if config.ramp and not config.stop_at:
-            config = config.model_copy(update={"stop_at": parent.updates + window})
+        end = min(end, parent.updates - _UPDATES_BEFORE_FAILURE)
     start = max((update for update, _ in parent.held_out_curve if update <= end), default=0)
-    return replace(cell, config=config, parent=Parent(key=parent.key, update=start))
+    return replace(cell, parent=Parent(key=parent.key, update=start))

@@ -1,12 +1,11 @@
-"""When a run has learned. Both shares were fixed before any ramp was run."""
+"""When a run has learned."""
 
 from typing import NamedTuple
 
 from nanbench.bench.config.recipes import find_recipe, recipe_files
 
-# Shares of the way from the trivial baseline's held-out loss to that of a healthy full run.
+# The share of the way from the trivial baseline's held-out loss to that of a healthy full run.
 LEARNED_SHARE = 0.75
-CURE_MARGIN = 0.1  # by which a cure may trail its control
 
 
 class Span(NamedTuple):

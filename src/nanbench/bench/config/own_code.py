@@ -4,14 +4,16 @@ import ast
 import functools
 import hashlib
 import importlib.util
-import os
 import sys
+import sysconfig
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 from types import ModuleType
 
 from nanbench.bench.home import PACKAGE
 from nanbench.errors import InputError
+
+_STANDARD_LIBRARY = Path(sysconfig.get_path("stdlib")).resolve()
 
 
 def syntax_of(path: Path) -> ast.Module:
@@ -53,14 +55,40 @@ def _imported(path: Path, tree: ast.Module, roots: Sequence[Path]) -> Iterator[P
                 yield from filter(Path.is_file, (place.with_suffix(".py"), place / "__init__.py"))
 
 
-def _sources(entry: Path) -> Iterator[str]:
-    """Of a file and of all that it imports from beside it or from PYTHONPATH, without comments or layout."""
-    roots = [entry.parent, *(Path(each) for each in os.environ.get("PYTHONPATH", "").split(os.pathsep) if each)]
-    roots = [root for root in map(Path.resolve, roots) if "site-packages" not in root.parts and root != PACKAGE.parent]
+def _own_roots(entry: Path) -> list[Path]:
+    """Gives the folders that the file can import from, less those of Python, its packages and nanbench."""
+    load_python(entry)  # which may add to the path
+    roots = dict.fromkeys(each.resolve() for each in (entry.parent, *map(Path, sys.path)))
+    return [root for root in roots if not _is_installed(root)]
+
+
+def _is_installed(path: Path) -> bool:
+    is_a_package = bool({"site-packages", "dist-packages"} & set(path.parts))
+    return is_a_package or path.is_relative_to(_STANDARD_LIBRARY) or path == PACKAGE.parent or PACKAGE in path.parents
+
+
+def _loaded_files(tree: ast.Module) -> Iterator[Path]:
+    """Gives the files of the modules that it names and has loaded, as the path to them may since have been removed."""
+    for node in ast.walk(tree):
+        if isinstance(node, ast.Import):
+            names = [each.name for each in node.names]
+        elif isinstance(node, ast.ImportFrom) and not node.level:
+            names = [node.module or "", *(f"{node.module}.{each.name}" for each in node.names)]
+        else:
+            continue
+        files = [Path(getattr(sys.modules.get(name), "__file__", None) or "").resolve() for name in names]
+        yield from (file for file in files if file.suffix == ".py" and file.is_file() and not _is_installed(file))
+
+
+def own_sources(entry: Path) -> Iterator[str]:
+    """Gives a file and all of the user's own that it imports, without comments or layout."""
+    roots = _own_roots(entry)
     found = [entry.resolve()]
     for path in found:
-        yield ast.unparse(tree := syntax_of(path))
-        found += [each for each in dict.fromkeys(_imported(path, tree, roots)) if each not in found]
+        tree = syntax_of(path)
+        yield ast.unparse(tree)
+        imported = dict.fromkeys([*_imported(path, tree, roots), *_loaded_files(tree)])
+        found += [each for each in imported if each not in found]
 
 
 def content_digest(path: Path) -> str:
@@ -78,5 +106,5 @@ def _content_digest(path: Path, _size: int, _modified: int) -> str:
 
 
 def files_digest(paths: Sequence[Path]) -> str | None:
-    parts = [part for path in paths for part in (_sources(path) if path.suffix == ".py" else [content_digest(path)])]
+    parts = [part for path in paths for part in (own_sources(path) if path.suffix == ".py" else [content_digest(path)])]
     return hashlib.sha256("\0".join(parts).encode(errors="backslashreplace")).hexdigest()[:16] if parts else None

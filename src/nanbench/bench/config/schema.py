@@ -103,18 +103,6 @@ class Gpu(Settings):
     reduced_precision_sums: bool = False
 
 
-class Ramp(Settings):
-    """The run stays in its first stage, and its rate rises steadily from the recipe's own to `stress` times that."""
-
-    hold: ProperShare = 0  # of the updates stay at the recipe's own rate first, so that the run can learn
-    window: PositiveInt = 200  # a fork starts at least so many updates before the failure, and ends so many after it
-
-    def rise(self, stress: float, update: int, updates: int) -> float:
-        """The rate at this update, as a multiple of the recipe's own."""
-        held = self.hold * updates
-        return 1 + (stress - 1) * max(0.0, update - held) / (updates - held)
-
-
 class Config(Stage):
     system: str
     model: dict[str, Any] = Field(default_factory=dict)
@@ -136,8 +124,6 @@ class Config(Stage):
     watch_mend: bool = added(False)  # it trains under `nanbench watch --mend`
     sweep: bool = added(False)  # the run helps to choose a workload, so it never sees the test split
     held_out_every: PositiveInt | None = added(None)  # updates between two checks of the held-out loss
-    ramp: Ramp | None = added(None)
-    reshuffled: bool = added(False)  # the same run, on another order of batches
     stop_at: PositiveInt | None = added(None)  # ends the run there, on the schedule of its whole budget
     drift: dict[Annotated[str, Field(pattern=r"_drift$")], str] = added({})  # a curve's name, and a pattern of weights
 
@@ -149,10 +135,9 @@ class Config(Stage):
     def pretraining_updates(self) -> int:
         if self.pretraining is None:
             return 0
-        return self.updates if self.ramp else min(round(self.pretraining.share * self.updates), self.updates - 1)
+        return min(round(self.pretraining.share * self.updates), self.updates - 1)
 
     @property
     def check_interval(self) -> int:
-        """By default a tenth of the budget, and in a ramp half its window, within limits."""
-        usual = self.ramp.window // 2 if self.ramp else self.updates // 10
-        return self.held_out_every or min(max(usual, 10), 2000)
+        """By default it is a tenth of the budget, within limits."""
+        return self.held_out_every or min(max(self.updates // 10, 10), 2000)

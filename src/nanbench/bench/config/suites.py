@@ -20,9 +20,19 @@ Name = Annotated[str, Field(pattern=r"^\w[\w.-]*$")]
 
 
 class SuiteCorpus(Settings):
+    """This says where a suite finds a corpus, and what it takes of it."""
+
     kind: str
     source: str | None = None  # under the `corpora` folder, unless it is absolute
     download: tuple[Name, ...] | None = None  # the parts to fetch when no `corpora` folder is given
+    clips: str | None = None  # a list of the ids to take, with their splits; beside the suite, unless it is absolute
+
+    @property
+    def parts(self) -> tuple[str, ...]:
+        return self.download or CORPORA[self.kind].download
+
+    def clip_list(self, suite: Path) -> Path | None:
+        return (suite.parent / Path(self.clips).expanduser()).resolve() if self.clips else None
 
 
 class Resources(Settings):
@@ -31,6 +41,7 @@ class Resources(Settings):
     gpus: NonNegativeInt = 0  # on one machine, each with a process of its own
     memory_gb: PositiveFloat = 4
     hours: PositiveFloat = 2
+    gpu_memory_gb: PositiveFloat | None = None  # lets runs share a card; by default each has one to itself
 
 
 class Forks(Settings):
@@ -39,9 +50,6 @@ class Forks(Settings):
     variants: tuple[str, ...] | None = None
     precisions: tuple[str, ...] | None = None
     set: dict[str, Any] = Field(default_factory=dict)
-
-
-_CONTROLS = (Forks(), Forks(set={"reshuffled": True}), Forks(precisions=("fp32",)))
 
 
 class Group(Settings):
@@ -53,7 +61,7 @@ class Group(Settings):
     stress: tuple[float, ...] | Literal["hard"] = (1,)  # "hard" is what the suite's own sweep finds
     seeds: tuple[int, ...] = (0,)
     set: dict[str, Any] = Field(default_factory=dict)
-    forks: tuple[Forks, ...] | None = None  # of each cell; those of a ramp run only if it fails after it has learned
+    forks: tuple[Forks, ...] | None = None  # of each cell
     alone: bool = False  # no other job runs beside these, so that their speed can be cited
     optional: bool = False  # left out where its corpus is not on disk
     tries_remedies: bool = True  # on a hard workload, whether a user's remedy is tried here
@@ -62,6 +70,10 @@ class Group(Settings):
     @property
     def is_sweep(self) -> bool:
         return bool(self.set.get("sweep"))
+
+    @property
+    def has_reported(self) -> bool:
+        return self.variants == "all" or "reported" in self.variants
 
     def cells(self, size: str, where: object, swept: Callable[[str], Sequence[float]]) -> Iterator[Cell]:
         for name in self.recipes:
@@ -74,11 +86,9 @@ class Group(Settings):
                     raise InputError(f"{where}: {error}") from None
 
     def forks_of(self, parent: Cell, where: object) -> list[Cell]:
-        """With a ramp's controls. Where each starts is known only once the parent has ended."""
-        if self.forks is None:
-            return []
+        """Where each starts is known only once the parent has ended."""
         found: dict[str, Cell] = {}
-        for forks in (*_CONTROLS, *self.forks) if parent.config.ramp else self.forks:
+        for forks in self.forks or ():
             for variant, precision in product(
                 forks.variants or [parent.variant], forks.precisions or [parent.precision]
             ):
@@ -89,7 +99,7 @@ class Group(Settings):
                     raise InputError(f"{where}: {error}") from None
                 require_same_weights(cell, parent, where)
                 found.setdefault(cell.key, cell)
-        return [cell for key, cell in found.items() if parent.config.ramp or key != parent.key]
+        return [cell for key, cell in found.items() if key != parent.key]
 
 
 class Timed(Settings):
@@ -135,10 +145,15 @@ class Suite(Settings):
             yield from ((group, cell) for cell in group.cells(self.size, where, partial(self._swept, group.corpus)))
 
     def _swept(self, corpus: str, recipe: str) -> list[float]:
-        sweeps = (each for each in self.groups if each.is_sweep and each.corpus == corpus and recipe in each.recipes)
-        if not (stresses := sorted({stress for each in sweeps if each.stress != "hard" for stress in each.stress})):
-            raise InputError(f'"stress: hard" needs a group that sweeps {recipe} on {corpus}, with "sweep: true" set.')
-        return stresses
+        sweeps = [each for each in self.groups if each.is_sweep and each.corpus == corpus and recipe in each.recipes]
+        deciding = [each for each in sweeps if "fp32" in each.precisions and each.has_reported]
+        stresses = {stress for each in deciding if each.stress != "hard" for stress in each.stress}
+        if 1 not in stresses or len(stresses) < 2:
+            raise InputError(
+                f'"stress: hard" needs groups with "sweep: true" that train {recipe} on {corpus} as reported in fp32: '
+                "at a stress of 1, and at the rates to choose from."
+            )
+        return sorted(stresses - {1})
 
     def trials_of(self, remedy: str, where: object) -> list[Group]:
         """The remedy on each hard workload, beside the two variants that it is held against."""

@@ -25,6 +25,7 @@ class Kind:
 
 
 GENERATED = ("synthetic", "synthetic_easy")
+FILMED = ("grid", "lrs")  # most of the time of preparing these goes into their video
 CORPORA = {
     "synthetic": Kind(None, "nothing: it is generated"),
     "synthetic_easy": Kind(None, "nothing: it is generated"),
@@ -59,7 +60,8 @@ class Copy(NamedTuple):
     transcripts: str
 
 
-# GRID's speaker 1 with its video as H.264, on which results/ was made. Its first records hold only the fingerprint.
+# GRID's speaker 1 with its video as H.264, on which the first releases' results were made.
+# Some records hold only the fingerprint.
 REENCODED_GRID = Copy("1ca7db63cab47141", "73cc89cadb54803b")
 
 

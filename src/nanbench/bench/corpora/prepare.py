@@ -82,12 +82,15 @@ def _summarise(name: str, listing: Listing, receipts: dict[Path, dict[str, Any]]
     def total(key: str, split: str | None = None) -> int:
         return sum(receipt[key] for path, receipt in receipts.items() if split in (None, path.parent.name))
 
+    # A shard of an earlier release has no digest of its sound alone.
+    knows_sound = all("sound_digest" in receipt for receipt in receipts.values())
     skipped = listing.skipped + [entry for receipt in receipts.values() for entry in receipt["skipped"]]
     return {
         "format": store.FORMAT,
         "corpus": name,
         "synthetic": listing.synthetic,
         "fingerprint": f"{total('digest') % 2**64:016x}",
+        "sound": f"{total('sound_digest') % 2**64:016x}" if knows_sound else None,
         "utterances": total("utterances"),
         "seconds": total("samples") / SAMPLE_RATE,
         "video": 0 < total("videos") == total("utterances"),

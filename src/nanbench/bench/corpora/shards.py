@@ -72,7 +72,7 @@ class Shard:
 
     def build(self, cuttings: Cuttings, deadly: Container[str] = ()) -> None:
         receipt: dict[str, Any] = dict.fromkeys(("utterances", "samples", "videos", "fixed_boxes", "digest"), 0)
-        receipt |= {"skipped": [], "flagged": []}
+        receipt |= {"sound_digest": 0, "skipped": [], "flagged": []}
         with shard_writer(self.path) as write:
             for place, clip in enumerate(self.clips):
                 self.marker(cuttings).write_text(str(place))
@@ -88,6 +88,7 @@ class Shard:
                 write(utterance)
                 digest = hashlib.sha256(f"{clip.split} {utterance.id} {utterance.text}".encode())
                 digest.update(utterance.sound.tobytes())
+                receipt["sound_digest"] += int.from_bytes(digest.digest()[:8])
                 if utterance.mouths is not None:
                     digest.update(utterance.mouths.tobytes())
                     receipt["videos"] += 1

@@ -41,6 +41,11 @@ class Corpus:
         self.train, self.validation, self.test = (self._open(split) for split in SPLITS)
 
     @property
+    def fingerprints(self) -> set[str]:
+        """These are its own fingerprint, and the one that it would have without its video."""
+        return set(filter(None, [self.summary["fingerprint"], self.summary.get("sound")]))
+
+    @property
     def transcripts(self) -> str:
         """A digest of each utterance's split, id and text, and of no signal."""
         splits = [

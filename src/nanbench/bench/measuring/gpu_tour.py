@@ -1,50 +1,93 @@
 """All that a borrowed GPU should measure, the most valuable first, in steps that are each kept."""
 
-from collections.abc import Iterator
+import time
+from collections.abc import Generator, Iterator
+from dataclasses import dataclass
 from pathlib import Path
 
 import torch
 
 from nanbench.bench.analysis.speed import SPEED_FILE, Speed
-from nanbench.bench.config.cell import Cell
-from nanbench.bench.corpora.store import Corpus
-from nanbench.bench.data.targets import load_targets
 from nanbench.bench.measuring.gpu_checks import checks, runnable_recipes
+from nanbench.bench.measuring.side_by_side import Task, run_side_by_side
 from nanbench.bench.measuring.speed import contestants, measure_speed
-from nanbench.bench.records import RECORD_FILE
 from nanbench.bench.report.gpu_checks import CHECKS_FILE, GpuChecks
-from nanbench.bench.runtime import devices, machine
-from nanbench.bench.training.run import run_cell
+from nanbench.bench.runtime import machine
 from nanbench.errors import InputError
+from nanbench.files import read_text, write_text
 
-# As the reference suite runs AVEC for stability.
-_AVEC = {"updates": 60, "batches.seconds": 12, "batches.joined": 0, "decoding.babble_db": [], "decoding.utterances": 20}
+_SPENT_FILE = "seconds-of-training.txt"
 
 
-def tour(corpus: Corpus, out: Path, device: torch.device, size: str, seeds: int, seconds: float) -> Iterator[str]:
-    """Takes the steps that `out` lacks, and yields a line after each, so that the caller may stop between any two."""
-    if not (out / CHECKS_FILE).exists():
-        found = GpuChecks(checks=list(checks(device)), hardware=machine.hardware(device), versions=machine.versions())
-        found.write(out / CHECKS_FILE)
-        yield str(found)
-    if (before := GpuChecks.read(out / CHECKS_FILE).hardware) != machine.hardware(device):
-        raise InputError(f"{out}: was begun on {before}. Choose another --out.")
+@dataclass(frozen=True)
+class Tour:
+    """A tour makes the checks, trains for a set time, takes the timings alone, and then trains what is left."""
 
-    others = [("reported", precision) for precision in devices.precisions_of(device)]
-    for variant, precision in [*others, ("fixed", "fp16")]:
-        for cell in (Cell.of("avec_ao", variant, precision, seed=seed, overrides=_AVEC) for seed in range(seeds)):
-            if not (out / "cells" / cell.name / RECORD_FILE).exists():
-                record = run_cell(cell, load_targets(cell, corpus, out), out / "cells" / cell.name)
-                yield f"{cell.name} {record and record.outcome}"
+    out: Path
+    device: torch.device
+    tasks: list[Task]  # the runs, in the order of their value
+    at_once: int
+    training_seconds: float  # before the timings, over all calls
+    timed_size: str
+    timed_seconds: float  # for each comparison
 
-    for recipe in runnable_recipes():
-        cells, path = contestants(recipe, size, ("reported", "fixed"), (), {}), out / "speed" / recipe / SPEED_FILE
-        refusal = path.with_name("not-timed.txt")
-        if refusal.exists() or (path.exists() and len(Speed.read(path).timings) == len(cells)):
-            continue
+    def steps(self, until: float) -> Generator[str]:
+        """Takes the steps that `out` lacks, and yields a line after each. No run trains past `until`."""
+        yield from self._checks()
+        yield from self._first_runs(until)
+        if time.monotonic() < until or not self._has_time_for_runs():
+            yield from self._timings()
+            yield from run_side_by_side(self.tasks, self.at_once, until)
+
+    @property
+    def is_done(self) -> bool:
+        return not any(task.is_waiting for task in self.tasks) and not any(map(self._is_untimed, runnable_recipes()))
+
+    def _checks(self) -> Iterator[str]:
+        path = self.out / CHECKS_FILE
+        hardware = machine.hardware(self.device)
+        if not path.exists():
+            found = GpuChecks(checks=list(checks(self.device)), hardware=hardware, versions=machine.versions())
+            found.write(path)
+            yield str(found)
+        began_on = GpuChecks.read(path).hardware
+        if began_on != hardware:
+            raise InputError(f"{self.out}: was begun on {began_on}. Choose another --out.")
+
+    def _spent(self) -> float:
+        path = self.out / _SPENT_FILE
+        return float(read_text(path)) if path.exists() else 0.0
+
+    def _has_time_for_runs(self) -> bool:
+        return self._spent() < self.training_seconds and any(task.is_waiting for task in self.tasks)
+
+    def _first_runs(self, until: float) -> Iterator[str]:
+        if not self._has_time_for_runs():
+            return
+        if self.device.type == "cuda":
+            torch.cuda.empty_cache()
+        spent = self._spent()
+        started = time.monotonic()
         try:
-            yield from ("  ".join(list(speed.lines())[-1]) for speed in measure_speed(cells, None, path, seconds))
-        except InputError as error:  # one model that does not fit must not cost the others their turn
-            refusal.parent.mkdir(parents=True, exist_ok=True)
-            refusal.write_text(f"{error}\n")
-            yield f"{recipe}: not timed. {error}"
+            yield from run_side_by_side(self.tasks, self.at_once, min(until, started + self.training_seconds - spent))
+        finally:
+            write_text(self.out / _SPENT_FILE, f"{spent + time.monotonic() - started}\n")
+
+    def _is_untimed(self, recipe: str) -> bool:
+        path = self.out / "speed" / recipe / SPEED_FILE
+        cells = contestants(recipe, self.timed_size, ("reported", "fixed"), (), {})
+        is_timed = path.exists() and len(Speed.read(path).timings) == len(cells)
+        return not (is_timed or path.with_name("not-timed.txt").exists())
+
+    def _timings(self) -> Iterator[str]:
+        for recipe in filter(self._is_untimed, runnable_recipes()):
+            cells = contestants(recipe, self.timed_size, ("reported", "fixed"), (), {})
+            path = self.out / "speed" / recipe / SPEED_FILE
+            try:
+                for speed in measure_speed(cells, None, path, self.timed_seconds):
+                    yield "  ".join(list(speed.lines())[-1])
+            except InputError as error:  # one model that does not fit must not cost the others their turn
+                write_text(path.with_name("not-timed.txt"), f"{error}\n")
+                yield f"{recipe}: not timed. {error}"
+        if self.device.type == "cuda":
+            torch.cuda.empty_cache()

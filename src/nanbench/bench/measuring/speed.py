@@ -40,11 +40,12 @@ class _Runner:
         self.finite = True
 
     def seconds(self, turn: int) -> float:
-        """Per second of speech. An update ends by waiting for the device."""
+        """Times one update, for each second of speech."""
         batch = self._batches[turn % len(self._batches)]
         speech, started = int(batch["samples"].sum()) / SAMPLE_RATE, time.perf_counter()
         self.finite &= self._updater.update([batch], self._step, _RATE, turn).failure is None
         self._updater.scaler.level = 1
+        devices.wait_for(self._updater.device)  # a remedy may have queued work after the update's own wait
         return (time.perf_counter() - started) / speech
 
 
@@ -76,6 +77,7 @@ def _against(baseline: Sample, side: Sample, step: Step, device: torch.device, s
         variant=side.cell.variant,
         precision=side.cell.precision,
         emulated=False,
+        native=devices.has_arithmetic(device, side.cell.precision),
         finite=finite,
         audio_seconds_per_second=1 / median(costs),
         peak_memory_mb=memory,

@@ -2,9 +2,10 @@
 
 import importlib
 from pathlib import Path
+from typing import Any
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
 from nanbench.bench.config.cell import Cell
 from nanbench.bench.config.own_remedies import remedy_file, remedy_hooks
@@ -12,6 +13,8 @@ from nanbench.bench.config.recipes import own_model, system_settings
 from nanbench.bench.models.system import System, Task
 from nanbench.bench.seeds import seed_torch
 from nanbench.errors import InputError
+from nanbench.precision.emulation import HALF_DTYPES
+from nanbench.precision.nested import recast
 from nanbench.precision.policy import dtype_of
 from nanbench.tensor_files import load, save
 
@@ -42,19 +45,47 @@ def place_model(cell: Cell, model: System, device: torch.device) -> System:
 
 
 def _change(model: System, remedy: str | None, seed: int = 0) -> None:
-    """By the user's own remedy. What that adds to the model follows it to its device and its dtype."""
-    if not (change_model := remedy_hooks(remedy).get("change_model")):
+    """Applies the user's own remedy. What that adds goes to the model's device, and keeps the dtype it was given."""
+    change_model = remedy_hooks(remedy).get("change_model")
+    if not change_model:
         return
-    first, known = next(model.parameters()), {*model.parameters(), *model.buffers()}
+    first = next(model.parameters())
+    device = first.device
+    dtype = first.dtype
+    known = _state_of(model)
     seed_torch(torch.device("cpu"), seed, "remedy")
     change_model(model)
-    for tensor in {*model.parameters(), *model.buffers()} - known:
-        tensor.data = tensor.data.to(first.device, first.dtype if tensor.is_floating_point() else None)
+    added = _state_of(model) - known
+    for tensor in added:
+        tensor.data = tensor.data.to(device)
+    if dtype in HALF_DTYPES:
+        _join_to_half_model(model, {tensor for tensor in added if tensor.dtype == torch.float32}, dtype)
     if "forward" in vars(model):
         raise InputError(
             f"{remedy_file(remedy or '')}: changes the whole model's forward, which the benchmark never calls. "
             "Name a module, or choose the precision in the suite."
         )
+
+
+def _state_of(module: nn.Module, *, recurse: bool = True) -> set[Tensor]:
+    return {*module.parameters(recurse), *module.buffers(recurse)}
+
+
+def _join_to_half_model(module: nn.Module, wide: set[Tensor], half: torch.dtype) -> None:
+    """A new fp32 layer gets fp32 inputs. A module that holds new fp32 state hands half outputs back to the model."""
+    state = {tensor for tensor in _state_of(module) if tensor.is_floating_point()}
+    is_new_layer = bool(state) and state <= wide
+    if is_new_layer:
+        module.register_forward_pre_hook(_widen_inputs, with_kwargs=True)
+    if is_new_layer or _state_of(module, recurse=False) & wide:
+        module.register_forward_hook(lambda _module, _inputs, output: recast(output, (torch.float32,), half))
+    if not is_new_layer:
+        for child in module.children():
+            _join_to_half_model(child, wide, half)
+
+
+def _widen_inputs(_module: nn.Module, args: Any, kwargs: Any) -> Any:
+    return recast((args, kwargs), HALF_DTYPES, torch.float32)
 
 
 def save_model(cell: Cell, task: Task, model: System, path: Path) -> None:

@@ -11,13 +11,16 @@ def feed_forward(width: int, inner: int, activation: nn.Module, dropout: float) 
 
 
 class TimeConvolution(nn.Conv2d):
-    """A convolution over frames. As a channels-last image of height 1 it needs no copy, and is faster on a CPU."""
+    """A convolution over frames. On a CPU it is faster as a channels-last image of height 1."""
 
     def __init__(self, width: int, kernel: int, groups: int, stride: int = 1, bias: bool = True) -> None:
         super().__init__(width, width, (1, kernel), (1, stride), (0, kernel // 2), groups=groups, bias=bias)
 
     def forward(self, x: Tensor) -> Tensor:
         frames = -(-x.shape[1] // self.stride[1])  # an even kernel makes one too many
+        if not x.is_cpu:  # upstream's layout, by which a GPU picks upstream's kernel
+            weight = self.weight[:, :, 0]
+            return F.conv1d(x.mT, weight, self.bias, self.stride[1], self.padding[1], 1, self.groups).mT[:, :frames]
         return super().forward(x[:, None].permute(0, 3, 1, 2)).permute(0, 2, 3, 1)[:, 0, :frames]
 
 

@@ -60,6 +60,8 @@ class _Depthwise(nn.Conv1d):
     """As a channels-last image of height 1."""
 
     def forward(self, x: Tensor) -> Tensor:
+        if not x.is_cpu:
+            return super().forward(x)
         image = x[:, :, None].contiguous(memory_format=torch.channels_last)
         return F.conv2d(
             image, self.weight[:, :, None], self.bias, padding=(0, int(self.padding[0])), groups=self.groups

@@ -10,18 +10,37 @@ from nanbench.bench.report.words import span_text
 from nanbench.bench.scoring.wer import BY_CHARACTER
 
 FORK_MARK = "†"
+QUOTE_MARK = "§"
 
 
 def source(runs: Sequence[Record], protocol: int) -> str:
-    corpora = [_corpus(some[0]) for some in grouped(runs, lambda run: (run.corpus, run.data.fingerprint)).values()]
+    corpora = [_corpus(some[0]) for some in grouped(runs, lambda run: (run.corpus, run.data.identity)).values()]
     sizes, seeds = (", ".join(map(str, sorted({getattr(run, name) for run in runs}))) for name in ("size", "seed"))
-    sentences = [f"Corpus: {'; '.join(corpora)}. Size: {sizes}. Seeds: {seeds}. Hardware: {machines(runs)}."]
+    sentences = [
+        f"Corpus: {'; '.join(dict.fromkeys(corpora))}. Size: {sizes}. Seeds: {seeds}. Hardware: {machines(runs)}."
+    ]
+    if any(run.is_quoted for run in runs):
+        sentences.insert(0, authorship(runs))
     if any(run.emulated for run in runs):
         sentences.append("bf16 and fp16 are emulated on a CPU.")
     if any(run.counts_characters for run in runs):
         sentences.append(BY_CHARACTER)
-    corrected = f", whose half-precision sums protocol {PROTOCOL} corrects" * (protocol < PROTOCOL)
+    corrected = f", which protocol {PROTOCOL} corrects" * (protocol < PROTOCOL)
     return " ".join([*sentences, f"Protocol {protocol}{corrected}."])
+
+
+def authorship(runs: Sequence[Record]) -> str:
+    """Says how many of these runs the reader trained, so that a quoted one never passes for their own."""
+    distinct = {id(run): run for run in runs}.values()
+    quoted = sum(run.is_quoted for run in distinct)
+    return (
+        f"{QUOTE_MARK} Quoted from nanbench's published results, and not trained here: {quoted} run(s). "
+        f"Trained here: {len(distinct) - quoted}."
+    )
+
+
+def marks(runs: Sequence[Record]) -> str:
+    return FORK_MARK * bool(runs[0].parent) + QUOTE_MARK * any(run.is_quoted for run in runs)
 
 
 def caption(legend: str, rows: Sequence[Row], section: Section) -> str:

@@ -4,6 +4,8 @@ from collections.abc import Sequence
 
 from nanbench.bench.analysis.grouping import Row, Section
 from nanbench.bench.analysis.margins import tightest
+from nanbench.bench.analysis.outcomes import is_due_to_precision
+from nanbench.bench.records import Record
 from nanbench.bench.report.captions import caption
 from nanbench.bench.report.table import Entry, Table
 from nanbench.bench.report.tables import entry, incidence_text, row_labels
@@ -13,19 +15,27 @@ from nanbench.bench.report.words import origins, span_text
 def cause_table(rows: Sequence[Row], section: Section) -> Table:
     header, labels = row_labels(rows)
     lines: list[list[Entry | str]] = []
+    shown = []
     for row in rows:
         for arm, runs in row.cells.items():
             failed = [run for run in runs if run.outcome == "diverged"]
-            in_fp32 = [run.diagnosis.fails_in_fp32 for run in failed if run.diagnosis]
             if failed:
-                facts = [span_text(run.updates for run in failed), origins(failed) or failed[0].reason or ""]
-                learned, passes = sum(run.has_learned for run in failed), in_fp32.count(False)
-                count = entry(runs, incidence_text)
-                lines.append([*labels(row), " ".join(arm), count, *facts, str(learned), str(passes)])
-    names = ["cell", "NaN", "after updates", "first appears in", "had learned", "step passes in fp32"]
-    legend = "Where the first non-finite value appeared. The last two columns count the runs that ended in NaN."
-    shown = [row for row in rows if any(run.outcome == "diverged" for run in row.runs)]
+                shown.append(row)
+                facts = _facts(failed, row.at(arm.variant, "fp32"))
+                lines.append([*labels(row), " ".join(arm), entry(runs, incidence_text), *facts])
+    names = ["cell", "NaN", "after updates", "first appears in", "had learned", "seed trains in fp32"]
+    legend = "Where the first failing step turned non-finite. The last two columns count the runs that ended in NaN."
     return Table("Causes", [*header, *names], lines, caption(legend, shown, section))
+
+
+def _facts(failed: list[Record], in_fp32: list[Record]) -> list[str]:
+    twins = [is_due_to_precision(run, in_fp32) for run in failed]
+    return [
+        span_text((run.updates for run in failed), ","),
+        origins(failed) or failed[0].reason or "",
+        str(sum(run.has_learned for run in failed)),
+        "not run" if twins.count(None) == len(twins) else str(twins.count(True)),
+    ]
 
 
 def margin_table(section: Section) -> Table:

@@ -13,7 +13,8 @@ from nanbench.bench.report.cause_tables import cause_table, margin_table
 from nanbench.bench.report.formats import markdown_blocks, markdown_table, markdown_text
 from nanbench.bench.report.plots import Plot
 from nanbench.bench.report.remedy_table import remedy_tables
-from nanbench.bench.report.run_plots import failure_plot, sweep_plot
+from nanbench.bench.report.run_plots import failure_plot
+from nanbench.bench.report.sweep_plots import sweep_plot
 from nanbench.bench.report.table import Table
 
 THREE_TABLES = ("nan_incidence", "wer", "throughput")

@@ -1,13 +1,12 @@
 """The tables' figures for other programs. A CSV file has every cell, also those that a table leaves out."""
 
 from collections.abc import Iterator
-from itertools import chain
 from statistics import median
 from typing import Any
 
 from nanbench.bench.analysis.comparisons import comparisons
 from nanbench.bench.analysis.grouping import SIX_ARMS, Arm, Row, Section, grouped, machines
-from nanbench.bench.analysis.outcomes import Outcome, outcome_of, outcomes, wer_of
+from nanbench.bench.analysis.outcomes import Outcome, is_due_to_precision, outcome_of, outcomes, wer_of
 from nanbench.bench.analysis.ranking import rankings
 from nanbench.bench.analysis.reading import Measured
 from nanbench.bench.analysis.statistics import wer_over_seeds, wers, wilson_interval
@@ -24,7 +23,7 @@ def csv_files(measured: Measured, parts: list[Section]) -> dict[str, str]:
     """By file name."""
     cells = [(_labels(part, row, arm), runs) for part in parts for row in part.rows for arm, runs in row.cells.items()]
     lines = {
-        "main": [labels | _run(run) for labels, runs in cells for run in runs],
+        "main": [line for part in parts for line in _main(part)],
         "nan_incidence": [labels | _incidence(runs) for labels, runs in cells],
         "wer": [labels | line for labels, runs in cells for line in _wers(runs)],
         "throughput": list(_throughput(measured)),
@@ -56,13 +55,23 @@ def _labels(part: Section, row: Row, arm: Arm) -> Line:
         "emulated": runs[0].emulated,
         "protocol": part.protocol,
         "hardware": machines(runs),
+        "quoted": any(run.is_quoted for run in runs),
     }
+
+
+def _main(part: Section) -> Iterator[Line]:
+    for row in part.rows:
+        for arm, runs in row.cells.items():
+            for run in runs:
+                is_blamed = is_due_to_precision(run, row.at(arm.variant, "fp32"))
+                yield _labels(part, row, arm) | _run(run) | {"due_to_precision": is_blamed}
 
 
 def _run(run: Record) -> Line:
     """`ran_as` is the variant in its record, which differs where two cells are one computation."""
     facts = {"seed": run.seed, "outcome": outcome_of(run), "wer": wer_of(run), "key": run.key}
-    return facts | {"ran_as": run.variant, "ended_at": run.updates, "hardware": run.hardware}
+    ending = {"ended_at": run.updates, "nan_ending": run.reason if run.outcome == "diverged" else None}
+    return facts | {"ran_as": run.variant} | ending | {"hardware": run.hardware, "quoted": run.is_quoted}
 
 
 def _incidence(runs: list[Record]) -> Line:
@@ -100,7 +109,7 @@ def _throughput(measured: Measured) -> Iterator[Line]:
                 "recipe": timed.recipe,
                 **arm._asdict(),
                 "hardware": timed.hardware,
-                "speech_per_second": pace.speech_per_second,
+                "speech_per_second": pace.speech_per_second if pace.is_native else None,
                 "paper_memory_gb": paper_gigabytes(measured.memories, timed.recipe, arm),
                 "size": timed.size,
                 "batch_seconds": timed.batch_seconds,
@@ -108,11 +117,13 @@ def _throughput(measured: Measured) -> Iterator[Line]:
                 "in_turns": timed.in_turns,
                 "timed_alone": pace.is_alone,
                 "finite": pace.is_finite,
+                "native": pace.is_native,
+                "quoted": timed.is_quoted,
             }
 
 
 def _differences(part: Section) -> Iterator[Line]:
-    for row, arm, baseline, difference in chain.from_iterable(map(comparisons, part.rows)):
+    for row, arm, baseline, difference in comparisons(part.rows):
         against = {"against": " ".join(baseline), **difference._asdict(), "shown": difference.is_shown}
         yield _labels(part, row, arm) | against
 
@@ -138,6 +149,5 @@ def _margins(runs: list[Record]) -> Iterator[Line]:
 
 
 def _sweep(run: Record) -> Line:
-    return {name: getattr(run, name) for name in ("recipe", "corpus", "size", "stress", "variant", "precision")} | _run(
-        run
-    )
+    axes = {name: getattr(run, name) for name in ("recipe", "corpus", "size", "stress", "variant", "precision")}
+    return axes | {"updates": run.budget} | _run(run)

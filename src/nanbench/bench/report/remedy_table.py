@@ -4,9 +4,10 @@ from collections.abc import Iterator, Sequence
 
 from nanbench.bench.analysis.grouping import Section
 from nanbench.bench.analysis.outcomes import Outcome, outcomes
-from nanbench.bench.analysis.ranking import Ranking, Trial, rankings
+from nanbench.bench.analysis.ranking import Cost, Ranking, Trial, rankings
 from nanbench.bench.analysis.speed import Speed
-from nanbench.bench.report.captions import FORK_MARK, caption
+from nanbench.bench.analysis.statistics import Difference
+from nanbench.bench.report.captions import caption, marks
 from nanbench.bench.report.table import Entry, Table
 from nanbench.bench.report.tables import wer_text
 from nanbench.bench.report.words import (
@@ -22,7 +23,8 @@ _HEADER = ["remedy", "changes", "NaN", "collapsed", "trained", "WER, %", "agains
 _LEGEND = (
     "In fp16 unless another precision is named. Ranked by runs that trained, then by NaNs, then by median WER; "
     'neighbours may differ by chance. "Changes" is what a remedy alters besides rounding. "Against fixed" is the '
-    'paired difference in WER, with its 95% interval. "Time" is that of a whole run, as a multiple of reported.'
+    "paired difference in WER, with its 95% interval, if it passes Holm's correction. "
+    '"Time" is that of a whole run, as a multiple of reported, on a device with half arithmetic.'
 )
 
 
@@ -33,15 +35,15 @@ def trial_title(trial: Trial) -> str:
     words += [f"in {precision}"] * (precision != "fp16")
     words += [f"with {settings_text(recipe, trial.added)}"] * bool(trial.added)
     words += [f"again ({trial.row.repeat})"] * (trial.row.repeat > 1)
-    return ", ".join(words) + FORK_MARK * bool(trial.runs[0].parent)
+    return ", ".join(words) + marks(trial.runs)
 
 
-def _line(ranking: Ranking, trial: Trial, speeds: Sequence[Speed]) -> list[Entry | str]:
-    counts, difference = outcomes(trial.runs), ranking.against_the_fix(trial)
-    score, cost = max(run.peaks.get("attention_score", 0) for run in trial.runs), ranking.cost(trial, speeds)
+def _line(trial: Trial, difference: Difference | None, cost: Cost | None) -> list[Entry | str]:
+    counts = outcomes(trial.runs)
+    score = max(run.peaks.get("attention_score", 0) for run in trial.runs)
     return [
         trial_title(trial),
-        variant_changes(ranking.workload.recipe, trial.arm.variant),
+        variant_changes(trial.row.workload.recipe, trial.arm.variant),
         *(str(counts[outcome]) for outcome in Outcome),
         Entry(wer_text(trial.runs), trial.runs),
         difference_text(difference) if difference else "",
@@ -53,8 +55,10 @@ def _line(ranking: Ranking, trial: Trial, speeds: Sequence[Speed]) -> list[Entry
 def remedy_table(ranking: Ranking, section: Section, speeds: Sequence[Speed]) -> Table:
     title = f"Remedies: {recipe_title(ranking.workload.recipe)}, {row_text(ranking.plain)}"
     rows = list(dict.fromkeys(trial.row for trial in ranking.trials))
-    lines = [_line(ranking, trial, speeds) for trial in ranking.trials]
-    machines = sorted({cost.hardware for trial in ranking.trials if (cost := ranking.cost(trial, speeds))})
+    differences = ranking.against_the_fix()
+    costs = [ranking.cost(trial, speeds) for trial in ranking.trials]
+    lines = [_line(trial, differences.get(place), costs[place]) for place, trial in enumerate(ranking.trials)]
+    machines = sorted({cost.hardware for cost in costs if cost})
     legend = _LEGEND + f" Timed on: {'; '.join(machines)}." * bool(machines)
     return Table(title, _HEADER, lines, caption(legend, rows, section))
 

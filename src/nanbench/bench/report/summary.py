@@ -20,7 +20,7 @@ _WIDTH = 100
 def _ending(runs: Sequence[Record]) -> str:
     counts = outcomes(runs)
     if counts[Outcome.NAN]:
-        return f"DIVERGED {counts[Outcome.NAN]}/{len(runs)}"
+        return f"NaN {counts[Outcome.NAN]}/{len(runs)}"
     word = f"collapsed {counts[Outcome.COLLAPSED]}/{len(runs)}" if counts[Outcome.COLLAPSED] else "trained"
     return f"{word}, WER {median(found):.1f}%" if (found := wers(runs)) else word
 

@@ -6,18 +6,19 @@ from statistics import median
 from nanbench.bench.analysis.comparisons import comparisons
 from nanbench.bench.analysis.grouping import SIX_ARMS, Arm, Row, Section, grouped
 from nanbench.bench.analysis.memory import Memory
-from nanbench.bench.analysis.outcomes import COLLAPSED_ABOVE, Outcome, outcomes
+from nanbench.bench.analysis.outcomes import COLLAPSE_RULE, Outcome, outcomes
 from nanbench.bench.analysis.reading import Measured
 from nanbench.bench.analysis.speed import pace_text
 from nanbench.bench.analysis.statistics import comparable_errors, wers, wilson_interval
-from nanbench.bench.analysis.throughput import Throughput, throughputs
+from nanbench.bench.analysis.throughput import Pace, Throughput, throughputs
 from nanbench.bench.records import Record
-from nanbench.bench.report.captions import FORK_MARK, caption
+from nanbench.bench.report.captions import QUOTE_MARK, caption, marks
 from nanbench.bench.report.table import Entry, Table
 from nanbench.bench.report.words import NO_DIFFERENCE, difference_text, recipe_title, row_text, span_text
 
 _ARMS = [" ".join(arm) for arm in SIX_ARMS]
 _BUSY_MARK = "‡"
+_NO_ARITHMETIC = "n/a"
 
 
 def baseline_rows(section: Section) -> list[Row]:
@@ -27,18 +28,18 @@ def baseline_rows(section: Section) -> list[Row]:
 def row_labels(rows: Sequence[Row]) -> tuple[list[str], Callable[[Row], list[str]]]:
     """The first columns' names, and what fills them. What all rows share is left to the caption."""
     names = [name for name in ("corpus", "size") if len({getattr(row.workload, name) for row in rows}) > 1]
-    copies = grouped({(row.workload.corpus, row.workload.fingerprint) for row in rows}, lambda data: data[0])
+    copies = grouped({(row.workload[1:3], row.workload.fingerprint) for row in rows}, lambda data: data[0])
 
     def labels(row: Row) -> list[str]:
         workload = row.workload
-        copy = f", data {workload.fingerprint[:4]}" * (len(copies[workload.corpus]) > 1)
+        copy = f", data {workload.fingerprint[:4]}" * (len(copies[workload[1:3]]) > 1)
         return [recipe_title(workload.recipe), *(getattr(workload, name) for name in names), row_text(row) + copy]
 
     return ["system", *names, "workload"], labels
 
 
 def entry(runs: Sequence[Record], text_of: Callable[[Sequence[Record]], str]) -> Entry:
-    return Entry(text_of(runs) + FORK_MARK * bool(runs[0].parent), runs) if runs else Entry("")
+    return Entry(text_of(runs) + marks(runs), runs) if runs else Entry("")
 
 
 def six_columns(title: str, section: Section, text_of: Callable[[Sequence[Record]], str], legend: str) -> Table:
@@ -68,10 +69,7 @@ def incidence_table(section: Section) -> Table:
     cells = [runs for row in baseline_rows(section) for arm in SIX_ARMS if (runs := row.at(*arm))]
     counts = sorted({(len(runs), outcomes(runs)[Outcome.NAN]) for runs in cells})
     intervals = ", ".join("{}/{} is {:.0f}–{:.0f}%".format(k, n, *wilson_interval(k, n)) for n, k in counts)
-    legend = (
-        f"Runs that ended in NaN, of all runs. A collapsed run stayed finite, with a WER over {COLLAPSED_ABOVE}%. "
-        f"As a 95% Wilson interval, {intervals}."
-    )
+    legend = f"Runs that ended in NaN, of all runs. {COLLAPSE_RULE} As a 95% Wilson interval, {intervals}."
     if not all(row.at(*arm) for row in baseline_rows(section) for arm in SIX_ARMS):
         legend += " A blank cell has not been run."
     return six_columns("NaN incidence", section, incidence_text, legend)
@@ -97,7 +95,7 @@ def _partly_scored(section: Section) -> Iterator[str]:
 def difference_table(section: Section) -> Table:
     rows = baseline_rows(section)
     header, labels = row_labels(rows)
-    found = [each for row in rows for each in comparisons(row)]
+    found = comparisons(rows)
     lines = [
         [*labels(row), " ".join(arm), " ".join(baseline), difference_text(difference), str(difference.pairs)]
         for row, arm, baseline, difference in found
@@ -106,7 +104,7 @@ def difference_table(section: Section) -> Table:
     legend = (
         "The mean difference over paired seeds, in points of WER, with its 95% interval. Each fix is compared with "
         f"reported, and each half precision with fp32. Of {len(found)} comparisons, {len(found) - len(lines)} have "
-        f"{NO_DIFFERENCE}. Where there is none, one comparison in twenty still shows one by chance."
+        f"{NO_DIFFERENCE}, after Holm's correction."
     )
     return Table("Differences in WER", [*header, "cell", "against", "difference", "pairs"], lines, legend)
 
@@ -118,9 +116,16 @@ def paper_gigabytes(memories: Sequence[Memory], recipe: str, arm: Arm) -> float 
 
 def _speed_and_memory(timed: Throughput, arm: Arm, memories: Sequence[Memory]) -> str:
     pace, gigabytes = timed.cells.get(arm), paper_gigabytes(memories, timed.recipe, arm)
-    speed = pace_text(pace.speech_per_second) if pace else "–"
-    marks = _BUSY_MARK * (not pace.is_alone) + " (NaN)" * (not pace.is_finite) if pace else ""
-    return speed + marks + (f" / {gigabytes:.1f} GB" if gigabytes else "")
+    return _speed_text(pace, is_quoted=timed.is_quoted) + (f" / {gigabytes:.1f} GB" if gigabytes else "")
+
+
+def _speed_text(pace: Pace | None, *, is_quoted: bool) -> str:
+    if pace is None:
+        return "–"
+    if not pace.is_native:
+        return _NO_ARITHMETIC
+    notes = _BUSY_MARK * (not pace.is_alone) + QUOTE_MARK * is_quoted + " (NaN)" * (not pace.is_finite)
+    return pace_text(pace.speech_per_second) + notes
 
 
 def throughput_tables(measured: Measured) -> Iterator[Table]:
@@ -137,6 +142,8 @@ def throughput_tables(measured: Measured) -> Iterator[Table]:
         ]
         corpora = ", ".join(sorted({timed.corpus or "noise" for timed in some}))
         legend = _throughput_legend("".join(text for line in lines for text in line[2:]), in_turns=in_turns)
+        if any(memory.is_quoted for memory in measured.memories):
+            legend += " The memory is quoted from nanbench's published results."
         yield Table(
             "Throughput",
             ["system", "size, batch", *_ARMS],
@@ -155,6 +162,8 @@ def _throughput_legend(shown: str, *, in_turns: bool) -> str:
         "GB": "After the slash is an estimate of one update's peak memory at the paper size, from fake CUDA tensors.",
         "–": "A dash is a cell that was not timed, or only in emulation: nanbench speed times it.",
         _BUSY_MARK: f"{_BUSY_MARK} Timed beside other work, so not fit to cite.",
+        QUOTE_MARK: f"{QUOTE_MARK} Quoted from nanbench's published results, and not timed here.",
+        _NO_ARITHMETIC: f"{_NO_ARITHMETIC}: the device has no arithmetic in that precision, so it gets no speed.",
         "NaN": "(NaN): these updates were not finite, and so took no optimizer step.",
     }
     return " ".join([*sentences, *(words for mark, words in explained.items() if mark in shown)])

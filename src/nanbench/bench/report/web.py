@@ -23,6 +23,7 @@ def _rounded(points: Iterable[tuple[float | None, float | None]]) -> list[tuple[
 def _view(run: Record, row: Row) -> dict[str, Any]:
     wer, cause = wer_of(run), run.diagnosis
     facts = {
+        "quoted": run.is_quoted and "from nanbench's published results; it was not trained here",
         "why": run.reason,
         "forked": run.parent and f"at update {run.parent.update} of {run.parent.key}",
         "first appears in": origins([run]),

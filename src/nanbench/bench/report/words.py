@@ -71,6 +71,8 @@ def workload_text(workload: Workload) -> str:
 def row_text(row: Row) -> str:
     first = row.runs[0]
     budget = f"{first.budget} of {first.full_budget} updates" * first.is_short
+    if row.workload.is_long:
+        budget = f"{first.budget:,} updates"
     settings = settings_text(row.workload.recipe, row.settings)
     return ", ".join(
         filter(None, [workload_text(row.workload), budget, settings, f"again ({row.repeat})" * (row.repeat > 1)])
@@ -78,7 +80,7 @@ def row_text(row: Row) -> str:
 
 
 def difference_text(difference: Difference) -> str:
-    mean, low, high, _ = difference
+    mean, low, high, *_ = difference
     return f"{mean:+.1f} ({low:.1f} to {high:.1f})" if difference.is_shown else NO_DIFFERENCE
 
 

@@ -2,22 +2,18 @@
 
 import os
 import re
-import sys
-import tempfile
-import time
 import warnings
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
 import torch
-from filelock import FileLock, Timeout
 
 from nanbench.bench.config.schema import Gpu
 from nanbench.errors import InputError
 
-_SECONDS_BETWEEN_TRIES = 0.5
+_CPU_FEATURES = {"bf16": ("avx512_bf16", "amx_bf16", "bf16"), "fp16": ("avx512_fp16", "amx_fp16", "fp16_arith")}
 
 
 def find_device() -> torch.device:
@@ -39,6 +35,18 @@ def find_device() -> torch.device:
 def precisions_of(device: torch.device) -> tuple[str, ...]:
     has_bf16 = device.type == "cpu" or torch.cuda.is_bf16_supported(False)
     return ("fp32", "bf16", "fp16") if has_bf16 else ("fp32", "fp16")
+
+
+def has_arithmetic(device: torch.device, precision: str) -> bool:
+    """Says whether the device multiplies in this precision itself, and does not only convert it to fp32."""
+    if precision == "fp32" or device.type == "cuda":
+        return precision in precisions_of(device)
+    return any(map(cpu_has, _CPU_FEATURES[precision]))
+
+
+def cpu_has(feature: str) -> bool:
+    """A torch that cannot tell, as on an older node, says no."""
+    return hasattr(torch.cpu, "get_capabilities") and bool(torch.cpu.get_capabilities().get(feature))
 
 
 def require_gpu() -> None:
@@ -68,36 +76,10 @@ def _require_kernels(index: int) -> None:
         )
 
 
-@contextmanager
-def first_free(names: Sequence[str], folder: Path) -> Iterator[int]:
-    """Waits until one of the names is held by no other process, and holds it. A killed process lets go of its own."""
-    folder.mkdir(parents=True, exist_ok=True)
-    waiting = False
-    with ExitStack() as held:
-        while True:
-            for index, name in enumerate(names):
-                try:
-                    held.enter_context(FileLock(folder / f"{name}.lock", timeout=0))
-                except Timeout:
-                    continue
-                yield index
-                return
-            if not waiting:
-                print("nanbench: waiting for a free GPU", file=sys.stderr)
-            waiting = True
-            time.sleep(_SECONDS_BETWEEN_TRIES)
-
-
-@contextmanager
-def own_gpu() -> Iterator[None]:
-    """Snakemake hands out cores but no GPUs. A card goes by its UUID, as a scheduler may call each job's card 0."""
-    if not torch.cuda.is_available():
-        yield
-        return
-    cards = [str(torch.cuda.get_device_properties(index).uuid) for index in range(torch.cuda.device_count())]
-    with first_free(cards, Path(tempfile.gettempdir(), f"nanbench-gpus-{os.getuid()}")) as index:
-        torch.cuda.set_device(index)
-        yield
+def wait_for(device: torch.device) -> None:
+    """Returns once the device has done all the work that was queued for it."""
+    if device.type == "cuda" and torch.cuda.is_initialized():
+        torch.cuda.synchronize(device)
 
 
 def set_gpu_arithmetic(settings: Gpu, device: torch.device) -> dict[str, Any] | None:

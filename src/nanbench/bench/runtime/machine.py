@@ -47,6 +47,12 @@ def is_cpu(hardware: str) -> bool:
     return hardware.endswith((" thread", " threads"))
 
 
+def forget_peak_memory(device: torch.device) -> None:
+    """A card's peak is the whole process's, which may have trained a teacher before this run."""
+    if device.type == "cuda":
+        torch.cuda.reset_peak_memory_stats(device)
+
+
 def peak_memory_mb(device: torch.device) -> float:
     if device.type == "cuda":
         return torch.cuda.max_memory_allocated(device) / 2**20

@@ -7,6 +7,8 @@ from typing import Any
 
 import torch
 
+from nanbench.bench.runtime.devices import cpu_has
+
 _PROBE_SIZE = 128
 _LOST_IN_BF16 = 1 + 2**-20
 
@@ -26,8 +28,7 @@ def _bf16_allowed() -> Iterator[None]:
 @functools.cache
 def _onednn_keeps_fp32() -> bool:
     """oneDNN takes up that permission only on a CPU with AMX. A product that bf16 would round confirms it."""
-    features = getattr(torch.cpu, "get_capabilities", dict)()
-    if not features.get("avx512_bf16") or features.get("amx_tile"):
+    if not cpu_has("avx512_bf16") or cpu_has("amx_tile"):
         return False
     operand = torch.full((_PROBE_SIZE, _PROBE_SIZE), _LOST_IN_BF16)
     with _bf16_allowed():

@@ -59,10 +59,9 @@ class Ranks:
             return
         with in_contact():
             distributed.init_process_group("cpu:gloo,cuda:nccl" if device.type == "cuda" else "gloo")
-        try:
-            yield
-        finally:
-            distributed.destroy_process_group()
+        yield
+        # Not after a failure: under NCCL this waits for every rank, and the others are still in an all-reduce.
+        distributed.destroy_process_group()
 
     def total(self, *values: float) -> list[float]:
         return _summed(torch.tensor(values, dtype=torch.float64)).tolist() if self.size > 1 else list(values)

@@ -38,7 +38,7 @@ class Checker:
         if trainer.ranks.leads:
             start = trainer.cell.parent.update + 1 if trainer.cell.parent else 0
             best = history.best_check(max(start, 0 if trainer.is_pretraining else config.pretraining_updates))
-            self.kept.add(history.updates, self._state(), best, config.ramp.window if config.ramp else 0)
+            self.kept.add(history.updates, self._state(), best)
 
     def keep_pretrained(self) -> None:
         if self._trainer.ranks.leads:

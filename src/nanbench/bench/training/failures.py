@@ -39,4 +39,4 @@ class Failure:
 
     @classmethod
     def from_plain(cls, stored: dict[str, Any]) -> Self:
-        return cls(**stored | {"step": Step(*stored["step"])})
+        return replace(cls(**stored), step=Step(*stored["step"]))

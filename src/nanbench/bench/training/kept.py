@@ -20,11 +20,10 @@ class Kept:
         numbers = (path.stem.removeprefix("update-") for path in self._folder.glob("update-*.pt"))
         return sorted(int(number) for number in numbers if number.isdecimal())
 
-    def add(self, update: int, state: dict[str, Any], best: int, reach: int) -> None:
-        """One checkpoint always stays at least `reach` updates back, for a fork to start from."""
+    def add(self, update: int, state: dict[str, Any], best: int) -> None:
         save(state, self.path(update))
         earlier = [each for each in self.updates() if each <= update]
-        oldest = min(earlier[-_RECENT:][0], max((each for each in earlier if each <= update - reach), default=0))
+        oldest = earlier[-_RECENT:][0]
         for each in self.updates():
             if each > update or (each < oldest and each != best):
                 self.path(each).unlink()

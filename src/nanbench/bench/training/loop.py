@@ -18,20 +18,20 @@ from nanbench.bench.data.batching import Examples, TrainingBatches
 from nanbench.bench.data.loading import Loader, on_device
 from nanbench.bench.models.system import Step, System
 from nanbench.bench.progress import progress
-from nanbench.bench.runtime import machine
+from nanbench.bench.runtime import devices, machine
 from nanbench.bench.runtime.ranks import ALONE, Ranks
 from nanbench.bench.seeds import seed_of
 from nanbench.bench.training.failures import Failure
 from nanbench.bench.training.history import History
 from nanbench.bench.training.optimiser import load_state
 from nanbench.bench.training.peaks import Drift
-from nanbench.bench.training.schedule import ramp_factor, rate_share
+from nanbench.bench.training.schedule import rate_share
 from nanbench.bench.training.update import Updater
 from nanbench.errors import InputError
 from nanbench.precision.scaling import LossScaler
 from nanbench.tensor_files import load, save
 
-_CURVE_POINTS, _RAMP_POINTS = 25, 80
+_CURVE_POINTS = 25
 _ROLLBACK_POINTS = 10
 _MIN_INTERVAL = 5  # updates between two points of either kind
 _WARM_UP_ATTEMPTS = 3  # are not timed
@@ -104,13 +104,11 @@ class Trainer:
 
     def start_from(self, state: dict[str, Any]) -> None:
         """Takes another cell's weights, moments and place in the data, whatever dtype that held its weights in."""
-        names = [name for name, _ in self.model.named_parameters()]
         scaler, own = state["scaler"], asdict(self.updater.scaler)
         if scaler["applied"] == own["applied"]:
             own |= {name: scaler[name] for name in ("level", "clean_updates")}
         history = asdict(History(**state["history"]).for_fork())
-        self.restore(state | {"master": None, "scaler": own, "history": history})
-        self.updater.master.set_weights(state["master"] or [state["model"][name] for name in names])
+        self.restore(state | {"scaler": own, "history": history})
 
     def stop_loading(self) -> None:
         self._loader.close()
@@ -126,9 +124,9 @@ class Trainer:
 
     def _enter_stage(self) -> None:
         config, history = self.cell.config, self.history
-        self._pretraining = history.updates < self._pretraining_updates or self._pretraining_updates == config.updates
+        self._pretraining = history.updates < self._pretraining_updates
         self._stage: Stage = config.pretraining if config.pretraining and self._pretraining else config
-        order = seed_of(self.cell.seed, self._pretraining, history.rollbacks, *["reshuffled"] * config.reshuffled)
+        order = seed_of(self.cell.seed, self._pretraining, history.rollbacks)
         self._batches = TrainingBatches(self.examples, self._stage.batches, order)
         self._count = self._stage.batches.accumulate * self._stage.batches.enlarge
         self._loader = Loader(self._batches, self.ranks.share(self._count), self._count, self.device, self._workers)
@@ -145,8 +143,6 @@ class Trainer:
     def _rate(self, update: int, updates: int) -> float:
         """At this update of the stage, counted from 1."""
         own, stress = self._stage.optimiser.learning_rate * self._stage.optimiser.rate_factor, self.cell.stress
-        if ramp := self.cell.config.ramp:
-            return own * ramp_factor(ramp, stress, update, updates)
         return own * stress * rate_share(self._stage.schedule, update, updates)
 
     def _attempt(self) -> str | None:
@@ -160,9 +156,7 @@ class Trainer:
         batches = self._loader.draw(history.attempts, step.progress)
         (audio_seconds,) = self.ranks.total(sum(int(batch["samples"].sum()) for batch in batches) / SAMPLE_RATE)
 
-        on_curve = (
-            self._is_due(_RAMP_POINTS if config.ramp else _CURVE_POINTS) or history.updates + 1 == config.last_update
-        )
+        on_curve = self._is_due(_CURVE_POINTS) or history.updates + 1 == config.last_update
         sampled = on_curve or self.failure is not None
         update, scale = history.updates + 1, scaler.scale
         moved = [on_device(batch, self.device) for batch in batches]
@@ -184,13 +178,14 @@ class Trainer:
         if reason or (on_curve and result.applied):
             point = {"update": update, "loss": result.loss, "loss_scale": scale, "gradient_norm": result.gradient_norm}
             history.points.append(point | peaks | self._drift.read())
-        if self._pretraining and history.updates == self._pretraining_updates < config.updates:
+        if self._pretraining and history.updates == self._pretraining_updates:
             history.recent_losses = []
             self._enter_stage()
         return reason
 
     def _count_time(self, started: float, audio_seconds: float | None) -> None:
-        seconds = time.perf_counter() - started  # the update has waited for the device
+        devices.wait_for(self.device)  # a remedy may have queued work after the update's own wait
+        seconds = time.perf_counter() - started
         self.history.training_seconds += seconds
         self._attempts_here += 1
         if audio_seconds and self._attempts_here > _WARM_UP_ATTEMPTS:
@@ -235,11 +230,16 @@ class Trainer:
             "history": asdict(self.history),
         }
 
+    def _fp32_weights(self, state: dict[str, Any]) -> list[torch.Tensor]:
+        """A checkpoint has an fp32 copy of each weight that it held in half, and those need not be half here."""
+        copies = iter(state["master"])
+        saved = [state["model"][name] for name, _ in self.model.named_parameters()]
+        return [weight if weight.dtype == torch.float32 else next(copies) for weight in saved]
+
     def restore(self, state: dict[str, Any]) -> None:
         self.history = History(**state["history"])
         self._enter_stage()
         self.model.load_state_dict(state["model"])
-        if state["master"] is not None:
-            self.updater.master.load_state_dict(state["master"])
+        self.updater.master.set_weights(self._fp32_weights(state))
         load_state(self.updater.optimiser, state["optimiser"])
         self.updater.scaler = LossScaler(**state["scaler"])

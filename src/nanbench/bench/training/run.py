@@ -93,6 +93,7 @@ def run_cell(
     if ended := claim_folder(cell, corpus, out, ranks):
         return ended
     machine.keep_freed_memory()
+    machine.forget_peak_memory(device)
     gpu = devices.set_gpu_arithmetic(cell.config.gpu, device)
     start = origin.state(cell, corpus) if origin else None
     cell, checkpoint = _checkpoint(cell, corpus, out)
@@ -173,7 +174,7 @@ def run_cell(
         processes=ranks.size,
         gpu=gpu,
         teacher=targets.teacher,
-        data=Data.model_validate(corpus.summary | {"transcripts": corpus.transcripts}),
+        data=_data_read(corpus, video=model.needs_video),
         overrides=dict(cell.overrides),
         config=cell.config.model_dump(mode="json"),
         versions=machine.versions(),
@@ -182,6 +183,11 @@ def run_cell(
     record.write(out / RECORD_FILE)
     checkpoint.unlink(missing_ok=True)
     return record
+
+
+def _data_read(corpus: Corpus, *, video: bool) -> Data:
+    sound = None if video else corpus.summary.get("sound")
+    return Data.model_validate(corpus.summary | {"transcripts": corpus.transcripts, "sound": sound})
 
 
 def _remove_earlier_results(out: Path) -> None:

@@ -2,15 +2,9 @@
 
 import math
 
-from nanbench.bench.config.schema import Ramp, Schedule
+from nanbench.bench.config.schema import Schedule
 
 _EXPONENTIAL_END = 0.01  # where no final rate is given, as an exponential never reaches zero
-_RAMP_WARM_UP = 50  # updates
-
-
-def ramp_factor(ramp: Ramp, stress: float, update: int, updates: int) -> float:
-    """What multiplies the recipe's own peak rate at this update, counted from 1."""
-    return min(1.0, update / _RAMP_WARM_UP) * ramp.rise(stress, update, updates)
 
 
 def rate_share(schedule: Schedule, update: int, updates: int) -> float:

@@ -49,8 +49,7 @@ class _Console(logging.Filter):
                 return REFUSED not in words  # otherwise Snakemake's account has the command, and a scheduler's reason
             case "job_error":
                 return False
-        # A record is never deleted before its job, so Snakemake misses its backup whenever a first attempt fails.
-        return record.levelno >= logging.WARNING and "no backup found" not in record.getMessage()
+        return record.levelno >= logging.WARNING
 
     def break_silences(self) -> None:
         while True:

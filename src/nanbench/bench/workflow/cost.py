@@ -26,7 +26,7 @@ class Speed(NamedTuple):
 
 
 # Assumed shares of NVIDIA's figures for an A100: 19.5 TFLOPS in fp32, 312 in half precision, and 1.6 TB/s.
-A100_FP32, A100_HALF = Speed(12e12, 1.2e12, 80_000), Speed(110e12, 2 * 1.2e12, 70_000)
+A100_FP32, A100_HALF = Speed(12e12, 1.2e12, 80_000), Speed(110e12, 1.2e12, 80_000)
 _EMULATION = 1.3  # how much longer a CPU takes in half precision
 _CHECKS, _START_SECONDS = 1.1, 10  # held-out checks and scoring; starting a job
 _FEWEST_TURNS = 20  # of a timing, for both sides
@@ -85,24 +85,25 @@ def _rounded(value: float) -> str:
     return f"{float(f'{value:.2g}'):,.10g}"
 
 
-def _request(cell: Cell) -> str:
-    """A recipe's variants and precisions are counted as one, as their shapes hardly differ."""
+def _request(cell: Cell, *, on_gpu: bool = False) -> str:
+    """A recipe's variants are counted as one. On a GPU, half precision has other bytes and many more operations."""
     shaping = {
         key: value for key, value in cell.overrides.items() if key.startswith(("model", "pretraining", "batches"))
     }
     variant = "reported" if "reported" in find_recipe(cell.recipe)[1].variants else cell.variant
-    return json.dumps({"recipe": cell.recipe, "variant": variant, "size": cell.size, "overrides": shaping})
+    precision = "fp16" if on_gpu and cell.precision != "fp32" else "fp32"
+    names = {"recipe": cell.recipe, "variant": variant, "precision": precision, "size": cell.size}
+    return json.dumps(names | {"overrides": shaping})
 
 
-def count_path(cell: Cell) -> Path:
+def _count_path(request: str) -> Path:
     """A count takes some seconds, so it is kept for as long as the settings and the code stay the same."""
-    counted = Cell.of(**json.loads(_request(cell)))
+    counted = Cell.of(**json.loads(request))
     return Path(".snakemake", "nanbench-counts", f"{digest([counted.key, counted.code, __version__])}.json")
 
 
-def _counts(cells: Iterable[Cell]) -> tuple[Speed, dict[str, dict[str, Any]]]:
-    counted = {_request(cell): cell for cell in cells}
-    paths = {request: count_path(cell) for request, cell in counted.items()}
+def _counts(requests: Iterable[str]) -> tuple[Speed, dict[str, dict[str, Any]]]:
+    paths = {request: _count_path(request) for request in dict.fromkeys(requests)}
     found = {request: read_json(path) for request, path in paths.items() if path.exists()}
     missing = [request for request in paths if request not in found]
     if missing:
@@ -131,7 +132,7 @@ def _training_seconds(cell: Cell, job: Job, work: dict[str, Any], cpu: Speed) ->
     if "--pretrained" in job.arguments:
         start = config.pretraining_updates
     elif "--from" in job.arguments:
-        start = max(0, end - (3 * config.ramp.window if config.ramp else config.check_interval))
+        start = max(0, end - config.check_interval)
     pretraining = max(0, min(config.pretraining_updates, end) - start)
     stages = [
         (config.pretraining, work["batches"][0], pretraining),
@@ -146,23 +147,26 @@ def _training_seconds(cell: Cell, job: Job, work: dict[str, Any], cpu: Speed) ->
     )
 
 
-def estimate(plan: Plan, goals: Iterable[str] = (), *, on_gpu: bool = False) -> Cost:
+def estimate(plan: Plan, *, on_gpu: bool = False) -> Cost:
     """A run that turns NaN ends sooner, and a sweep may stop at a lower rate, so a suite often costs less."""
-    cells, timed = plan.left_to_do(goals)
-    cpu, counts = _counts([*cells.values(), *(some[0] for _, some in timed.values())])
+    cells, timed = plan.left_to_do()
+    requests = {
+        name: _request(cell, on_gpu=on_gpu or bool(plan.training.train[name].gpus)) for name, cell in cells.items()
+    }
+    cpu, counts = _counts([*requests.values(), *(_request(some[0]) for _, some in timed.values())])
     estimates, uncounted = [], {}
     for name, cell in cells.items():
-        if "problem" in (work := counts[_request(cell)]):
+        if "problem" in (work := counts[requests[name]]):
             uncounted[cell.recipe] = work["problem"]
             continue
-        job, gradients = plan.train[name], 4 * work["parameters"]
+        job, gradients = plan.training.train[name], 4 * work["parameters"]
         if on_gpu and not job.gpus:
             job = replace(job, resources=job.resources.model_copy(update={"gpus": 1}))
         hours = (_START_SECONDS + _training_seconds(cell, job, work, cpu)) / 3600
         estimates.append(Estimate(name, job, hours, work["peak_bytes"] + gradients, _STORED_BYTES * work["parameters"]))
     for name, (seconds, some) in timed.items():
         if "problem" not in (work := counts[_request(some[0])]):
-            job = plan.speed[name]
+            job = plan.measuring.speed[name]
             turn = _batch_seconds(work["batches"][0], "fp32", None if job.gpus else cpu)
             hours = (_START_SECONDS + len(some) * max(seconds, _FEWEST_TURNS * turn)) / 3600
             estimates.append(Estimate(f"speed/{name}", job, hours))

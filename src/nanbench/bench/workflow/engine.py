@@ -14,6 +14,7 @@ from typing import Any, cast
 import yaml
 
 from nanbench.bench.home import HOME, PACKAGE
+from nanbench.bench.workflow.announcements import opening_words
 from nanbench.bench.workflow.cost import estimate
 from nanbench.bench.workflow.plan import Plan
 from nanbench.bench.workflow.staleness import settle
@@ -53,19 +54,26 @@ def as_typed(config: Mapping[str, Any]) -> dict[str, Any]:
     return {key: value if isinstance(value, str) else typed.get(key, value) for key, value in config.items()}
 
 
+def typed_goals() -> list[str]:
+    return list(_command_line().targets or [])
+
+
 def review(plan: Plan, *, is_main_process: bool) -> None:
     """Before any job starts: refuses wrong goals, stale work, and a job that the scheduler would never let end."""
     line = _command_line()
-    plan.require_goals(goals := list(line.targets or []))
+    goals = typed_goals()
+    plan.require_goals(goals)
     if not is_main_process or line.lint:
         return
     is_forced = line.forceall or any(name.endswith(_TRAINING_GOALS) for name in line.forcerun or ())
     settle(plan, is_forced=is_forced, is_dry_run=line.dryrun)
+    if "publish" not in goals:
+        print(opening_words(plan), end="", file=sys.stderr)
     is_scheduled = line.executor not in (None, "local", "dryrun", "touch")
     if "publish" in goals or not (line.dryrun or is_scheduled):
         return
     given = dict(entry.partition("=")[::2] for entry in line.set_resources or ())
-    cost = estimate(plan, goals, on_gpu=given.get("train:gpu", "0") != "0")
+    cost = estimate(plan, on_gpu=given.get("train:gpu", "0") != "0")
     if line.dryrun:
         atexit.register(print, cost)  # as the last words, where it is seen
     else:
@@ -75,8 +83,9 @@ def review(plan: Plan, *, is_main_process: bool) -> None:
 
 
 def prepare_jobs() -> None:
-    """Tells the jobs and envs/conda.post-deploy.sh where they are, and spares a refused job its retries."""
+    """Tells the jobs and envs/conda.post-deploy.sh where they are, and changes how Snakemake treats a failed job."""
     from snakemake.jobs import Job
+    from snakemake.persistence import PersistenceBase
 
     os.environ.update({IN_WORKFLOW: "1", "NANBENCH_HOME": str(HOME), "NANBENCH_PACKAGE": str(PACKAGE)})
 
@@ -85,3 +94,11 @@ def prepare_jobs() -> None:
         return 0 if any(REFUSED.encode() in log.read_bytes() for log in logs) else int(job.rule.restart_times)
 
     Job.restart_times = property(retries)  # Snakemake itself retries whatever the exit status
+
+    async def keep_outputs(_job: Any, *_args: Any, **_kwargs: Any) -> None:
+        """Every output appears whole or not at all. So a record is good even if its job was killed a moment later."""
+
+    Job.cleanup = keep_outputs
+    # A copy that outlived a kill could later take the place of a newer record.
+    PersistenceBase.backup_output = lambda _self, _path: None
+    PersistenceBase.restore_output = lambda _self, _path: False

@@ -2,6 +2,7 @@
 
 import json
 import math
+import re
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
@@ -9,6 +10,7 @@ from typing import Any
 from nanbench.bench.config.cell import Cell
 from nanbench.bench.config.suites import Resources
 
+SNAKEMAKE_SYNTAX = re.compile(r"[{}\x00-\x1f]|<\w+>")  # wildcards and path variables
 _WHOLE_MACHINE = 1000  # as `machine_share` in profiles/default/config.yaml
 _CORES_FOR_A_GPU = 4  # one for the model, and three that make its batches
 
@@ -32,6 +34,11 @@ class Job:
     @property
     def memory_mb(self) -> int:
         return math.ceil(1000 * self.resources.memory_gb)
+
+    @property
+    def gpu_memory_mb(self) -> int:
+        """Zero stands for a whole card."""
+        return math.ceil(1000 * (self.resources.gpu_memory_gb or 0))
 
     @property
     def minutes(self) -> int:

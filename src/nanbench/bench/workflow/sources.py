@@ -1,6 +1,7 @@
 """Where a suite's corpus comes from: a folder, a download or nowhere."""
 
 import sys
+from dataclasses import dataclass, field
 from pathlib import Path
 
 from nanbench.bench.config.suites import SuiteCorpus
@@ -11,30 +12,38 @@ from nanbench.bench.workflow.options import Options
 from nanbench.errors import InputError
 
 
-def source_path(corpus: SuiteCorpus, options: Options) -> Path | None:
+@dataclass(frozen=True)
+class Source:
+    """This is what `nanbench prepare` is given, and the jobs that must fetch it first."""
+
+    place: str | None
+    downloads: dict[str, Job] = field(default_factory=dict)
+
+
+def source_path(corpus: SuiteCorpus, corpora: str | None) -> Path | None:
     """Where it would lie on disk."""
     if corpus.kind in (*GENERATED, "hub") or not (folder := corpus.source or CORPORA[corpus.kind].folder):
         return None
-    return (Path(options.corpora or "corpora").expanduser() / Path(folder).expanduser()).resolve()
+    return (Path(corpora or "corpora").expanduser() / Path(folder).expanduser()).resolve()
 
 
-def source_jobs(name: str, corpus: SuiteCorpus, options: Options, out: str) -> tuple[Job, dict[str, Job]]:
+def find_source(name: str, corpus: SuiteCorpus, options: Options, out: str) -> Source:
     """A corpus on disk is used in place. An open one is fetched, unless a `corpora` folder was meant to have it."""
-    kind = CORPORA[corpus.kind]
-    folder, parts = corpus.source or kind.folder, corpus.download or kind.download
-    if (path := source_path(corpus, options)) is None:
-        return Job([], [folder] if folder else []), {}
+    folder = corpus.source or CORPORA[corpus.kind].folder
+    path = source_path(corpus, options.corpora)
+    if path is None:
+        return Source(folder)
     if path.exists():
-        return Job([], [str(path)]), {}
-    if parts and (options.download or not (options.corpora or corpus.source)):
-        for part in parts:
+        return Source(str(path))
+    if corpus.parts and (options.download or not (options.corpora or corpus.source)):
+        for part in corpus.parts:
             find_archive(corpus.kind, part)
         mirror = ["--mirror", options.mirror] if options.mirror else []
-        downloads = {f"{name}/{part}": Job([], [corpus.kind, part, *mirror]) for part in parts}
-        return Job([f"{out}/downloads/{each}.done" for each in downloads], [f"{out}/downloads/{name}"]), downloads
+        downloads = {f"{name}/{part}": Job([], [corpus.kind, part, *mirror]) for part in corpus.parts}
+        return Source(f"{out}/downloads/{name}", downloads)
     problem = f"{missing_corpus(corpus.kind, path)} Name the folder that holds {folder}/ with --config corpora=DIR"
-    if parts:
+    if corpus.parts:
         raise InputError(f"{problem}, or add download=true.")
     # No error yet, so that a dry run can list its jobs and the other corpora's cells can go ahead.
     print(f"nanbench: {problem}.", file=sys.stderr)
-    return Job([], [str(path)]), {}
+    return Source(str(path))

@@ -5,10 +5,12 @@ import time
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 from nanbench.bench.claims import Claim, accept_code, has_other_code, work_in
-from nanbench.bench.corpora.catalogue import GENERATED, list_corpus
-from nanbench.bench.workflow.jobs import Job
+from nanbench.bench.corpora.catalogue import GENERATED
+from nanbench.bench.corpora.selection import Selection
+from nanbench.bench.locks import writing_to
 from nanbench.bench.workflow.plan import Plan
 from nanbench.errors import InputError
 from nanbench.files import read_json, read_text, write_text
@@ -26,95 +28,109 @@ class Stale:
         return " ".join(dict.fromkeys([*self.corpora.values(), *self.cells.values()]))
 
 
-def _has_changed(kind: str, source: str, summary: Path) -> bool:
+def _has_changed(selection: Selection, summary: Path) -> bool:
     from nanbench.bench.corpora.changes import source_content, source_state
     from nanbench.bench.corpora.shards import file_states, files_of
 
     try:
-        stored, listing = read_json(summary), list_corpus(kind, source)
+        stored, listing = read_json(summary), selection.listing()
     except InputError:
         return True
     state, accepted = source_state(listing), summary.with_name(_ACCEPTED)
     if stored.get("source") == state or (accepted.exists() and read_text(accepted) == stored["fingerprint"] + state):
         return False
     if "content" in stored and stored["content"] == source_content(listing):
-        _accept_source(kind, source, summary)  # so that the files are read only once
+        _accept_source(selection, summary)  # so that the files are read only once
         return False
     if "source" in stored:
         return True
     # Without a digest, only counts and dates can tell.
     count = len({clip.id for clip in listing.clips}) + len(listing.skipped)
-    states = file_states([source, *listing.containers, *(path for clip in listing.clips for path in files_of(clip))])
+    states = file_states(
+        [selection.source, *listing.containers, *(path for clip in listing.clips for path in files_of(clip))]
+    )
     is_newer = any(date > summary.stat().st_mtime_ns for _, date in states)
     return is_newer or count != stored["utterances"] + len(stored["skipped"])
 
 
-def _accept_source(kind: str, source: str, summary: Path) -> None:
+def _accept_source(selection: Selection, summary: Path) -> None:
     from nanbench.bench.corpora.changes import source_state
 
-    write_text(
-        summary.with_name(_ACCEPTED), read_json(summary)["fingerprint"] + source_state(list_corpus(kind, source))
-    )
+    write_text(summary.with_name(_ACCEPTED), read_json(summary)["fingerprint"] + source_state(selection.listing()))
 
 
 def _summary(plan: Plan, corpus: str) -> Path:
     return Path(plan.out, "data", corpus, "summary.json")
 
 
-def _is_changed_on_disk(job: Job, summary: Path) -> bool:
-    kind, source = job.arguments[:2]
-    is_on_disk = kind not in (*GENERATED, "hub") and Path(source).exists()
-    return is_on_disk and summary.exists() and _has_changed(kind, source, summary)
+def _is_changed_on_disk(selection: Selection, summary: Path) -> bool:
+    is_on_disk = selection.kind not in (*GENERATED, "hub") and Path(selection.source or "").exists()
+    return is_on_disk and summary.exists() and _has_changed(selection, summary)
 
 
 def _stale_cells(plan: Plan, corpora: dict[str, str]) -> Iterator[tuple[str, str]]:
-    summaries = {name: _summary(plan, name) for name in plan.prepare}
-    fingerprints = {name: read_json(path)["fingerprint"] for name, path in summaries.items() if path.exists()}
-    for name, cell in plan.cells.items():
-        folder, corpus = Path(plan.out, "cells", name), name.partition("/")[0]
+    paths = {name: _summary(plan, name) for name in plan.corpora.prepare}
+    summaries = {name: read_json(path) for name, path in paths.items() if path.exists()}
+    for name, cell in plan.training.cells.items():
+        folder = Path(plan.out, "cells", name)
+        data = plan.training.data[name]
         if not (folder.exists() and work_in(folder)):
             continue
-        if corpus in corpora:
-            yield name, corpora[corpus]
-        elif (claim := Claim.on(folder)) and claim.data and claim.data != fingerprints.get(corpus, claim.data):
-            yield name, f"{summaries[corpus].parent} was prepared again, and now holds other data."
+        if data in corpora:
+            yield name, corpora[data]
+        elif data in summaries and _has_other_data(folder, summaries[data]):
+            yield name, f"{paths[data].parent} was prepared again, and now holds other data."
         elif has_other_code(folder, cell):
             yield name, f"{' or '.join(map(str, cell.own_files))} has changed."
 
 
+def _has_other_data(folder: Path, summary: dict[str, Any]) -> bool:
+    claim = Claim.on(folder)
+    return bool(claim and claim.data and claim.data not in (summary["fingerprint"], summary.get("sound")))
+
+
 def find_stale(plan: Plan) -> Stale:
     corpora = {
-        name: f"{job.arguments[1]} has changed since it was prepared."
-        for name, job in plan.prepare.items()
-        if _is_changed_on_disk(job, _summary(plan, name))
+        name: f"{selection.source} has changed since it was prepared."
+        for name, selection in plan.corpora.selections.items()
+        if _is_changed_on_disk(selection, _summary(plan, name))
     }
     return Stale(corpora, dict(_stale_cells(plan, corpora)))
 
 
 def _set_aside(plan: Plan, stale: Stale) -> Path:
     out = Path(plan.out)
-    labelled = [Path(path).parent for name in stale.cells for path in plan.train[name].inputs if path.endswith(".pt")]
-    labelled += [out / "targets" / name for name in plan.targets if name.partition("/")[0] in stale.corpora]
-    # A corpus goes last, so that after a kill the rest is still found stale.
-    paths = [
-        *labelled,
-        *(out / "cells" / name for name in stale.cells),
-        *(_summary(plan, name) for name in stale.corpora),
-    ]
+    jobs = plan.training
+    labelled = [Path(path).parent for name in stale.cells for path in jobs.train[name].inputs if path.endswith(".pt")]
+    labelled += [out / "targets" / name for name in jobs.targets if jobs.data[name] in stale.corpora]
+    folders = [*labelled, *(out / "cells" / name for name in stale.cells)]
+    # A live job would go on writing to its path, and its record of the old code would then pass for a fresh one.
+    for folder in filter(Path.exists, folders):
+        with writing_to(folder, wait=False):
+            pass
     aside = out / "stale" / time.strftime("%Y-%m-%d-%H%M%S")
-    for path in filter(Path.exists, paths):
-        (target := aside / path.relative_to(out)).parent.mkdir(parents=True, exist_ok=True)
-        path.rename(target)
+    for folder in filter(Path.exists, folders):
+        with writing_to(folder, wait=False):
+            _move(folder, aside / folder.relative_to(out))
+    # A corpus goes last, so that after a kill the rest is still found stale.
+    for summary in (_summary(plan, name) for name in stale.corpora):
+        _move(summary, aside / summary.relative_to(out))
     return aside
+
+
+def _move(path: Path, target: Path) -> None:
+    target.parent.mkdir(parents=True, exist_ok=True)
+    path.rename(target)
 
 
 def _keep(plan: Plan, stale: Stale) -> None:
     for name in stale.corpora:
-        kind, source = plan.prepare[name].arguments[:2]
-        _accept_source(kind, source, _summary(plan, name))
+        _accept_source(plan.corpora.selections[name], _summary(plan, name))
     for name in stale.cells:
-        if has_other_code(folder := Path(plan.out, "cells", name), plan.cells[name]):
-            accept_code(folder, plan.cells[name])
+        folder = Path(plan.out, "cells", name)
+        if has_other_code(folder, plan.training.cells[name]):
+            with writing_to(folder, wait=False):
+                accept_code(folder, plan.training.cells[name])
     if (left := find_stale(plan)).causes:
         raise InputError(f"{left.causes} Runs on the earlier data cannot be kept. Use stale=redo, or another out.")
 

@@ -1,0 +1,91 @@
+"""The jobs that train a suite's runs, and those that make their targets."""
+
+from nanbench.bench.config.cell import Cell, digest
+from nanbench.bench.config.suites import Group, Resources
+from nanbench.bench.records import file_name
+from nanbench.bench.workflow.jobs import SNAKEMAKE_SYNTAX, Job, recipe_arguments
+from nanbench.bench.workflow.preparing import Preparation
+
+_LONGEST_NAME = 240  # bytes, of a folder
+
+
+class TrainingJobs:
+    """Each table maps a rule's wildcard to its job, or to what that job trains and reads."""
+
+    def __init__(self, corpora: Preparation, out: str) -> None:
+        self._corpora = corpora
+        self._out = out
+        self.train: dict[str, Job] = {}
+        self.targets: dict[str, Job] = {}
+        self.cells: dict[str, Cell] = {}
+        self.data: dict[str, str] = {}  # the folder under out/data that each job of either rule reads
+        self.filmed: set[str] = set()  # the corpora whose video this call needs
+        self._pretrainers: dict[tuple[str, str], str] = {}  # the job that runs each pre-training
+
+    def record_of(self, name: str) -> str:
+        return f"{self._out}/cells/{name}/record.json"
+
+    def inputs(self) -> dict[str, list[str]]:
+        """Gives what each record, and each file of targets, is made from."""
+        records = {self.record_of(name): job.inputs for name, job in self.train.items()}
+        return records | {f"{self._out}/targets/{name}/targets.pt": job.inputs for name, job in self.targets.items()}
+
+    def add_family(self, group: Group, cell: Cell, forks: list[Cell], resources: Resources) -> list[str]:
+        """Adds a run and its forks, and returns the paths of their records."""
+        name = self._add_run(group.corpus, cell, resources, alone=group.alone)
+        names = [name, *(self._add_run(group.corpus, fork, resources, parent=name) for fork in forks)]
+        return list(map(self.record_of, names))
+
+    def _data_for(self, corpus: str, cell: Cell) -> str:
+        return self._corpora.data_for(corpus, reads_video=cell.reads_video, video_is_wanted=corpus in self.filmed)
+
+    def _add_run(self, corpus: str, cell: Cell, resources: Resources, *, alone: bool = False, parent: str = "") -> str:
+        data = self._data_for(corpus, cell)
+        inputs = [f"{self._out}/data/{data}/summary.json"]
+        arguments = [*recipe_arguments(cell, f"{self._out}/data/{data}"), "--precision", cell.precision]
+        arguments += ["--seed", str(cell.seed), "--stress", repr(cell.stress)]
+        if cell.targets_key:
+            targets = self._add_targets(corpus, cell, resources)
+            inputs.append(f"{targets}/targets.pt")
+            arguments += ["--targets", targets]
+        processes = max(cell.config.world_size, resources.gpus)
+        if processes > 1:
+            arguments += ["--processes", str(processes)]
+        # A fork's own key waits for the parent's end, and a cluster's job must know the folder before that.
+        name = _folder_name(corpus, cell, f"fork-{digest([cell.key, parent])}" if parent else cell.key)
+        if parent:
+            inputs.append(self.record_of(parent))
+            arguments += ["--from", f"{self._out}/cells/{parent}"]
+        elif cell.pretraining_key:
+            first = self._pretrainers.setdefault((corpus, cell.pretraining_key), name)
+            if first != name:
+                inputs.append(self.record_of(first))
+                arguments += ["--pretrained", f"{self._out}/cells/{first}"]
+        self.cells[name] = cell
+        self.data[name] = data
+        self.train.setdefault(name, Job(inputs, arguments, resources, processes, alone))
+        return name
+
+    def _add_targets(self, corpus: str, cell: Cell, resources: Resources) -> str:
+        data = self._data_for(corpus, cell)
+        name = f"{data}/{cell.targets_key}"
+        if name not in self.targets:
+            inputs = [f"{self._out}/data/{data}/summary.json"]
+            arguments = recipe_arguments(cell, f"{self._out}/data/{data}")
+            gpus = 0
+            if cell.teacher:
+                teacher = self._add_run(corpus, cell.teacher, resources)
+                inputs.append(self.record_of(teacher))
+                arguments += ["--teacher", f"{self._out}/cells/{teacher}"]
+                gpus = min(resources.gpus, 1)  # only a teacher's passes need one
+            self.targets[name] = Job(inputs, arguments, resources.model_copy(update={"gpus": gpus}))
+            self.data[name] = data
+        return f"{self._out}/targets/{name}"
+
+
+def _folder_name(corpus: str, cell: Cell, key: str) -> str:
+    name = f"{corpus}/{cell.name}-{key}"
+    parts = name.split("/")
+    if SNAKEMAKE_SYNTAX.search(name) or {"", ".", ".."} & {*parts} or len(parts[-1].encode()) > _LONGEST_NAME:
+        return f"{corpus}/{file_name(cell.recipe)}/{file_name(cell.name.partition('/')[2])[-60:]}-{key}"
+    return name
