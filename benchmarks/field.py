@@ -1,15 +1,17 @@
 """Running training scripts under the watch, each in a fork of a process that has already imported torch."""
 
+import itertools
 import json
 import multiprocessing
 import os
 import runpy
 import sys
 from pathlib import Path
+from types import SimpleNamespace
 from typing import NamedTuple
 
 CONTEXT = multiprocessing.get_context("forkserver")
-CONTEXT.set_forkserver_preload(["torch", "torch._dynamo", "nanbench.monitor.hooks"])
+CONTEXT.set_forkserver_preload(["torch", "torch._dynamo", "nanbench.monitor.starting"])
 
 
 class Run(NamedTuple):
@@ -19,6 +21,7 @@ class Run(NamedTuple):
     findings: list[dict]
     notes: list[str]
     recovered: bool | None
+    stored: dict
 
 
 def born_line(script: Path) -> str | None:
@@ -44,12 +47,31 @@ def _child(script: Path, folder: Path, arguments, prepare, options: dict) -> Non
         atexit._run_exitfuncs()  # which a forked process would skip
 
 
-def watch(folder: Path, **options) -> None:
-    from nanbench.findings.ledger import Findings
-    from nanbench.monitor.hooks import Options, install
+def watch(folder: Path, late: bool = False, **options) -> None:
+    import nanbench
 
-    Findings().write(folder / "findings.json")
-    install(Options(str(folder / "findings.json"), **options))
+    if late:
+        make_numbers_late()
+    nanbench.watch(folder, **options)
+
+
+def make_numbers_late() -> None:
+    """Stands in for a busy GPU: no number arrives until the watch waits for it, or for a later one."""
+    from nanbench.monitor import readings
+
+    sent = itertools.count()
+    arrived = -1
+
+    def send_to_host(tensor):
+        number = next(sent)
+
+        def wait() -> None:
+            nonlocal arrived
+            arrived = max(arrived, number)
+
+        return tensor.clone(), SimpleNamespace(query=lambda: number <= arrived, synchronize=wait)
+
+    readings.send_to_host = send_to_host
 
 
 def run(script: Path, folder: Path, prepare=watch, arguments=(), **options) -> Run:
@@ -60,4 +82,5 @@ def run(script: Path, folder: Path, prepare=watch, arguments=(), **options) -> R
     process.join()
     stored = json.loads(path.read_text()) if (path := folder / "findings.json").exists() else {}
     printed = ((folder / name).read_text() for name in ("out.txt", "err.txt"))
-    return Run(process.exitcode, *printed, stored.get("findings", []), stored.get("notes", []), stored.get("recovered"))
+    lists = stored.get("findings", []), stored.get("notes", [])
+    return Run(process.exitcode, *printed, *lists, stored.get("recovered"), stored)

@@ -8,8 +8,8 @@ from pathlib import Path
 import pytest
 
 PACKAGE = Path(__file__).parents[1] / "src/nanbench"
-TOOL = ["errors", "files", "tensor_files", "precision", "remedies", "findings", "diagnosis", "detectors", "monitor"]
-TOOL += ["explain"]
+TOOL = ["errors", "files", "tensor_files", "torch_compat", "precision", "tracing", "remedies", "findings", "capture"]
+TOOL += ["diagnosis", "detectors", "monitor", "explain"]
 # From the bottom. Parts on one line may not import each other, but for `config` and `records`.
 BENCH = [
     "home locks progress",

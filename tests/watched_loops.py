@@ -1,13 +1,11 @@
 """Small training scripts for the watch's tests, which know nothing of it."""
 
-import sys
 import textwrap
-import types
 from pathlib import Path
 
 import field
 
-RUNS = Path(__file__).with_name("watching") / "runs"
+RUNS = Path(__file__).with_name("runs")
 LOOP = """
 import torch
 from torch import nn
@@ -30,7 +28,7 @@ def script(folder, text, **options):
         "import torch\nfrom torch import nn\ntorch.manual_seed(0)\n" + textwrap.dedent(text)
     )
     run = field.run(path, folder, **options)
-    assert "the watch has stopped" not in run.err or "Regions" in text, run.err
+    assert "the watch has stopped" not in run.err or "AutocastState" in text, run.err
     return field.born_line(path), run
 
 
@@ -42,8 +40,8 @@ def found(run, *names):
     return [tuple(finding[name] for name in names) for finding in run.findings]
 
 
-def with_a_board(folder, **options):
-    """torch's own writer needs a package that the project does not."""
-    writer = types.SimpleNamespace(add_scalar=lambda *point: print(*point), flush=lambda: None)
-    sys.modules["torch.utils.tensorboard"] = types.SimpleNamespace(SummaryWriter=lambda _: writer)
-    field.watch(folder, **options)
+def without_a_patched_name(folder):
+    import torch
+
+    del torch.nn.utils.clip_grad.clip_grad_norm_
+    field.watch(folder)

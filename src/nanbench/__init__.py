@@ -14,13 +14,26 @@ if TYPE_CHECKING:
     from nanbench.diagnosis.diagnose import diagnose
     from nanbench.diagnosis.fidelity import fidelity
     from nanbench.diagnosis.headroom import headroom
-    from nanbench.monitor.incidents import replay
+    from nanbench.diagnosis.incidents import replay
+    from nanbench.monitor.starting import watch
     from nanbench.monitor.watch import Watch
     from nanbench.precision.policy import autocast
     from nanbench.remedies.remedy import Remedy
 
-__version__ = "0.1.0"
-__all__ = ["CtcSystem", "Loss", "Remedy", "Settings", "Watch", "autocast", "diagnose", "fidelity", "headroom", "replay"]
+__version__ = "0.2.0"
+__all__ = [
+    "CtcSystem",
+    "Loss",
+    "Remedy",
+    "Settings",
+    "Watch",
+    "autocast",
+    "diagnose",
+    "fidelity",
+    "headroom",
+    "replay",
+    "watch",
+]
 
 # Loaded on first use, so that the commands which need no torch start at once.
 _HOMES = {
@@ -33,7 +46,8 @@ _HOMES = {
     "diagnose": "diagnosis.diagnose",
     "fidelity": "diagnosis.fidelity",
     "headroom": "diagnosis.headroom",
-    "replay": "monitor.incidents",
+    "replay": "diagnosis.incidents",
+    "watch": "monitor.starting",
 }
 
 

@@ -9,11 +9,11 @@ import torch.nn.functional as F
 from torch import nn
 
 import nanbench
-from nanbench.diagnosis import gradients, guards, mechanisms, state
-from nanbench.diagnosis.calls import Call, clone_in_place
-from nanbench.diagnosis.exact import in_fp64
-from nanbench.monitor import incidents
-from nanbench.precision.collectives import alone
+from nanbench.diagnosis import gradients, guards, incidents, mechanisms
+from nanbench.tracing import state
+from nanbench.torch_compat.collectives import alone
+from nanbench.tracing.calls import Call, clone_in_place
+from nanbench.tracing.exact import in_fp64
 
 FUSED = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu.default
 FUSED_BACKWARD = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu_backward.default
@@ -184,3 +184,38 @@ def test_headroom_does_not_call_a_step_safe_that_it_could_not_run():
 
     room = nanbench.headroom(nn.Linear(2, 2), loss_fn, torch.ones(1, 2), loss_scale=1)
     assert (room.safe, room.holds) == (False, None)
+
+
+class Project(torch.autograd.Function):
+    @staticmethod
+    @torch.amp.custom_fwd(device_type="cuda")
+    def forward(ctx, x, weight):
+        ctx.save_for_backward(x, weight)
+        return x @ weight
+
+    @staticmethod
+    @torch.amp.custom_bwd(device_type="cuda")
+    def backward(ctx, gradient):
+        x, weight = ctx.saved_tensors
+        return gradient @ weight.T, x.T @ gradient
+
+
+@pytest.mark.filterwarnings("ignore:.*CUDA")
+def test_a_custom_backward_gets_its_autocast_again_as_on_a_gpu():
+    model, batch = nn.Linear(4, 4), torch.randn(8, 4)
+
+    def loss_fn(model, x):
+        return Project.apply(model(x), model.weight).float().square().mean()
+
+    assert nanbench.diagnose(model, loss_fn, batch).ok
+    assert nanbench.headroom(model, loss_fn, batch, loss_scale=128).safe
+    assert nanbench.fidelity(model, loss_fn, batch).cosine > 0.99
+
+
+class CardDropout(nn.Module):
+    """CUDA's kernel gives a thread's draws to 8 neighbours in half, and to 4 in fp32."""
+
+    def forward(self, x):
+        width = 16 // x.element_size()
+        draws = torch.rand(x.numel() // 4, 8, dtype=torch.float32)
+        return x * (draws[: x.numel() // width, :width].reshape(x.shape) > 0.5)

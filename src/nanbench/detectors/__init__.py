@@ -1,22 +1,11 @@
-"""A file for each kind of trouble that stays finite. Observations go in, and notices come out."""
+"""A file for each kind of failure. Observations go in, and failures come out."""
+
+import pkgutil
+from importlib import import_module
 
 from nanbench.detectors.detector import Detector
-from nanbench.detectors.divergence import Divergence
-from nanbench.detectors.growth import Growth
-from nanbench.detectors.inaccuracy import Inaccuracy
-from nanbench.detectors.optimizer_state import OptimizerState
-from nanbench.detectors.rounded_updates import RoundedUpdates
-from nanbench.detectors.scaled_clipping import ScaledClipping
-from nanbench.detectors.uncleared_gradients import UnclearedGradients
-from nanbench.detectors.zeroed_ctc import ZeroedCtc
 
-DETECTORS: tuple[type[Detector], ...] = (
-    Growth,
-    Inaccuracy,
-    RoundedUpdates,
-    OptimizerState,
-    ScaledClipping,
-    UnclearedGradients,
-    ZeroedCtc,
-    Divergence,
-)
+for _file in pkgutil.iter_modules(__path__):
+    import_module(f"{__name__}.{_file.name}")
+
+DETECTORS = sorted(Detector.__subclasses__(), key=lambda kind: kind.__module__)

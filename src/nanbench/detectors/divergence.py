@@ -9,8 +9,10 @@ from dataclasses import dataclass
 from itertools import pairwise
 from typing import Literal
 
-from nanbench.detectors.detector import Detector, Notice, Place, number
-from nanbench.detectors.history import BLOCK, Update
+from nanbench.detectors.detector import Detector
+from nanbench.detectors.failure import FiniteFailure, number
+from nanbench.detectors.history import BLOCK, Measures
+from nanbench.tracing.operations import Place
 
 _BLOWN_UP, _RISES = 1e4, 3  # times the first loss, after so many rises in a row
 _LOST = 0.25  # of what the loss had gained
@@ -20,13 +22,14 @@ Sign = Literal["blow_up", "spike", "rate", "weights", "frozen"]
 
 
 @dataclass(frozen=True)
-class Diverged(Notice):
-    kind, stage = "diverged", "optimizer"
+class Diverged(FiniteFailure):
+    kind = "diverged"
+    stage = "optimizer"
     sign: Sign
     began: int
     first: float
-    good: Update
-    now: Update
+    good: Measures
+    now: Measures
     checkpoint: str | None
 
     def explanation(self) -> str:
@@ -64,7 +67,6 @@ class Diverged(Notice):
 
 
 class Divergence(Detector):
-    has_blown_up = False
     _is_told, _last_look = False, 0
 
     def updated(self) -> None:
@@ -73,7 +75,7 @@ class Divergence(Detector):
         reference = max(abs(history.recent[0].loss), abs(history.first_loss) * (history.count > 8))
         is_rising = len(last) > _RISES and all(later.loss > 2 * abs(earlier.loss) for earlier, later in pairwise(last))
         if is_rising and last[-1].loss > _BLOWN_UP * reference > 0:
-            self.has_blown_up = True
+            self.run.has_blown_up = True
             good = min(history.recent, key=lambda update: update.loss)
             began = next(
                 update.step for update in history.recent if update.step > good.step and update.loss > 2 * reference
@@ -84,14 +86,14 @@ class Divergence(Detector):
             if not (history.is_adversarial or self._is_told or {"inaccurate", "lost_update"} & self.run.told):
                 self._judge(list(history.blocks))
 
-    def _look_closer(self, before: Update, now: Update) -> None:
+    def _look_closer(self, before: Measures, now: Measures) -> None:
         """Other input may have met a fault of precision."""
         has_changed = now.loss > 1.5 * before.loss > 0 or now.norm == 0 < before.norm
         if has_changed and now.step > 2 * self._last_look:
             self._last_look = now.step
             self.run.ask_for_sample(shadowed=True)
 
-    def _judge(self, blocks: list[Update]) -> None:
+    def _judge(self, blocks: list[Measures]) -> None:
         history, last = self.run.history, blocks[-_BLOCKS_APART:]
         best, first = history.best, history.first_loss
         if best is None or len(blocks) <= _BLOCKS_APART:
@@ -116,7 +118,7 @@ class Divergence(Detector):
         elif is_gradual and is_same_data and now.weights > _GROWN * good.weights:
             self._tell("weights", blocks[onset].step, good, now)
 
-    def _tell(self, sign: Sign, began: int, good: Update, now: Update) -> None:
+    def _tell(self, sign: Sign, began: int, good: Measures, now: Measures) -> None:
         history, was_told, self._is_told = self.run.history, self._is_told, True
         # A later save to the same file has replaced an earlier one.
         last_saved = {path: step for step, path in history.saved}

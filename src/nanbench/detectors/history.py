@@ -9,7 +9,9 @@ BLOCK = 16  # updates
 _MOST_POINTS, _MOST_BLOCKS, _FIRST = 1024, 512, 4
 
 
-class Update(NamedTuple):
+class Measures(NamedTuple):
+    """These are the numbers of one update."""
+
     step: int
     loss: float
     norm: float  # of the unscaled gradient
@@ -23,10 +25,14 @@ class Curve:
 
     def __init__(self) -> None:
         self.points: list[tuple[int, float]] = []
-        self._every, self._count = 1, 0
+        self.latest: list[tuple[int, float]] = []  # the newest point, which a long curve may have left out
+        self._every = 1
+        self._count = 0
 
     def add(self, step: int, value: float) -> None:
-        self.points += [(step, value)] * (self._count % self._every == 0)
+        self.latest = [(step, value)]
+        if self._count % self._every == 0:
+            self.points += self.latest
         self._count += 1
         if len(self.points) >= _MOST_POINTS:
             self.points, self._every = self.points[::2], 2 * self._every
@@ -36,9 +42,9 @@ class History:
     """Of the updates whose loss was finite. A block has their medians, but their first step and their largest norm."""
 
     def __init__(self) -> None:
-        self.recent: deque[Update] = deque(maxlen=4 * BLOCK)
-        self.blocks: deque[Update] = deque(maxlen=_MOST_BLOCKS)
-        self.best: Update | None = None
+        self.recent: deque[Measures] = deque(maxlen=4 * BLOCK)
+        self.blocks: deque[Measures] = deque(maxlen=_MOST_BLOCKS)
+        self.best: Measures | None = None
         self.count = 0
         self.is_adversarial = False  # several optimizers have losses of their own, and none need fall
         self.step_location: str | None = None
@@ -57,12 +63,12 @@ class History:
     def has_new_block(self) -> bool:
         return self.count % BLOCK == 0
 
-    def add(self, update: Update) -> None:
+    def add(self, update: Measures) -> None:
         self.recent.append(update)
         self.count += 1
         self._first += [update.loss] * (len(self._first) < _FIRST)
         if self.has_new_block:
             steps, losses, norms, *others = zip(*list(self.recent)[-BLOCK:], strict=True)
             largest = max(filter(math.isfinite, norms), default=math.nan)
-            self.blocks.append(block := Update(steps[0], median(losses), largest, *map(median, others)))
+            self.blocks.append(block := Measures(steps[0], median(losses), largest, *map(median, others)))
             self.best = block if self.best is None or block.loss < self.best.loss else self.best

@@ -9,9 +9,11 @@ from weakref import WeakKeyDictionary
 import torch
 from torch import Tensor
 
-from nanbench.detectors.detector import Detector, Notice, Operation, Place, Run, number
-from nanbench.diagnosis.calls import PRODUCTS, is_real_or_complex
+from nanbench.detectors.detector import Detector, Run
+from nanbench.detectors.failure import FiniteFailure, number
 from nanbench.diagnosis.mechanisms import dtype_name
+from nanbench.tracing.calls import PRODUCTS, is_real_or_complex
+from nanbench.tracing.operations import Operation, Place
 
 # Relative errors. Rounding alone leaves a deep model in bf16 a few percent from fp32.
 _PARTED, _STILL_APART, _AT_THE_END, _JUMP = 0.1, 0.04, 0.15, 3
@@ -40,8 +42,10 @@ class _Rounding(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Inaccurate(Notice):
-    kind, stage, fails_in_fp32 = "inaccurate", "forward", False
+class Inaccurate(FiniteFailure):
+    kind = "inaccurate"
+    stage = "forward"
+    fails_in_fp32 = False
     rounding: _Rounding  # where it began
     seen_in: str | None  # the operation that made a large relative error of it
     error_at_end: float = 0
@@ -69,8 +73,10 @@ class Inaccurate(Notice):
 
 
 @dataclass(frozen=True)
-class RoundedInteger(Notice):
-    kind, stage, fails_in_fp32 = "inaccurate", "forward", False
+class RoundedInteger(FiniteFailure):
+    kind = "inaccurate"
+    stage = "forward"
+    fails_in_fp32 = False
     dtype: torch.dtype
     got: int
     wanted: int

@@ -5,16 +5,21 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from nanbench.detectors.detector import Detector, Notice, Place, Step, weights_of
-from nanbench.diagnosis.state import values_of
+from nanbench.detectors.detector import Detector
+from nanbench.detectors.failure import FiniteFailure
+from nanbench.detectors.observations import Stepped, weights_of
+from nanbench.tracing.operations import Place
+from nanbench.tracing.state import values_of
 
 _CHECKED_AT = (4, 64, 1024)
 _SECOND_MOMENTS = ("exp_avg_sq", "square_avg", "sum")
 
 
 @dataclass(frozen=True)
-class StateUnderflows(Notice):
-    kind, stage, fails_in_fp32 = "lost_update", "optimizer", False
+class StateUnderflows(FiniteFailure):
+    kind = "lost_update"
+    stage = "optimizer"
+    fails_in_fp32 = False
     share: float
 
     def explanation(self) -> str:
@@ -28,7 +33,7 @@ class StateUnderflows(Notice):
 
 
 class OptimizerState(Detector):
-    def stepped(self, step: Step) -> None:
+    def stepped(self, step: Stepped) -> None:
         counts = []
         for weight in weights_of(step.optimizer) if step.number in _CHECKED_AT else ():
             moments = map(step.optimizer.state.get(weight, {}).get, _SECOND_MOMENTS)

@@ -7,18 +7,23 @@ import torch
 from torch import Tensor
 from torch.utils.weak import WeakIdKeyDictionary
 
-from nanbench.detectors.detector import Detector, Notice, Operation, Place, Run, Step
+from nanbench.detectors.detector import Detector, Run
+from nanbench.detectors.failure import FiniteFailure
+from nanbench.detectors.observations import Stepped
 from nanbench.diagnosis.mechanisms import dtype_name
-from nanbench.diagnosis.state import values_of
-from nanbench.precision.emulation import HALF_DTYPES
+from nanbench.torch_compat.dtypes import HALF_DTYPES
+from nanbench.tracing.operations import Operation, Place
+from nanbench.tracing.state import values_of
 
 _SAMPLED, _FEWEST, _STUCK = 1024, 8, 0.9  # elements of each tensor, and the share of them that never moved
 _FIRST_CHECK = 16
 
 
 @dataclass(frozen=True)
-class RoundedAway(Notice):
-    kind, stage, fails_in_fp32 = "lost_update", "optimizer", False
+class RoundedAway(FiniteFailure):
+    kind = "lost_update"
+    stage = "optimizer"
+    fails_in_fp32 = False
     dtype: torch.dtype
     share: float
     updates: int
@@ -61,7 +66,7 @@ class RoundedUpdates(Detector):
         self._averages: weakref.WeakKeyDictionary[object, _Average] = weakref.WeakKeyDictionary()
         self._is_told = False
 
-    def stepped(self, step: Step) -> None:
+    def stepped(self, step: Stepped) -> None:
         if step.number == 1:
             weights = (weight for group in step.optimizer.param_groups for weight in group["params"])
             self._starts.update((weight, _sample(weight)) for weight in weights if weight.dtype in HALF_DTYPES)
@@ -76,7 +81,7 @@ class RoundedUpdates(Detector):
                 for weight in (each for each in group["params"] if each in self._starts and each.grad is not None):
                     self._check_weight(step, weight, float(total))
 
-    def _check_weight(self, step: Step, weight: Tensor, summed_rate: float) -> None:
+    def _check_weight(self, step: Stepped, weight: Tensor, summed_rate: float) -> None:
         if self._is_told or weight.grad is None or weight.grad.is_sparse:
             return
         gradient = _sample(weight.grad).float().abs()

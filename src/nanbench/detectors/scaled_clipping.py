@@ -3,14 +3,16 @@
 import math
 from dataclasses import dataclass
 
-from nanbench.detectors.detector import Clipping, Detector, Notice, Place, number
-
-_MOST_LOOKS = 32  # each waits for the device
+from nanbench.detectors.detector import Detector
+from nanbench.detectors.failure import FiniteFailure, number
+from nanbench.detectors.observations import MeasuredClip
+from nanbench.tracing.operations import Place
 
 
 @dataclass(frozen=True)
-class ClippedWhileScaled(Notice):
-    kind, stage = "lost_update", "clip"
+class ClippedWhileScaled(FiniteFailure):
+    kind = "lost_update"
+    stage = "clip"
     limit: float
     scale: float
 
@@ -25,14 +27,13 @@ class ClippedWhileScaled(Notice):
 
 
 class ScaledClipping(Detector):
-    _looks = 0
+    _is_told = False
 
-    def clipped(self, clipping: Clipping) -> None:
-        if clipping.scale is None or self._looks >= _MOST_LOOKS or clipping.limit == math.inf:
+    def clipped(self, clip: MeasuredClip) -> None:
+        if clip.scale is None or self._is_told:
             return
-        self._looks += 1
-        norm, scale = float(clipping.norm), float(clipping.scale)
         # A script that knows of the scale multiplies its limit by it.
-        if clipping.limit < norm < math.inf and clipping.limit < scale / 64:
-            self._looks = _MOST_LOOKS
-            self.run.tell(ClippedWhileScaled(Place(clipping.location, "clip_grad_norm_"), clipping.limit, scale))
+        if clip.limit < clip.norm < math.inf and clip.limit < clip.scale / 64:
+            self._is_told = True
+            place = Place(clip.location, "clip_grad_norm_")
+            self.run.tell(ClippedWhileScaled(place, clip.limit, clip.scale, step=clip.step))

@@ -8,15 +8,20 @@ from weakref import WeakKeyDictionary
 
 from torch import Tensor
 
-from nanbench.detectors.detector import Detector, Notice, Place, Run, Step, weights_of
-from nanbench.diagnosis.state import values_of
+from nanbench.capture import events
+from nanbench.detectors.detector import Detector, Run
+from nanbench.detectors.failure import FiniteFailure
+from nanbench.detectors.observations import Stepped, weights_of
+from nanbench.tracing.operations import Place
+from nanbench.tracing.state import values_of
 
 _STEPS_CHECKED, _SKIPS_IN_A_ROW = 4, 2
 
 
 @dataclass(frozen=True)
-class NotCleared(Notice):
-    kind, stage = "lost_update", "backward"
+class NotCleared(FiniteFailure):
+    kind = "lost_update"
+    stage = "backward"
     after_skip: bool
 
     def explanation(self) -> str:
@@ -44,13 +49,16 @@ def _condition_around(location: str) -> str:
 class UnclearedGradients(Detector):
     def __init__(self, run: Run) -> None:
         super().__init__(run)
+        self._has_cleared = False
         self._cleared_at: str | None = None
         self._left: set[int] = set()  # non-finite at the start of every backward pass since the last step
         self._skips, self._is_first_pass = 0, True
         self._never_cleared: WeakKeyDictionary[object, int] = WeakKeyDictionary()  # by optimizer, its steps so far
 
-    def cleared(self, location: str | None) -> None:
-        self._cleared_at = location
+    def hear(self, event: events.Event) -> None:
+        if isinstance(event, events.ZeroGrad):
+            self._has_cleared = True
+            self._cleared_at = event.location
 
     def before_backward(self, weights: list[Tensor], gradients_left: list[Tensor]) -> None:
         if self._is_first_pass:
@@ -58,15 +66,15 @@ class UnclearedGradients(Detector):
         for optimizer in list(self._never_cleared):
             own = set(map(id, weights_of(optimizer)))  # master weights are written, and need no clearing
             gradients = [weight.grad for weight in weights if id(weight) in own and weight.grad is not None]
-            if self._cleared_at or not any(values_of(gradient).any() for gradient in gradients):
+            if self._has_cleared or not any(values_of(gradient).any() for gradient in gradients):
                 del self._never_cleared[optimizer]
 
-    def stepped(self, step: Step) -> None:
+    def stepped(self, step: Stepped) -> None:
         is_left = bool(self._left) and not self._left.isdisjoint(map(id, weights_of(step.optimizer)))
         self._skips, self._is_first_pass, self._left = self._skips + 1 if is_left else 0, True, set()
         if self._skips == _SKIPS_IN_A_ROW and self._cleared_at:
             self.run.tell(NotCleared(Place(_condition_around(self._cleared_at), "zero_grad"), after_skip=True))
-        if step.number == 1 and not self._cleared_at:
+        if step.number == 1 and not self._has_cleared:
             self._never_cleared[step.optimizer] = 0
         elif step.number == _STEPS_CHECKED and self._never_cleared.pop(step.optimizer, None) is not None:
             self.run.tell(NotCleared(Place(step.location, "zero_grad"), after_skip=False))

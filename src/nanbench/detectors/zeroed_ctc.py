@@ -4,14 +4,17 @@ from dataclasses import dataclass
 
 from torch import Tensor
 
-from nanbench.detectors.detector import Detector, Notice, Operation
+from nanbench.detectors.detector import Detector
+from nanbench.detectors.failure import FiniteFailure
+from nanbench.tracing.operations import Operation
 
 _SAMPLES_IN_A_ROW = 3  # one batch of short clips is ordinary
 
 
 @dataclass(frozen=True)
-class CtcZeroed(Notice):
-    kind, stage = "lost_update", "forward"
+class CtcZeroed(FiniteFailure):
+    kind = "lost_update"
+    stage = "forward"
     zeroed: int
     size: int
 

@@ -6,7 +6,7 @@ from typing import Any
 
 from torch import Tensor
 
-from nanbench.precision.nested import map_tensors, tensors_in
+from nanbench.torch_compat.nested import map_tensors, tensors_in
 
 
 def copied(batch: Any) -> Any:

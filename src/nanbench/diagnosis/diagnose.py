@@ -5,13 +5,13 @@ from typing import Any
 
 from torch import nn
 
-from nanbench.diagnosis.exceptions import first_line, symptom_of
 from nanbench.diagnosis.experiments import guilty_samples, highest_safe_scale, working_remedies
 from nanbench.diagnosis.mechanisms import UNUSED_BRANCH
 from nanbench.diagnosis.reruns import Ending, LossFunction, Rerun
-from nanbench.diagnosis.sites import Site
 from nanbench.diagnosis.underflow import underflow
 from nanbench.findings.diagnosis import Diagnosis
+from nanbench.tracing.exceptions import first_line, symptom_of
+from nanbench.tracing.sites import Site
 
 
 def diagnose(

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from nanbench.precision.nested import tensors_in
+from nanbench.torch_compat.nested import tensors_in
 
 _SAMPLED = 4096  # elements of each tensor
 Border = tuple[str, str, int]  # "in" or "out", the module, and which of its calls

@@ -13,10 +13,10 @@ from torch import nn
 from nanbench.diagnosis.batches import batch_size, take
 from nanbench.diagnosis.invariances import idle_biases
 from nanbench.diagnosis.reruns import Rerun, Trial
-from nanbench.diagnosis.tracing import Origin
-from nanbench.precision.wrappers import unwrapped
+from nanbench.diagnosis.tracer import Origin
 from nanbench.remedies.kinds import DropBias, InFp32, LeaveOutSamples, LowerLossScale, RestoreState, UsePrecision
 from nanbench.remedies.remedy import Remedy
+from nanbench.torch_compat.wrappers import unwrapped
 
 LOWEST_SCALE = 1e-4
 _STAND_INS_TRIED = 8

@@ -7,16 +7,15 @@ from dataclasses import dataclass, replace
 from typing import Any, Protocol
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor, nn
-from torch.utils._python_dispatch import TorchDispatchMode
 
-from nanbench.diagnosis.calls import Call
 from nanbench.diagnosis.reruns import Rerun
-from nanbench.diagnosis.state import is_finite
-from nanbench.precision.emulation import HALF_DTYPES
-from nanbench.precision.nested import recast
-from nanbench.precision.patches import patch
+from nanbench.torch_compat.dtypes import HALF_DTYPES
+from nanbench.torch_compat.nested import recast
+from nanbench.torch_compat.patches import wrap
+from nanbench.torch_compat.private import TorchDispatchMode
+from nanbench.tracing.calls import Call
+from nanbench.tracing.state import is_finite
 
 _SCALE_STEP, _LOWEST_SCALE = 16, 2**-12
 Gradient = dict[str, Tensor]  # by parameter, unscaled and in fp32
@@ -44,21 +43,23 @@ class _SameDraws(TorchDispatchMode):
 @contextmanager
 def _without_attention_dropout() -> Iterator[None]:
     """On a GPU, half and fp32 attention take different kernels, whose masks differ, and every later mask with them."""
-    stock = F.scaled_dot_product_attention
 
-    def attend(
-        query: Tensor,
-        key: Tensor,
-        value: Tensor,
-        attn_mask: Any = None,
-        dropout_p: float = 0,
-        *args: Any,
-        **kwargs: Any,
-    ) -> Tensor:
-        return stock(query, key, value, attn_mask, dropout_p if query.is_cpu else 0.0, *args, **kwargs)
+    def without_dropout(stock: Any) -> Any:
+        def attend(
+            query: Tensor,
+            key: Tensor,
+            value: Tensor,
+            attn_mask: Any = None,
+            dropout_p: float = 0,
+            *args: Any,
+            **kwargs: Any,
+        ) -> Tensor:
+            return stock(query, key, value, attn_mask, dropout_p if query.is_cpu else 0.0, *args, **kwargs)
+
+        return attend
 
     with ExitStack() as stack:
-        patch(stack, F, "scaled_dot_product_attention", attend)
+        wrap(stack, "torch.nn.functional:scaled_dot_product_attention", without_dropout)
         yield
 
 

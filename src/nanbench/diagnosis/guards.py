@@ -6,9 +6,9 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.utils._python_dispatch import TorchDispatchMode
 
-from nanbench.diagnosis.calls import Call
+from nanbench.torch_compat.private import TorchDispatchMode
+from nanbench.tracing.calls import Call
 
 _ALONG_A_DIMENSION = ("gather", "index_select", "scatter", "index_add", "index_copy", "index_fill", "index_reduce")
 
@@ -63,6 +63,11 @@ def without_tf32() -> Iterator[None]:
             restore.callback(setattr, backends.cudnn, "allow_tf32", convolutions)
             backends.cudnn.allow_tf32 = False
             if products != "highest":
+                # Setting that precision again would also set oneDNN's, which the script may never have asked for.
+                if hasattr(backends.mkldnn, "matmul"):
+                    restore.callback(
+                        setattr, backends.mkldnn.matmul, "fp32_precision", backends.mkldnn.matmul.fp32_precision
+                    )
                 restore.callback(torch.set_float32_matmul_precision, products)
                 torch.set_float32_matmul_precision("highest")
         yield

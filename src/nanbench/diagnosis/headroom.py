@@ -14,12 +14,12 @@ from nanbench.diagnosis.batches import copied
 from nanbench.diagnosis.guards import allow_recurrent_backward
 from nanbench.diagnosis.ranges import ForecastingMeter, ModuleRange
 from nanbench.diagnosis.reruns import LossFunction, Rerun, backward_into, convert, scalar_loss
-from nanbench.diagnosis.state import is_finite, left_as_found
 from nanbench.errors import InputError
 from nanbench.findings.diagnosis import operation_words
 from nanbench.precision.policy import dtype_of, no_autocast, weights_dtype
 from nanbench.precision.scaling import SUNK_SCALE
-from nanbench.precision.wrappers import eagerly, really_in, unwrapped
+from nanbench.torch_compat.wrappers import eagerly, really_in, unwrapped
+from nanbench.tracing.state import is_finite, left_as_found
 
 SAFE_BITS = 1
 _SHOWN = 10

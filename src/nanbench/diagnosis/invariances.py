@@ -15,9 +15,9 @@ import torch
 from torch import Tensor, nn
 
 from nanbench.diagnosis.reruns import Rerun
-from nanbench.precision.nested import map_tensors, tensors_in
 from nanbench.remedies.kinds import DropBias
 from nanbench.remedies.shifts import parts_of
+from nanbench.torch_compat.nested import map_tensors, tensors_in
 
 # Of the gradient that would be there without cancellation. It only picks what is put to the proof.
 _CANCELLED = 0.02

@@ -6,9 +6,9 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from nanbench.diagnosis.calls import Call, is_real_or_complex, real_view
-from nanbench.diagnosis.exact import in_fp64
-from nanbench.diagnosis.sites import Site
+from nanbench.tracing.calls import Call, is_real_or_complex, real_view
+from nanbench.tracing.exact import in_fp64
+from nanbench.tracing.sites import Site
 
 _DTYPE_NAMES = {torch.float16: "fp16", torch.bfloat16: "bf16", torch.float32: "fp32", torch.float64: "fp64"}
 _SHOWN_OPERANDS = 3

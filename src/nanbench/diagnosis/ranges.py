@@ -11,11 +11,11 @@ from weakref import WeakSet
 import torch
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
-from torch.utils._python_dispatch import TorchDispatchMode
 
-from nanbench.diagnosis.calls import PRODUCTS, Call, is_real_or_complex
-from nanbench.diagnosis.sites import Site, Sites
 from nanbench.precision import cuda_rules
+from nanbench.torch_compat.private import TorchDispatchMode
+from nanbench.tracing.calls import PRODUCTS, Call, is_real_or_complex
+from nanbench.tracing.sites import Site, Sites
 
 _KEPT_IN_FP32 = cuda_rules.FP32 | cuda_rules.FP32_UNLESS_DTYPE_GIVEN | {"safe_softmax"}
 

@@ -3,34 +3,40 @@
 import math
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 
 from nanbench.diagnosis.batches import copied
-from nanbench.diagnosis.exceptions import first_line, is_out_of_memory, symptom_of
+from nanbench.diagnosis.draws import Draws
 from nanbench.diagnosis.guards import CheckedArguments, allow_recurrent_backward, without_tf32
 from nanbench.diagnosis.progress import count_pass
-from nanbench.diagnosis.sites import Site
-from nanbench.diagnosis.snapshot import plain_tensors
-from nanbench.diagnosis.state import is_finite, is_newly_spoilt, is_spoilt, left_as_found, named_state
-from nanbench.diagnosis.tracing import Origin, Tracer
+from nanbench.diagnosis.tracer import Origin, Tracer
 from nanbench.errors import InputError
 from nanbench.findings.diagnosis import Result
-from nanbench.precision.collectives import alone
-from nanbench.precision.emulation import HALF_DTYPES, installed, sums_left_in_half
-from nanbench.precision.nested import named_tensors, recast
+from nanbench.precision.emulation import installed, sums_left_in_half
 from nanbench.precision.policy import arithmetic, dtype_of, no_autocast, weights_dtype
-from nanbench.precision.wrappers import eagerly, really_in, unwrapped
+from nanbench.precision.regions import custom_backwards_emulated
 from nanbench.remedies.remedy import Remedy
+from nanbench.torch_compat.collectives import alone
+from nanbench.torch_compat.dtypes import HALF_DTYPES
+from nanbench.torch_compat.nested import named_tensors, recast
+from nanbench.torch_compat.wrappers import eagerly, really_in, unwrapped
+from nanbench.tracing.exceptions import first_line, is_out_of_memory, symptom_of
+from nanbench.tracing.graphs import graph_nodes
+from nanbench.tracing.sites import Site
+from nanbench.tracing.snapshot import plain_tensors
+from nanbench.tracing.state import is_finite, is_newly_spoilt, is_spoilt, left_as_found, named_state
 
 LossFunction = Callable[[Any, Any], Tensor]
 
 
 @dataclass(frozen=True)
 class Ending:
+    """This says how one run of a step ended."""
+
     loss: float
     spoilt: str | None  # the first of "loss", "gradients" and "buffers" that is not finite, or "exception"
     origin: Origin | None = None
@@ -73,15 +79,6 @@ def scalar_loss(loss_fn: LossFunction, model: nn.Module, batch: Any) -> Tensor:
     return loss
 
 
-def graph_nodes(loss: Tensor) -> set[Any]:
-    nodes, waiting = set(), [loss.grad_fn]
-    while waiting:
-        if (node := waiting.pop()) is not None and node not in nodes:
-            nodes.add(node)
-            waiting += [following for following, _ in node.next_functions]
-    return nodes
-
-
 def backward_into(model: nn.Module, loss: Tensor) -> None:
     """Any weight outside the model, such as a criterion's, keeps the gradient that it had."""
     own = set(model.parameters())
@@ -98,6 +95,8 @@ def backward_into(model: nn.Module, loss: Tensor) -> None:
 
 @dataclass(frozen=True)
 class Rerun:
+    """This is a step with the conditions to run it under. `replace` gives the same step under others."""
+
     model: nn.Module
     loss_fn: LossFunction
     batch: Any
@@ -112,6 +111,8 @@ class Rerun:
     as_written: str | None = None
     around_backward: Callable[[], AbstractContextManager[Any]] = nullcontext
     attributes: tuple[str, ...] = ()  # plain tensors that must stay finite, as buffers must
+    keep_dtypes: bool = False  # the remedy is applied as --mend would apply it
+    draws: Draws = field(default_factory=Draws)  # shared by all the reruns that are made from this one
 
     @classmethod
     def of(
@@ -146,7 +147,7 @@ class Rerun:
                 for tensor in (named_state(model) | plain_tensors(model)).values():
                     tensor.data = tensor.data.masked_fill(tensor.isnan() | tensor.isposinf(), 1)
             if self.remedy:
-                stack.callback(self.remedy.apply(model))
+                stack.callback(self.remedy.apply(model, keep_dtypes=self.keep_dtypes))
             if self.precision != "fp32" and not self.as_written:
                 stack.enter_context(installed())  # for a checkpoint's second pass too
             if self.precision != self.as_written:
@@ -165,7 +166,8 @@ class Rerun:
             loss = scalar_loss(self.loss_fn, model, batch)
         # A non-finite loss settles the matter, and its backward pass would only spread it.
         if self.backward and loss.requires_grad and is_finite(loss):
-            with self.around_backward():
+            is_emulated = loss.is_cpu and self.precision != "fp32" and not self.as_written
+            with self.around_backward(), custom_backwards_emulated() if is_emulated else nullcontext():
                 backward_into(model, loss.float() * self.loss_scale)
         return loss.detach()
 
@@ -173,7 +175,7 @@ class Rerun:
         tracer, error = Tracer() if traced else None, None
         with self.staged() as (model, batch):
             buffers = {name: buffer.clone() for name, buffer in self._buffers(model).items()}
-            with self._tracing(tracer, model, batch) if tracer else nullcontext():
+            with self._tracing(tracer, model, batch) if tracer else nullcontext(), self.draws.held(record=traced):
                 try:
                     loss = self.passes(model, batch)
                 except Exception as caught:

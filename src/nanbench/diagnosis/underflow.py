@@ -7,16 +7,16 @@ from typing import Any
 
 import torch
 from torch import nn
-from torch.utils._python_dispatch import TorchDispatchMode
 
-from nanbench.diagnosis.calls import Call
-from nanbench.diagnosis.exact import in_fp64
 from nanbench.diagnosis.gradients import Gradient, cosine, gradient_of
 from nanbench.diagnosis.reruns import Rerun
-from nanbench.diagnosis.sites import Site, Sites
 from nanbench.findings.diagnosis import Diagnosis
 from nanbench.remedies.kinds import RaiseLossScale, UsePrecision
 from nanbench.remedies.remedy import Remedy
+from nanbench.torch_compat.private import TorchDispatchMode
+from nanbench.tracing.calls import Call
+from nanbench.tracing.exact import in_fp64
+from nanbench.tracing.sites import Site, Sites
 
 _SMALLEST = 2**-24  # fp16's; half of it rounds to zero
 _VANISHED = 2**-44  # as behind a saturated softmax, where no loss scale would help

@@ -14,6 +14,7 @@ import torch
 from torch import Tensor
 
 from nanbench.errors import InputError
+from nanbench.torch_compat import private
 from nanbench.files import MAX_NESTING, parse_json, too_deep
 
 _REBUILDERS = ("_rebuild_tensor", "_rebuild_tensor_v2", "_rebuild_tensor_v3")
@@ -62,7 +63,7 @@ def _with_attributes(rebuild: Any, kind: Any, args: Any, state: Any) -> Any:
 class _Unpickler(pickle.Unpickler):
     def find_class(self, module: str, name: str) -> Any:
         if module == "torch._utils" and name in _REBUILDERS:
-            return getattr(torch._utils, name)
+            return private.rebuilder(name)
         if module == "torch._utils" and name.startswith("_rebuild_parameter"):
             return lambda data, *_: data
         if (module, name) == ("torch._tensor", "_rebuild_from_type_v2"):

@@ -56,13 +56,18 @@ class Finding:
         return self.kind != "nonfinite" or self.diagnosis.phase is not None
 
     @property
+    def is_failure(self) -> bool:
+        """Any other finding is a warning."""
+        return self.kind == "nonfinite" or self.stage == "stall"
+
+    @property
     def cause(self) -> Cause:
         return cause_of(self.diagnosis.location, self.diagnosis.op, self.diagnosis.module)
 
     @property
     def identity(self) -> tuple[object, ...]:
         """A cause that fails again after its mend is a finding of its own."""
-        return self.kind, self.cause, self.was_mended
+        return self.kind, self.cause, self.was_mended and self.is_failure
 
     def to_dict(self) -> dict[str, Any]:
         own = {name: value for name, value in vars(self).items() if name != "diagnosis"}
@@ -88,7 +93,7 @@ class Finding:
     def heading(self) -> str:
         if not self.has_cause:
             return f"a non-finite value reached the {self.diagnosis.spoilt}"
-        return _FAILURES[self.stage] if self.kind == "nonfinite" or self.stage == "stall" else _WARNINGS[self.kind]
+        return _FAILURES[self.stage] if self.is_failure else _WARNINGS[self.kind]
 
     def __str__(self) -> str:
         where = f"step {self.step}" + ("" if self.rank is None else f", rank {self.rank}")

@@ -1,9 +1,10 @@
 """findings.json: one finding for each cause, the first cause first. Every process of a run merges its own into it."""
 
 import fcntl
-from collections.abc import Callable
-from dataclasses import dataclass, field, replace
+from collections.abc import Callable, Sequence
+from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
+from typing import Any
 
 from nanbench.errors import InputError
 from nanbench.files import read_json, require_format, write_json
@@ -22,8 +23,27 @@ def first_causes(findings: list[Finding]) -> list[Finding]:
     for finding in sorted(findings, key=lambda each: (each.step, not each.has_cause, each.diagnosis.spoilt != "loss")):
         failures = (other for other in kept.values() if other.kind == "nonfinite")
         if finding.has_cause or not any(other.step == finding.step or not other.was_mended for other in failures):
-            kept.setdefault(finding.identity, finding)
+            known = kept.setdefault(finding.identity, finding)
+            if finding.mended and not (known.is_failure or known.was_mended):  # a warning is mended after it is told
+                kept[finding.identity] = finding
     return list(kept.values())
+
+
+@dataclass(frozen=True)
+class Tally:
+    """These are all the writes of one kind that --mend has made on one rank."""
+
+    action: str
+    target: str | None
+    remedy: dict[str, Any] | None
+    rank: int | None
+    first_step: int
+    last_step: int
+    updates: int
+
+    @property
+    def identity(self) -> str:
+        return repr((self.action, self.target, self.remedy, self.rank, self.first_step))
 
 
 @dataclass(frozen=True)
@@ -32,18 +52,25 @@ class Findings:
     watched: bool = False  # whether any process was seen to train. If not, an empty list proves nothing
     notes: list[str] = field(default_factory=list)  # of what the watch could not check
     recovered: bool | None = None  # after a mend
+    changes: list[Tally] = field(default_factory=list)
+
+    def with_changes(self, changes: Sequence[Tally]) -> "Findings":
+        return replace(self, changes=list({each.identity: each for each in (*self.changes, *changes)}.values()))
 
     @classmethod
     def read(cls, path: Path) -> "Findings":
         require_format(path, stored := read_json(path), FORMAT)
         try:
             findings = [Finding.from_dict(finding, path) for finding in stored["findings"]]
-            return cls(findings, stored["watched"], stored["notes"], stored.get("recovered"))
+            changes = [Tally(**each) for each in stored.get("changes", [])]
+            return cls(findings, stored["watched"], stored["notes"], stored.get("recovered"), changes)
         except (KeyError, TypeError):
             raise InputError(f"{path}: its findings are damaged.") from None
 
     def write(self, path: Path) -> None:
-        write_json(path, {"format": FORMAT, **vars(self), "findings": [each.to_dict() for each in self.findings]})
+        findings = [each.to_dict() for each in self.findings]
+        changes = list(map(asdict, self.changes))
+        write_json(path, {"format": FORMAT, **vars(self), "findings": findings, "changes": changes})
 
     def __str__(self) -> str:
         none = "No step failed." if self.watched else "No training was seen, so nothing is known."

@@ -12,6 +12,10 @@ PAGE_FILE = "report.html"
 Curves = Mapping[str, Sequence[tuple[int, float]]]  # by "chart/line", its points by update
 
 
+def is_our_page(path: Path) -> bool:
+    return path.is_file() and b"<title>nanbench watch</title>" in path.read_bytes()
+
+
 def write_page(path: Path, findings: Findings, curves: Curves) -> None:
     data = {
         "curves": {

@@ -1,137 +1,162 @@
-"""Holding growing attention scores down, by scaling back the head's query and key weights after the update.
+"""QK-clip under --mend. It begins only when an overflow is near, and only on weights that a trial has proven."""
 
-This is QK-clip, from Kimi K2's report. Here the weights are found by experiment: they are the nearest to the scores,
-and a head's rows are those that its scores have a gradient for.
-"""
-
-from collections.abc import Iterator, Sequence
-from typing import Any, NamedTuple
+import math
+from collections.abc import Callable
+from contextlib import AbstractContextManager
+from dataclasses import dataclass, replace
+from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
-from nanbench.detectors.attention import Attention
+from nanbench.capture.backward import BackwardPass
 from nanbench.detectors.detector import Run
-from nanbench.detectors.growth import Climb
-from nanbench.precision.nested import scalar
+from nanbench.detectors.growth import FP16_LIMIT, Climb
+from nanbench.diagnosis.head_weights import head_weights
+from nanbench.diagnosis.triage import Triage
+from nanbench.findings.finding import Finding
+from nanbench.findings.mends import Mend
+from nanbench.monitor.outlets import Outlet
+from nanbench.remedies.changes import Change
+from nanbench.remedies.qk_clip import HeadWeights, master_of
+from nanbench.remedies.writer import Writer
 
-LIMIT = 100
-_PRODUCTS = ("Addmm", "Mm", "Bmm", "Convolution", "Linear")
-_SOONEST, _LATEST, _MOST_HEADS = 2, 32, 128
-Factors = dict[nn.Parameter, Tensor]  # for each of its rows
-
-
-def _own_weights(node: Any) -> list[nn.Parameter]:
-    """Those that are its direct operands, but for a cast or a change of shape."""
-    found = []
-    for operand, _ in node.next_functions:
-        while operand is not None and len(inputs := [each for each, _ in operand.next_functions if each]) == 1:
-            operand = inputs[0]
-        if isinstance(weight := getattr(operand, "variable", None), nn.Parameter):
-            found.append(weight)
-    return found
+NEAR = 500  # updates to the forecast overflow
+_ROOM = 4  # times, for a loud batch, under fp16's limit
+_SOONEST, _LATEST = 2, 32  # updates between two samples, once a clip has begun
+_NOT_PROVEN = "no weights were found that lower these scores and change nothing else"
 
 
-def _nearest_weights(sources: Sequence[Tensor]) -> list[nn.Parameter]:
-    """A projection ends the search, and so does a norm, which would undo any scaling before it."""
-    found, seen, waiting = dict[int, nn.Parameter](), set(), [source.grad_fn for source in sources]
-    while waiting:
-        if (node := waiting.pop()) is None or node in seen:
-            continue
-        seen.add(node)
-        own = _own_weights(node) if len(node.next_functions) > 1 else []
-        found |= {id(weight): weight for weight in own}
-        is_projection = node.name().startswith(_PRODUCTS) and any(weight.dim() > 1 for weight in own)
-        if not (is_projection or "Norm" in node.name()):
-            waiting += [operand for operand, _ in node.next_functions]
-    return list(found.values())
+@dataclass
+class _Followed:
+    climb: Climb
+    finding: Finding
+    forecasts: int = 0  # of a near overflow, in a row
+    weights: HeadWeights | None = None
+    places: dict[str, int] | None = None  # of those, among the pass's weights
+    limit: float = math.inf  # of its logits
+    is_told: bool = False
 
 
-def as_rows(tensor: Tensor) -> Tensor:
-    rows = next((size for size in tensor.shape if size > 1), 1)
-    return tensor.view(rows, -1)
+def _limit(climb: Climb) -> float:
+    """Scores are held where they are, as a model that has learned to use large ones is harmed by lower ones."""
+    seen = climb.latest[-1][1]
+    return seen.value * min(1, FP16_LIMIT / _ROOM / (seen.in_fp16 or 1))
 
 
-class _Heads(NamedTuple):
-    weights: list[nn.Parameter]
-    rows: list[list[Tensor]]  # by head, which rows of each weight are its own
+class Clipper:
+    """It follows each attention whose growth was told."""
 
-    @classmethod
-    def of(cls, sources: Sequence[Tensor]) -> "_Heads":
-        if not (weights := _nearest_weights(sources)):
-            return cls([], [])
-        matrices = [source.flatten(0, -3) for source in sources]
+    def __init__(
+        self,
+        outlet: Outlet,
+        run: Run,
+        writer: Writer,
+        take_changes: Callable[[], list[Change]],
+        replaying: Callable[[], AbstractContextManager[Triage]],
+        trained: Callable[[], list[Tensor]],
+    ) -> None:
+        self.factors: dict[int, tuple[str, Tensor]] = {}  # by a weight's place, with its name; for the next step
+        self._outlet = outlet
+        self._run = run
+        self._writer = writer
+        self._take_changes = take_changes
+        self._replaying = replaying
+        self._trained = trained
+        self._followed: list[_Followed] = []
+        self._masters: dict[int, Tensor] = {}
+        self._gap = _SOONEST
+        self._last_sample = 0
 
-        def rows_of(number: int) -> list[Tensor]:
-            parts = [each[number % len(each)] for each in matrices]
-            # Of both signs, or a bias that shifts a whole row would cancel.
-            pulls = [
-                torch.arange(1, part.numel() + 1, device=part.device).sin().view(part.shape).to(part.dtype) * 2**-6
-                for part in parts
-            ]
-            gradients = torch.autograd.grad(
-                parts, weights, pulls, retain_graph=True, allow_unused=True, materialize_grads=True
-            )
-            return [(as_rows(gradient.contiguous()) != 0).any(1) for gradient in gradients]
+    def follow(self, climb: Climb, finding: Finding) -> None:
+        self._followed.append(_Followed(climb, finding))
 
-        def is_alike(these: list[Tensor], those: list[Tensor]) -> bool:
-            shared = sum(int((this & that).sum()) for this, that in zip(these, those, strict=True))
-            return 2 * shared > sum(int(this.sum()) for this in these)
-
-        rows = [rows_of(0)]
-        while len(rows) < min(len(matrices[0]), _MOST_HEADS) and not is_alike(rows[0], following := rows_of(len(rows))):
-            rows.append(following)
-        if len(matrices[0]) % len(rows) or not is_alike(rows[-1], rows_of(len(matrices[0]) - 1)):  # another layout
-            return cls(weights, [[torch.ones_like(each) for each in rows[0]]])
-        return cls(weights, rows)
-
-
-class ScoreClipper:
-    def __init__(self, run: Run) -> None:
-        self._run, self._gap, self._was_sampled = run, _SOONEST, False
-        self._heads: dict[int, _Heads] = {}
-        self._over: list[tuple[Climb, Attention]] = []
-
-    def note(self, climb: Climb, attention: Attention) -> None:
-        """Inside a sampled forward pass. A large score that has not grown is left alone."""
-        self._was_sampled = True
-        if climb.has_grown and scalar(attention.logits.max()) > LIMIT:
-            self._over.append((climb, attention if id(climb) not in self._heads else attention._replace(sources=[])))
-
-    def factors(self, *, is_wanted: bool) -> Factors:
-        """After each forward pass, while its graph is open."""
-        over, self._over, found = self._over if is_wanted else [], [], Factors()
-        if is_wanted and self._was_sampled:
-            self._gap = _SOONEST if over else min(2 * self._gap, _LATEST)
+    def after_backward(self, backward: BackwardPass) -> None:
+        step = self._run.step
+        sampled = [each for each in self._followed if each.climb.latest[-1][0] == step != self._last_sample]
+        if not sampled:
+            return
+        self._last_sample = step
+        for followed in sampled:
+            if followed.weights is None:
+                self._begin_if_near(followed, backward)
+            self._add_factors(followed)
+        self._find_masters(backward)
+        if any(each.weights for each in self._followed):
+            self._gap = _SOONEST if self.factors else min(2 * self._gap, _LATEST)
             self._run.ask_for_sample(self._gap)
-        self._was_sampled = False
-        for climb, attention in over:
-            if id(climb) not in self._heads:
-                with torch.enable_grad():
-                    self._heads[id(climb)] = _Heads.of(attention.sources)
-            for weight, factors in _factors(self._heads[id(climb)], attention.logits):
-                found[weight] = factors.minimum(found.get(weight, factors))
-        return found
+        elif self._followed:
+            self._run.ask_for_sample(min(max(4, step // 16), NEAR // 4))
 
+    def _begin_if_near(self, followed: _Followed, backward: BackwardPass) -> None:
+        updates = followed.climb.overflow_in(in_any_dtype=True)
+        followed.forecasts = followed.forecasts + 1 if updates is not None and updates <= NEAR else 0
+        if followed.forecasts < 2 or not backward.start:  # one may come from a loud batch
+            return
+        try:
+            self._prove(followed, backward)
+        except Exception:  # a step that cannot be run again proves nothing
+            followed.weights = None
+        if followed.weights is None:
+            self._followed.remove(followed)
+            self._tell(followed, Mend(obstacle=_NOT_PROVEN))
 
-def _factors(heads: _Heads, logits: Tensor) -> Iterator[tuple[nn.Parameter, Tensor]]:
-    """A score is a product of the two, so each takes the root."""
-    count = len(heads.rows)
-    if not count or len(logits) % count:
-        return
-    for rows, peak in zip(heads.rows, logits.view(-1, count).amax(0).tolist(), strict=True):
-        for weight, own in zip(heads.weights, rows, strict=True) if peak > LIMIT else ():
-            yield weight, torch.where(own, (LIMIT / peak) ** 0.5, 1.0)
+    def _prove(self, followed: _Followed, backward: BackwardPass) -> None:
+        with self._replaying() as triage:
+            replay = triage.replay_of_pass(backward)
+            with triage.opened(replay, 1) as rerun:
+                proven = head_weights(rerun, followed.climb.place)
+        if proven is None:
+            return
+        weights = list(backward.weights)
+        own = {name: replay.models.whole.get_parameter(name) for name in proven.owners}
+        if all(master_of(weight, weights, self._trained()) is not None for weight in own.values()):
+            places = {id(weight): place for place, weight in enumerate(weights)}
+            followed.weights = proven
+            followed.limit = _limit(followed.climb)
+            followed.places = {name: places[id(weight)] for name, weight in own.items()}
 
+    def _add_factors(self, followed: _Followed) -> None:
+        for logits in followed.climb.latest[-1][1].logits if followed.weights else ():
+            assert followed.weights and followed.places
+            for name, factors in followed.weights.to_the_limit(logits, followed.limit).items():
+                self._add(followed.places[name], name, factors)
 
-def master_of(weight: Tensor, weights: Sequence[Tensor], trained: Sequence[Tensor]) -> Tensor | None:
-    """The optimizer's own copy of it, or its part of a flat one. Ask between updates, when the two agree."""
-    if any(weight is each for each in trained):
-        return weight.data
-    place = next(number for number, each in enumerate(weights) if each is weight)
-    start = sum(each.numel() for each in weights[:place] if each.requires_grad)
-    for master in (each.data for each in trained):
-        part = master if master.numel() == weight.numel() else master.flatten()[start : start + weight.numel()]
-        if part.numel() == weight.numel() and torch.equal(part.view_as(weight).to(weight.dtype), weight):
-            return part.view_as(weight)
-    return None
+    def _add(self, place: int, name: str, factors: Tensor) -> None:
+        known = self.factors.get(place, (name, factors))[1]
+        self.factors[place] = name, factors.minimum(known)
+
+    def _find_masters(self, backward: BackwardPass) -> None:
+        weights = list(backward.weights)
+        for place in self.factors.keys() - self._masters.keys():
+            master = master_of(weights[place], weights, self._trained())
+            if master is not None:
+                self._masters[place] = master
+
+    def shared_factors(self) -> list[Any]:
+        """Gives the factors as plain data, for the other ranks."""
+        return [[place, name, factors.tolist()] for place, (name, factors) in self.factors.items()]
+
+    def agree_on(self, everyones: list[list[Any]], backward: BackwardPass) -> None:
+        for place, name, factors in (each for some in everyones for each in some):
+            self._add(place, name, torch.tensor(factors))
+        self._find_masters(backward)
+
+    def after_step(self) -> None:
+        for place, (name, factors) in self.factors.items():
+            if place in self._masters and factors.ndim <= self._masters[place].ndim:
+                self._writer.scale(name, self._masters[place], factors)
+        if not self.factors:
+            return
+        self.factors = {}
+        self._masters = {}
+        changes = self._take_changes()
+        for followed in self._followed:
+            own = [change for change in changes if change.target in (followed.places or ())]
+            if own and not followed.is_told:
+                self._tell(followed, Mend(own))
+
+    def _tell(self, followed: _Followed, mend: Mend) -> None:
+        followed.is_told = True
+        finding = replace(followed.finding, mended=mend.words, was_mended=bool(mend.changes))
+        self._outlet.tell_mend(finding, self._run.step)

@@ -1,4 +1,4 @@
-"""Numbers on their way from the device. The watch reads them once they have arrived, and does not wait for them."""
+"""Numbers on their way from the device. The watch waits for them once after each backward pass."""
 
 from collections import defaultdict, deque
 from collections.abc import Callable, Sequence
@@ -8,14 +8,15 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from nanbench.diagnosis.state import values_of
-from nanbench.precision.emulation import HALF_DTYPES
+from nanbench.torch_compat import private
+from nanbench.torch_compat.dtypes import HALF_DTYPES
+from nanbench.tracing.state import values_of
 
 _kind = attrgetter("__class__", "layout", "device", "dtype")
 
 
 def _foreach_norm(tensors: Sequence[Tensor], dtype: torch.dtype) -> Sequence[Tensor]:
-    return torch._foreach_norm(list(tensors), 2, torch.float32 if dtype in HALF_DTYPES else None)
+    return private.foreach_norm(list(tensors), 2, torch.float32 if dtype in HALF_DTYPES else None)
 
 
 def _has_norm(dtype: torch.dtype) -> bool:
@@ -60,11 +61,17 @@ class Readings:
         self._waiting: deque[tuple[list[tuple[Tensor, Any]], Callable[..., None]]] = deque()
         self._is_reading = False
 
-    def __len__(self) -> int:
-        return len(self._waiting)
-
     def send(self, reader: Callable[..., None], *tensors: Tensor) -> None:
         self._waiting.append(([send_to_host(tensor.detach()) for tensor in tensors], reader))
+
+    def wait_for(self, *tensors: Tensor) -> list[Any]:
+        """Gives their values, after all that was sent before them has been read."""
+        copies = [send_to_host(tensor.detach()) for tensor in tensors]
+        for _, event in copies[::-1]:
+            if event is not None and not event.query():
+                event.synchronize()
+        self.read()
+        return [copy.tolist() for copy, _ in copies]
 
     def read(self, *, leaving: float = float("inf")) -> None:
         """All that have arrived. It waits only while more than `leaving` are left."""

@@ -1,40 +1,75 @@
-"""`nanbench.Watch`: the monitor's front end for three lines in a user's own loop."""
+"""`nanbench.Watch`: three lines in a user's own loop. It patches nothing, and only sends the monitor its events."""
 
 import os
 import warnings
-from contextlib import ExitStack
-from dataclasses import replace
+import weakref
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager, ExitStack
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.optim.optimizer import register_optimizer_step_post_hook, register_optimizer_step_pre_hook
 
-from nanbench.detectors.detector import Notice
-from nanbench.diagnosis.batches import copied
-from nanbench.diagnosis.experiments import LOWEST_SCALE
-from nanbench.diagnosis.progress import showing_progress
+from nanbench.capture import events
+from nanbench.capture.backward import BackwardPass, BackwardStart
+from nanbench.capture.ranks import Ranks, own_rank
+from nanbench.capture.recorder import forward_event
+from nanbench.capture.tape import AutocastState, Node, Output, Tape
+from nanbench.detectors.observations import weights_of
 from nanbench.diagnosis.ranges import ModuleRange, RangeMeter
 from nanbench.diagnosis.reruns import LossFunction
-from nanbench.diagnosis.snapshot import Snapshot
-from nanbench.diagnosis.state import is_finite, is_spoilt, random_state
-from nanbench.monitor.incidents import Incident, free_folder
-from nanbench.monitor.models import Models
-from nanbench.monitor.monitor import Ending, Monitor, Pass
-from nanbench.monitor.notices import case_of_notice, finding_of
-from nanbench.monitor.ranks import Ranks, own_rank
-from nanbench.monitor.tape import Parts
+from nanbench.findings.finding import Finding
+from nanbench.findings.ledger import Tally
+from nanbench.findings.page import Curves
+from nanbench.monitor.monitor import Monitor
+from nanbench.monitor.outlets import Setup
 from nanbench.precision import emulation
-from nanbench.precision.nested import tensors_in
-from nanbench.precision.policy import dtype_of
-from nanbench.precision.scaling import SUNK_SCALE
-from nanbench.precision.wrappers import unwrapped
+from nanbench.precision.policy import arithmetic, dtype_of, weights_dtype
+from nanbench.torch_compat import private
+from nanbench.torch_compat.dtypes import HALF_DTYPES
+from nanbench.torch_compat.wrappers import unwrapped
+from nanbench.tracing.sites import users_line
 
-_SPOILT = {Ending.LOSS: "loss", Ending.BUFFERS: "buffers", Ending.GRADIENTS: "gradients", Ending.UNDERFLOW: "stall"}
 
+class _Warnings:
+    """This outlet gives each finding as a warning, and keeps what `after` must return or raise."""
 
-def _warn(text: object) -> None:
-    warnings.warn(str(text), RuntimeWarning, stacklevel=4)
+    def __init__(self, folder: Path) -> None:
+        self.saved: Path | None = None
+        self.failed_at: int | None = None
+        self.reason = "a step failed"
+        self._folder = folder
+        self._said: set[object] = set()
+
+    def note(self, text: str) -> None:
+        warnings.warn(f"nanbench: {text}", RuntimeWarning, stacklevel=2)
+
+    def tell(self, finding: Finding) -> None:
+        if finding.is_failure:
+            self.reason = f"a non-finite value reached the {finding.diagnosis.spoilt}"
+            self.reason = finding.heading if finding.stage == "stall" else self.reason
+        if finding.incident:
+            self.saved = self._folder / Path(finding.incident).name
+        if finding.incident or finding.identity not in self._said:
+            self._said.add(finding.identity)
+            where = f"\nThe step is saved in {self.saved}." if finding.incident else ""
+            warnings.warn(f"{finding}{where}", RuntimeWarning, stacklevel=2)
+
+    def fail(self, step: int, *, is_ending: bool) -> None:
+        self.failed_at = step
+
+    def saw_training(self, rank: int | None) -> None: ...
+
+    def tell_mend(self, finding: Finding, step: int) -> None: ...
+
+    def tally(self, changes: Sequence[Tally]) -> None: ...
+
+    def draw(self, curves: Curves) -> None: ...
+
+    def finish(self, recovered: bool | None, unchecked: str | None) -> None: ...
 
 
 class Watch:
@@ -57,122 +92,117 @@ class Watch:
         stop: bool = False,
         sample_every: int | None = 200,
     ) -> None:
+        dtype_of(precision)
         self.headroom: dict[str, ModuleRange] = {}
-        self._model, self._loss_fn, self._scaler = unwrapped(model), loss_fn, scaler
-        self._precision, self._dtype = precision, dtype_of(precision)
-        self._folder, self._max_incidents = Path(folder), max_incidents
-        self._stop, self._sample_every, self._group = stop, sample_every, getattr(model, "process_group", None)
-        self._parts, self._monitor, self._sampling = Parts.of(model), Monitor(self._tell), ExitStack()
-        self._monitor.may_sample = bool(sample_every) and not self._parts.is_compiled
-        self._has_failed, self._emulated_blocks, self._told = False, 0, set[object]()
+        self._given = model
+        self._model = unwrapped(model)
+        self._loss_fn = loss_fn or _without_loss_fn
+        self._precision = precision
+        self._scaler = scaler
+        self._folder = Path(folder)
+        self._stop = stop
+        self._sample_every = sample_every
+        self._outlet = _Warnings(self._folder)
+        self._tape = Tape()
+        setup = Setup(
+            outlet=self._outlet,
+            incidents=self._folder,
+            most_incidents=max_incidents,
+            may_sample=bool(sample_every),
+            has_page=False,
+            model=self._model,
+            precision=precision,
+        )
+        self._monitor = Monitor(setup, self._tape)
+        self._sampling = ExitStack()
         self._meter: RangeMeter | None = None
-        self._kept: tuple[Any, Snapshot, dict[str, Any], list[Tensor]] | None = None
+        self._call: Node | None = None
+        self._step = 0
+        self._emulated_blocks = 0
+        self._follow_optimizers()
 
     def before(self, batch: Any) -> None:
         self._sampling.close()  # in case the last step never reached `after`
-        monitor, self._emulated_blocks, self._meter = self._monitor, emulation.blocks_entered(), None
-        self._kept = (
-            copied(batch),
-            Snapshot(self._parts.remembering),
-            random_state(),
-            monitor.gradients_left(self._parts.weights),
-        )
-        if self._sample_every and monitor.run.step % self._sample_every == 0:
-            self._meter = RangeMeter(self._dtype)
+        self._step += 1
+        self._emulated_blocks = emulation.blocks_entered()
+        call = self._tape.begin(partial(self._loss_fn, self._model), (batch,), {}, opaque=True, random=True)
+        call.name = "loss_fn"
+        self._tape.note_modules(call, [self._given])
+        call.ranks = None  # the ranks never wait for each other, but to stop
+        self._call = call
+        self._meter = None
+        self._monitor.handle(events.ZeroGrad(None, None))  # which it cannot see, and takes on trust
+        self._monitor.handle(forward_event(call, self._tape, self._step))
+        if self._sample_every and self._step % self._sample_every == 0:
+            self._meter = RangeMeter(dtype_of(self._precision))
             self._sampling.enter_context(self._meter.measuring(self._model))
-            monitor.run.ask_for_sample(0)
-        monitor.begin_forward(max((tensor.numel() for tensor in tensors_in(batch)), default=0))
-        self._sampling.enter_context(monitor.observing())
+            self._monitor.current.sample_now()
+        self._sampling.enter_context(self._monitor.observing())
 
     def after(self, loss: Tensor) -> Path | None:
         """Returns the incident's folder, if this step failed and was saved."""
         self._sampling.close()
-        if self._kept is None:
+        if self._call is None:
             raise RuntimeError("Call watch.before(batch) ahead of each forward pass.")
-        (batch, snapshot, randomness, left), self._kept = self._kept, None
-        monitor, step, saved = self._monitor, self._monitor.run.step, None
-        one = Pass(loss.detach(), self._scale(), self._parts.weights, [snapshot])
-        monitor.before_backward(one)
-        # The script may have cleared them since.
-        one.left, endings = (
-            [each for each in left if each.grad is not None and not is_finite(each.grad)],
-            list[Ending](),
-        )
-        monitor.after_backward(one, endings.append)
-        monitor.end_update(step + 1, float("nan"))
-        monitor.readings.read(leaving=0)
-        spoilt, incident = None, None
-        if endings[0] is not Ending.HEALTHY and endings[0] is not Ending.SKIP:
-            incident = self._incident(batch, snapshot, randomness, 1.0 if one.scale is None else float(one.scale))
-            spoilt = _SPOILT.get(endings[0]) or self._of_doubtful_skip(incident)
-        # The ranks agree before any of them writes or raises. Without `stop` they never speak, so none can wait.
-        anywhere = self._stop and (
-            Ranks(self._group, loss.device, False).anywhere(bool(spoilt)) if own_rank() is not None else spoilt
-        )
-        if incident and spoilt and not self._follows(incident):
-            saved = self._save(incident, step, spoilt)
-        elif self._meter and not spoilt:
+        call = self._call
+        self._call = self._outlet.saved = None
+        with self._arithmetic():
+            call.autocast = AutocastState.now()
+        start = BackwardStart(Output(call, 0), AutocastState((None, None), False, True), [call])
+        backward = BackwardPass(loss.detach(), self._tape.parts(self._given).weights, self._scale(), start=start)
+        self._monitor.handle(events.BackwardStarts(backward))
+        self._monitor.handle(events.Backward(backward))
+        failed_at = self._outlet.failed_at
+        self._outlet.failed_at = None
+        if self._meter and failed_at is None:
             self.headroom = self._meter.ranges()
-        self._has_failed |= spoilt is not None
-        if anywhere:
-            what = f"a non-finite value reached the {spoilt}" if spoilt else "another rank failed"
-            raise FloatingPointError(f"Step {step}: {what}. See {saved or self._folder}.")
-        return saved
+        if self._stop and self._has_any_rank_failed(failed_at is not None, loss.device):
+            reason = "another rank failed" if failed_at is None else self._outlet.reason
+            raise FloatingPointError(
+                f"Step {failed_at or self._step}: {reason}. See {self._outlet.saved or self._folder}."
+            )
+        return self._outlet.saved
+
+    def _has_any_rank_failed(self, has_failed: bool, device: torch.device) -> bool:
+        if own_rank() is None:
+            return has_failed
+        return Ranks(getattr(self._given, "process_group", None), device, is_sharded=False).anywhere(has_failed)
+
+    def _arithmetic(self) -> AbstractContextManager[None]:
+        """On a CPU, torch's own autocast rounds in other places than `nanbench.autocast`."""
+        weight = next(self._model.parameters(), torch.empty(0))
+        is_whole = weight.dtype in HALF_DTYPES and weights_dtype(self._model) in HALF_DTYPES
+        is_emulated = self._emulated_blocks != emulation.blocks_entered()
+        return arithmetic(self._precision, whole_model=is_whole, device=weight.device, emulated=is_emulated)
 
     def _scale(self) -> Tensor | float | None:
         if not (self._scaler and getattr(self._scaler, "is_enabled", lambda: True)()):
             return None
-        on_device = getattr(self._scaler, "_scale", None)  # `get_scale` would wait for it
-        return on_device if isinstance(on_device, Tensor) else float(self._scaler.get_scale())
+        on_device = private.scale_on_device(self._scaler)
+        return on_device.clone() if isinstance(on_device, Tensor) else float(self._scaler.get_scale())
 
-    def _incident(self, batch: Any, snapshot: Snapshot, randomness: dict[str, Any], scale: float) -> Incident:
-        """On a CPU, torch's own autocast rounds in other places than `nanbench.autocast`."""
-        is_stock = self._dtype != torch.float32 and self._emulated_blocks == emulation.blocks_entered()
-        is_stock &= all(weight.is_cpu for weight in self._parts.weights)
-        now = Snapshot(self._parts.remembering)
-        try:
-            snapshot.restore()
-            return Incident.of(self._model, batch, randomness, self._precision, scale, is_stock)
-        finally:
-            now.restore()
+    def _follow_optimizers(self) -> None:
+        """torch's hooks are global, so they hold this watch weakly and go with it."""
+        own = weakref.ref(self)
 
-    def _of_doubtful_skip(self, incident: Incident) -> str | None:
-        """Without `loss_fn` a lower scale cannot be tried, so it counts once the scale has sunk to its floor."""
-        if incident.loss_scale <= (SUNK_SCALE if self._loss_fn else LOWEST_SCALE):
-            return "gradients"
-        if self._loss_fn is None:
-            return None
-        with replace(incident, loss_scale=SUNK_SCALE).rerun(self._model, self._loss_fn) as rerun:
-            if not rerun.trial().passed:
-                return "gradients"
-        self._monitor.skips.proved_normal()
-        return None
+        def hook(event_of: Callable[[Any], events.Event], optimizer: Any, *_: Any) -> None:
+            watch = None if torch.compiler.is_compiling() else own()
+            if watch and watch._is_trained_by(optimizer):
+                watch._monitor.handle(event_of(optimizer))
 
-    def _follows(self, incident: Incident) -> bool:
-        """Whether the step began from weights or buffers that an earlier failure had corrupted."""
-        return self._has_failed and any(is_spoilt(tensor, tensor) for tensor in incident.state.values())
+        def starts(optimizer: Any) -> events.Event:
+            return events.StepStarts(optimizer, is_guarded=private.fused_step_may_skip(optimizer))
 
-    def _tell(self, notice: Notice) -> None:
-        finding = finding_of(case_of_notice(notice, Models([self._model]), self._precision), self._monitor.run.step)
-        if finding.identity not in self._told:
-            self._told.add(finding.identity)
-            _warn(finding)
+        before = register_optimizer_step_pre_hook(partial(hook, starts))
+        after = register_optimizer_step_post_hook(partial(hook, lambda each: events.Step(each, users_line())))
+        weakref.finalize(self, before.remove)
+        weakref.finalize(self, after.remove)
 
-    def _save(self, incident: Incident, step: int, spoilt: str) -> Path | None:
-        """No trouble here may end the user's run."""
-        if (folder := free_folder(self._folder, step, self._max_incidents)) is None:
-            if self._max_incidents:
-                _warn(f"nanbench: a step failed, but {self._folder} has its {self._max_incidents} incidents.")
-            return None
-        what = "the gradients underflow" if spoilt == "stall" else f"a non-finite value reached the {spoilt}"
-        heading, diagnosis = f"nanbench, step {step}: {what}.", None
-        if self._loss_fn:
-            with showing_progress(f"replaying step {step}"):
-                diagnosis = incident.diagnose_safely(self._model, self._loss_fn, spoilt)
-        try:
-            incident.save(folder, {"step": step, "spoilt": spoilt, "rank": own_rank()}, diagnosis)
-        except OSError as error:
-            _warn(f"{heading} It could not be saved in {folder}: {error.strerror}.")
-            return None
-        _warn(f"{heading} The step is saved in {folder}.\n{diagnosis or ''}".strip())
-        return folder
+    def _is_trained_by(self, optimizer: Any) -> bool:
+        trained = self._monitor.current.weights
+        is_free = self._call is None and not self._monitor.is_replaying
+        return is_free and any(weight in trained for weight in weights_of(optimizer))
+
+
+def _without_loss_fn(model: nn.Module, batch: Any) -> Tensor:
+    raise RuntimeError("the Watch was given no loss_fn")

@@ -5,6 +5,7 @@ autocast and loss scaler work there. torch's own modules are told the truth, as 
 """
 
 import functools
+import importlib
 import inspect
 import sys
 from collections.abc import Callable, Iterator
@@ -13,12 +14,12 @@ from types import SimpleNamespace
 from typing import Any
 
 import torch
-from torch import nn
 from torch.overrides import TorchFunctionMode
 
-from nanbench.precision.emulation import HALF_DTYPES, emulate, installed
-from nanbench.precision.patches import patch
+from nanbench.precision.emulation import installed
 from nanbench.precision.policy import dtype_of
+from nanbench.precision.regions import emulate_regions
+from nanbench.torch_compat.patches import patch, wrap
 
 _CPU = torch.device("cpu")
 _CARD = SimpleNamespace(name="an emulated GPU", major=8, minor=0, total_memory=2**36, multi_processor_count=1)
@@ -81,39 +82,9 @@ def _answering(stock: Callable[..., Any], answer: Any) -> Callable[..., Any]:
     return pretend
 
 
-def _emulate_autocast(stack: ExitStack, half: torch.dtype) -> None:
-    """A region of the script's, for either device, becomes CUDA's. torch's own regions are left as they are."""
-    kind, own = (
-        torch.autocast,
-        ("torch.utils", "torch._", "nanbench.precision", "nanbench.monitor", "nanbench.diagnosis"),
-    )
-    initialise, enter, leave = kind.__init__, kind.__enter__, kind.__exit__
-
-    def begin(
-        region: Any,
-        device_type: str,
-        dtype: torch.dtype | None = None,
-        enabled: bool = True,
-        cache_enabled: bool | None = None,
-    ) -> None:
-        region.wanted, region.opened = None, []
-        if device_type in ("cuda", "cpu") and not sys._getframe(1).f_globals.get("__name__", "").startswith(own):
-            region.wanted = (half if dtype is None or dtype in HALF_DTYPES else None) if enabled else None
-            region.is_emulated, device_type, dtype, enabled = True, "cpu", half, False
-        initialise(region, device_type, dtype, enabled, cache_enabled)
-
-    def entered(region: Any) -> Any:
-        if not getattr(region, "is_emulated", False):
-            return enter(region)
-        region.opened.append(block := ExitStack())
-        block.enter_context(emulate(half, cast=region.wanted is not None))
-        return region
-
-    def left(region: Any, *error: Any) -> Any:
-        return region.opened.pop().close() if getattr(region, "is_emulated", False) else leave(region, *error)
-
-    for name, method in (("__init__", begin), ("__enter__", entered), ("__exit__", left)):
-        patch(stack, kind, name, method)
+def _is_the_scripts(module: str) -> bool:
+    """The benchmark's models count as a script. The rest of nanbench, and torch's own machinery, do not."""
+    return module.startswith("nanbench.bench") or not module.startswith(("torch.utils", "torch._", "nanbench."))
 
 
 def _emulate_scaler(stack: ExitStack) -> None:
@@ -123,7 +94,23 @@ def _emulate_scaler(stack: ExitStack) -> None:
         given = inspect.signature(initialise).bind(*args, **kwargs)
         initialise(**given.arguments | {"device": "cpu"})
 
-    patch(stack, torch.amp.GradScaler, "__init__", begin)
+    wrap(stack, "torch.amp:GradScaler.__init__", lambda _: begin)
+
+
+def _load_safetensors_on_cpu(stack: ExitStack) -> None:
+    """Its reader moves the tensors itself, where no mode of torch's sees it."""
+    try:
+        package = importlib.import_module("safetensors")
+    except ImportError:
+        return
+    stock = package.safe_open
+
+    def safe_open(filename: Any, framework: Any, device: Any = "cpu", *args: Any, **kwargs: Any) -> Any:
+        return stock(filename, framework, "cpu" if _is_card(device) or type(device) is int else device, *args, **kwargs)
+
+    for module in list(sys.modules.values()):
+        if getattr(module, "__dict__", {}).get("safe_open") is stock:
+            patch(stack, module, "safe_open", safe_open)
 
 
 @contextmanager
@@ -135,9 +122,10 @@ def as_gpu(precision: str) -> Iterator[None]:
             patch(stack, torch.cuda, name, _answering(getattr(torch.cuda, name), answer))
         for name in ("get_rng_state", "get_rng_state_all", "set_rng_state", "set_rng_state_all"):
             patch(stack, torch.cuda.random, name, getattr(torch.cuda, name))
-        patch(stack, nn.Module, "cuda", lambda module, *_, **__: module)
-        patch(stack, torch, "load", _on_cpu(torch.load))
-        _emulate_autocast(stack, dtype_of(precision))
+        wrap(stack, "torch.nn:Module.cuda", lambda _: lambda module, /, *_, **__: module)
+        wrap(stack, "torch:load", _on_cpu)
+        _load_safetensors_on_cpu(stack)
+        emulate_regions(stack, _is_the_scripts, dtype_of(precision))
         _emulate_scaler(stack)
         stack.enter_context(_StayOnCpu())
         yield

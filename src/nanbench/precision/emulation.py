@@ -17,11 +17,9 @@ import torch
 from torch import Tensor
 
 from nanbench.precision import cuda_rules
+from nanbench.torch_compat import private
+from nanbench.torch_compat.dtypes import HALF_DTYPES
 
-HALF_DTYPES = (torch.float16, torch.bfloat16)
-_KEY = torch._C.DispatchKey.AutocastCPU
-_KEY_SET = torch._C.DispatchKeySet(_KEY)
-_LATER_KEYS = torch._C._dispatch_keyset_full_after(_KEY)
 _CAN_CALL_STOCK = hasattr(torch.library, "get_kernel")  # from torch 2.9
 
 
@@ -48,8 +46,10 @@ def is_emulating() -> bool:
 
 def widened(op: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     """Runs `op` in fp32 and rounds the result, if its operands are all of one half dtype."""
-    dtypes = {value.dtype for value in _tensors(args) if value.is_floating_point()}
-    if len(dtypes) != 1 or (half := dtypes.pop()) not in HALF_DTYPES:
+    tensors = [value for value in _tensors(args) if value.is_floating_point()]
+    dtypes = {value.dtype for value in tensors}
+    # A float8 or quantised tensor only poses as a half one, and has its own products.
+    if len(dtypes) != 1 or (half := dtypes.pop()) not in HALF_DTYPES or any(map(private.poses_as_tensor, tensors)):
         return op(*args, **kwargs)
     args, kwargs = cuda_rules.cast_arguments(args, kwargs, torch.float32)
     return cuda_rules.cast(op(*args, **kwargs), half)
@@ -65,7 +65,9 @@ def _tensors(values: tuple[Any, ...] | list[Any]) -> Iterator[Tensor]:
 
 def _cached_cast(tensor: Tensor, dtype: torch.dtype) -> Tensor:
     """Autocast casts a weight once for a whole block. So the gradients of its uses add up in half."""
-    is_weight = tensor.dtype == torch.float32 and tensor.is_leaf and tensor.requires_grad and not tensor._is_view()
+    is_weight = (
+        tensor.dtype == torch.float32 and tensor.is_leaf and tensor.requires_grad and not private.is_view(tensor)
+    )
     if _state.casts is None or not (is_weight and torch.is_grad_enabled() and torch.is_autocast_cache_enabled()):
         return tensor.to(dtype)
     if (key := (id(tensor), dtype)) not in _state.casts:
@@ -75,19 +77,21 @@ def _cached_cast(tensor: Tensor, dtype: torch.dtype) -> Tensor:
 
 def _kernel(op: Any, name: str, has_rule: bool, stock: Any) -> Callable[..., Any]:
     sums_in_fp32 = name in cuda_rules.SUMMED_IN_FP32
+    own_key = private.key_set(private.AUTOCAST_CPU)
+    later_keys = private.keys_after(private.AUTOCAST_CPU)
 
     def kernel(keys: Any, *args: Any, **kwargs: Any) -> Any:
         if _state.emulating:
             emulated, casts = True, torch.is_autocast_enabled("cuda")
-        elif torch._C._current_graph_task_id() != -1:
+        elif private.current_backward_id() != -1:
             emulated, casts = _state.last_forward_emulated, _state.last_block_cast
         else:
             emulated = casts = _state.last_forward_emulated = False
         if not emulated and stock is not None:
             return stock.call_boxed(keys, *args, **kwargs)
         if not (emulated and (has_rule or sums_in_fp32)):
-            return op.redispatch(keys & _LATER_KEYS, *args, **kwargs)
-        with torch._C._ExcludeDispatchKeyGuard(_KEY_SET):
+            return op.redispatch(keys & later_keys, *args, **kwargs)
+        with private.excluding_keys(own_key):
             if casts and has_rule:
                 args, kwargs = cuda_rules.apply_rule(name, args, kwargs, torch.get_autocast_dtype("cpu"), _cached_cast)
             if sums_in_fp32 and (_state.widen or name in cuda_rules.RECURRENT) and not _is_sparse(name, args):
@@ -105,17 +109,19 @@ def _is_sparse(name: str, args: tuple[Any, ...]) -> bool:
 
 @functools.cache
 def _kernels() -> list[tuple[Any, Callable[..., Any]]]:
-    has_kernel, found = torch._C._dispatch_has_kernel_for_dispatch_key, []
-    for qualified in torch._C._dispatch_get_all_op_names():
+    found = []
+    for qualified in private.all_operation_names():
         namespace, _, full_name = qualified.partition("::")
         name, _, overload = full_name.partition(".")
         if namespace != "aten":
             continue
-        on_cpu_list = has_kernel(qualified, "AutocastCPU")
-        has_rule = name in cuda_rules.ALL and (has_kernel(qualified, "AutocastCUDA") or name in cuda_rules.RECURRENT)
+        on_cpu_list = private.has_kernel(qualified, "AutocastCPU")
+        has_rule = name in cuda_rules.ALL and (
+            private.has_kernel(qualified, "AutocastCUDA") or name in cuda_rules.RECURRENT
+        )
         if has_rule or on_cpu_list or (name in cuda_rules.SUMMED_IN_FP32 and overload in ("", "padding_idx")):
             op = getattr(getattr(torch.ops.aten, name), overload or "default")
-            stock = torch.library.get_kernel(op, _KEY) if on_cpu_list and _CAN_CALL_STOCK else None
+            stock = torch.library.get_kernel(op, private.AUTOCAST_CPU) if on_cpu_list and _CAN_CALL_STOCK else None
             found.append((op, _kernel(op, name, has_rule, stock)))
     return found
 
@@ -140,7 +146,7 @@ def installed() -> Iterator[None]:
         yield
     finally:
         if is_first and not _CAN_CALL_STOCK:
-            library._destroy()
+            private.remove_kernels(library)
             _library.cache_clear()
 
 

@@ -3,6 +3,8 @@
 import torch
 from torch import Tensor, nn
 
+from nanbench.torch_compat import private
+
 
 class MasterWeights:
     """Under autocast, the model's own weights. For a whole-model half run, fp32 copies, as fairseq keeps them."""
@@ -25,7 +27,7 @@ class MasterWeights:
     def round_into_model(self, *, every: bool = False) -> None:
         """By default only those with a gradient: a later phase's backward pass may need the others untouched."""
         if pairs := [(own, master) for own, master in self._copies if every or master.grad is not None]:
-            torch._foreach_copy_([own for own, _ in pairs], [master for _, master in pairs])
+            private.foreach_copy([own for own, _ in pairs], [master for _, master in pairs])
 
     def clear_gradients(self) -> None:
         for weight in self._working:

@@ -10,8 +10,9 @@ import torch
 from torch import Tensor, nn
 
 from nanbench.errors import InputError, require_known
-from nanbench.precision.emulation import HALF_DTYPES, emulate
-from nanbench.precision.nested import recast
+from nanbench.precision.emulation import emulate
+from nanbench.torch_compat.dtypes import HALF_DTYPES
+from nanbench.torch_compat.nested import recast
 
 if not hasattr(torch.library, "get_kernel"):  # older torch warns even of a CUDA region that is off, as in `no_autocast`
     warnings.filterwarnings("ignore", "User provided device_type of 'cuda', but CUDA is not available")
@@ -66,7 +67,7 @@ def at_least_fp32(tensor: Tensor) -> Tensor:
     return tensor.to(torch.promote_types(tensor.dtype, torch.float32))
 
 
-def in_fp32(function: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+def in_fp32(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
     """Calls it with autocast off and its half arguments widened. Recipes and remedies both keep a part in fp32 so."""
     with no_autocast():
         return function(*recast(args, HALF_DTYPES, torch.float32), **recast(kwargs, HALF_DTYPES, torch.float32))

@@ -28,6 +28,7 @@ class DropBias(Remedy):
     """Each is a parameter's name, or a part of one, as in `qkv.bias[64:128]`."""
 
     kind = "drop_bias"
+    names_field = "biases"
     biases: tuple[str, ...]
 
     def __str__(self) -> str:
@@ -63,10 +64,15 @@ class CentreKeys(Remedy):
 @dataclass(frozen=True)
 class InFp32(Remedy):
     kind = "in_fp32"
+    names_field = "modules"
     modules: tuple[str, ...]
 
     def __str__(self) -> str:
         return f"run {_with_twins(self.modules)} in fp32"
+
+    @property
+    def modules_in_fp32(self) -> tuple[str, ...]:
+        return self.modules
 
     def _change(self, model: "nn.Module") -> list[Undo]:
         from nanbench.remedies.patching import run_in
@@ -83,6 +89,10 @@ class UsePrecision(Remedy):
 
     def __str__(self) -> str:
         return "use fp32 throughout" if self.precision == "fp32" else f"use {self.precision}"
+
+    @property
+    def modules_in_fp32(self) -> tuple[str, ...]:
+        return ("",)
 
     def _change(self, model: "nn.Module") -> list[Undo]:
         from nanbench.remedies.patching import run_in

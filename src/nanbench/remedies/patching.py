@@ -10,17 +10,18 @@ from types import FunctionType
 from typing import Any
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
 from nanbench.errors import InputError, suggestion
-from nanbench.precision.emulation import HALF_DTYPES
-from nanbench.precision.nested import recast, tensors_in
 from nanbench.precision.policy import dtype_of, in_fp32, weights_dtype
-from nanbench.precision.wrappers import imposing, unwrapped
 from nanbench.remedies.remedy import Undo
+from nanbench.torch_compat import private
+from nanbench.torch_compat.dtypes import HALF_DTYPES
+from nanbench.torch_compat.nested import recast, tensors_in
+from nanbench.torch_compat.wrappers import imposing, unwrapped
 
 _TRACEABLE = hasattr(torch.compiler, "set_stance")
-_COPYING = {"__getstate__": "_pickled", "__deepcopy__": "_copied", "_replicate_for_data_parallel": "_replicated"}
+_COPYING = {"__getstate__": "_pickled", "__deepcopy__": "_copied", private.REPLICATE: "_replicated"}
 
 
 def applied(change: Callable[[nn.Module], list[Undo]], model: nn.Module) -> Undo:
@@ -38,8 +39,8 @@ def applied(change: Callable[[nn.Module], list[Undo]], model: nn.Module) -> Undo
 def _forget_compiled_code(model: nn.Module) -> None:
     """torch.compile does not notice every new `forward` or hook, nor autocast a weight that has changed."""
     torch.clear_autocast_cache()
-    if any("_orig_mod" in module._modules or module._compiled_call_impl for module in model.modules()):
-        sys.modules["torch._dynamo"].reset()
+    if any(map(private.is_compiled, model.modules())):
+        private.compiler().reset()
 
 
 def named(kind: str, names: Sequence[str], known: dict[str, Any]) -> list[Any]:
@@ -79,10 +80,10 @@ class Forward:
             raise AttributeError(name)
         return getattr(self.__wrapped__, name)
 
-    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         return self.run(*args, **kwargs) if self.active else self.__wrapped__(*args, **kwargs)
 
-    def run(self, *args: Any, **kwargs: Any) -> Any:
+    def run(self, /, *args: Any, **kwargs: Any) -> Any:
         raise NotImplementedError
 
     def undo(self) -> None:
@@ -102,7 +103,7 @@ class Forward:
             stacklevel=1,
         )
         state = {
-            name: value for name, value in vars(self.module).items() if name not in (*_COPYING, "_compiled_call_impl")
+            name: value for name, value in vars(self.module).items() if name not in (*_COPYING, private.COMPILED_CALL)
         }
         while isinstance(state.get("forward"), Forward):
             state |= {"forward": state["forward"].inner}
@@ -115,7 +116,7 @@ class Forward:
 
     def _replicated(self) -> nn.Module:
         """DataParallel's replica shares the module's attributes, and so would run the first card's weights."""
-        replica = type(self.module)._replicate_for_data_parallel(self.module)
+        replica = getattr(type(self.module), private.REPLICATE)(self.module)
         self._for(replica)._stand_in()
         return replica
 
@@ -132,7 +133,7 @@ class _InDtype(Forward):
         self.has_own_autocast = hasattr(self.__wrapped__, "__wrapped__") or self.inner is not None
         self.has_half_weights = any(weight.dtype in HALF_DTYPES for weight in module.parameters())
 
-    def run(self, *args: Any, **kwargs: Any) -> Any:
+    def run(self, /, *args: Any, **kwargs: Any) -> Any:
         if not torch.compiler.is_compiling():
             return self._imposed(*args, **kwargs)
         # The compiler would trace past what is imposed or swapped, and before torch 2.6 cannot trace the casts.
@@ -140,11 +141,11 @@ class _InDtype(Forward):
             return torch.compiler.disable(self._imposed)(*args, **kwargs)
         return self._cast(*args, **kwargs)
 
-    def _imposed(self, *args: Any, **kwargs: Any) -> Any:
-        with imposing(self.dtype), self._weights_widened():
+    def _imposed(self, /, *args: Any, **kwargs: Any) -> Any:
+        with imposing(self.dtype), self._state_widened():
             return self._cast(*args, **kwargs)
 
-    def _cast(self, *args: Any, **kwargs: Any) -> Any:
+    def _cast(self, /, *args: Any, **kwargs: Any) -> Any:
         if self.dtype == torch.float32:
             result = in_fp32(self.__wrapped__, *args, **kwargs)
         else:
@@ -155,29 +156,49 @@ class _InDtype(Forward):
         return recast(result, {torch.float32, self.dtype} - {self.output}, self.output)
 
     @contextmanager
-    def _weights_widened(self) -> Iterator[None]:
-        """For one call, so the optimizer and the state dict keep the half weights, which get the gradients."""
+    def _state_widened(self) -> Iterator[None]:
+        """It lasts for one call. So the optimizer and the state dict keep the half tensors."""
         with ExitStack() as restore:
             for owner in self.module.modules():
-                table: dict[str, Any] = owner._parameters
-                for name, weight in list(table.items()):
-                    if weight is not None and weight.dtype in HALF_DTYPES:
-                        restore.callback(table.__setitem__, name, weight)
-                        table[name] = weight.float()
+                for table, put_back in ((private.own_parameters(owner), _keep), (private.own_buffers(owner), _round)):
+                    for name, tensor in list(table.items()):
+                        if tensor is not None and tensor.dtype in HALF_DTYPES:
+                            restore.callback(put_back, table, name, tensor)
+                            table[name] = tensor.float()
             yield
 
 
+def _keep(table: dict[str, Any], name: str, weight: Tensor) -> None:
+    table[name] = weight
+
+
+def _round(table: dict[str, Any], name: str, buffer: Tensor) -> None:
+    """The call may have written to the wide copy, or have put another tensor in its place."""
+    written = table[name]
+    if written is not None:
+        buffer.data = written.detach().to(buffer.dtype)
+        table[name] = buffer
+
+
 def run_in(precision: str, model: nn.Module, names: Sequence[str]) -> list[Undo]:
-    """A part of a half model hands its output back in half. Half buffers become fp32, so that statistics fit."""
-    dtype, around, undo = dtype_of(precision), weights_dtype(model), list[Undo]()
+    """A part of a half model hands its output back in half."""
+    dtype = dtype_of(precision)
+    around = weights_dtype(model)
+    undo: list[Undo] = []
     for module in modules_named(model, names):
-        for owner in module.modules():
-            for name, buffer in owner.named_buffers(recurse=False):
-                if buffer.dtype in HALF_DTYPES:
-                    undo.append(partial(_retype_buffer, owner, name, buffer.dtype))
-                    _retype_buffer(owner, name, torch.float32)
         output = around if around in HALF_DTYPES and module is not model else torch.float32
         undo.append(_InDtype(module, dtype, output).undo)
+    return undo
+
+
+def widen_buffers(model: nn.Module, names: Sequence[str]) -> list[Undo]:
+    """The half buffers of these modules become fp32, so that large statistics fit."""
+    undo: list[Undo] = []
+    for owner in (owner for module in modules_named(model, names) for owner in module.modules()):
+        for name, buffer in owner.named_buffers(recurse=False):
+            if buffer.dtype in HALF_DTYPES:
+                undo.append(partial(_retype_buffer, owner, name, buffer.dtype))
+                _retype_buffer(owner, name, torch.float32)
     return undo
 
 

@@ -3,7 +3,7 @@
 import json
 import typing
 from collections.abc import Callable
-from dataclasses import asdict, dataclass, fields
+from dataclasses import asdict, dataclass, fields, replace
 from typing import TYPE_CHECKING, Any, ClassVar
 
 from nanbench.errors import InputError, require_known
@@ -22,18 +22,37 @@ class Remedy:
 
     kind: ClassVar[str]
     changes_model: ClassVar[bool] = True
+    names_field: ClassVar[str | None] = None  # the field that holds names of the model's parts
 
     @property
     def line(self) -> str | None:
         return f"undo = nanbench.Remedy.from_json({self.to_json()!r}).apply(model)" if self.changes_model else None
 
-    def apply(self, model: "nn.Module") -> Undo:
-        """Changes the live model, and returns what undoes that. The keys of its state dict stay as they are."""
+    def apply(self, model: "nn.Module", *, keep_dtypes: bool = False) -> Undo:
+        """Changes the live model, and returns what undoes that. The keys of its state dict stay as they are.
+
+        With `keep_dtypes` its dtypes stay too, so that a checkpoint loads rightly into a model without the remedy.
+        """
         if not self.changes_model:
             raise InputError(f'"{self}" changes the training and not the model, so it cannot be applied to one.')
-        from nanbench.remedies.patching import applied
+        from nanbench.remedies.patching import applied, widen_buffers
 
-        return applied(self._change, model)
+        widened = () if keep_dtypes else self.modules_in_fp32
+        return applied(lambda inner: [*widen_buffers(inner, widened), *self._change(inner)], model)
+
+    @property
+    def modules_in_fp32(self) -> tuple[str, ...]:
+        """These are the modules whose half buffers become fp32."""
+        return ()
+
+    def by_model(self, split: Callable[[str], tuple[str | None, str]]) -> "list[tuple[str | None, Remedy]]":
+        """Gives its part in each of several models. `split` gives a name's model, and the name within that."""
+        if self.names_field is None:
+            return [(None, self)]
+        parts: dict[str | None, list[str]] = {}
+        for model, own in map(split, getattr(self, self.names_field)):
+            parts.setdefault(model, []).append(own)
+        return [(model, replace(self, **{self.names_field: tuple(names)})) for model, names in parts.items()]
 
     def _change(self, model: "nn.Module") -> list[Undo]:
         raise NotImplementedError

@@ -53,7 +53,7 @@ class _Centred(Forward):
         super().__init__(module)
         self.axis = axis
 
-    def run(self, *args: Any, **kwargs: Any) -> Tensor:
+    def run(self, /, *args: Any, **kwargs: Any) -> Tensor:
         return centred(self.__wrapped__(*args, **kwargs), self.axis)
 
 

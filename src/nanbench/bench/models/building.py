@@ -13,10 +13,10 @@ from nanbench.bench.config.recipes import own_model, system_settings
 from nanbench.bench.models.system import System, Task
 from nanbench.bench.seeds import seed_torch
 from nanbench.errors import InputError
-from nanbench.precision.emulation import HALF_DTYPES
-from nanbench.precision.nested import recast
 from nanbench.precision.policy import dtype_of
 from nanbench.tensor_files import load, save
+from nanbench.torch_compat.dtypes import HALF_DTYPES
+from nanbench.torch_compat.nested import recast
 
 
 def system_class(recipe: str, system: str) -> type[System]:

@@ -7,7 +7,7 @@ from nanbench.bench.config.learning import Span
 from nanbench.bench.data.batching import Examples
 from nanbench.bench.records import HeldOut
 from nanbench.bench.training.evaluation import Evaluator
-from nanbench.bench.training.kept import Kept
+from nanbench.bench.training.kept import SavedCheckpoints
 from nanbench.bench.training.loop import Trainer
 from nanbench.bench.training.pretrained import PRETRAINED_FILE
 from nanbench.tensor_files import save
@@ -16,7 +16,7 @@ from nanbench.tensor_files import save
 class Checker:
     def __init__(self, trainer: Trainer, examples: dict[str, Examples], fingerprint: str, out: Path) -> None:
         self._trainer, self._examples, self._fingerprint, self._out = trainer, examples, fingerprint, out
-        self.kept = Kept(out)
+        self.kept = SavedCheckpoints(out)
 
     def measure(self) -> tuple[HeldOut | None, bool]:
         """In the stage that the run is in. Also whether the loss is finite."""

@@ -11,7 +11,7 @@ from nanbench.bench.config.forking import fork_at, require_same_weights
 from nanbench.bench.corpora.store import Corpus
 from nanbench.bench.data.targets import TARGETS_FILE
 from nanbench.bench.records import RECORD_FILE, Record
-from nanbench.bench.training.kept import Kept
+from nanbench.bench.training.kept import SavedCheckpoints
 from nanbench.errors import InputError
 from nanbench.tensor_files import load
 
@@ -45,7 +45,7 @@ class Origin:
     def fork(self, cell: Cell, update: int | None = None) -> Cell:
         """`cell`, started from this one. Without `update`, shortly before its failure or its end."""
         require_same_weights(cell, self.record, self.folder)
-        planned, kept = fork_at(cell, self.record), Kept(self.folder).updates()
+        planned, kept = fork_at(cell, self.record), SavedCheckpoints(self.folder).updates()
         assert planned.parent
         if update is None:
             update = max((each for each in kept if each <= planned.parent.update), default=min(kept, default=0))
@@ -64,7 +64,7 @@ class Origin:
             raise InputError(f"{self.folder}: was trained on other data than {corpus.folder}, so it cannot be forked.")
         if cell.config.remedy == self.record.config.get("remedy") and has_other_code(self.folder, cell):
             raise InputError(f"{self.folder}: is stale, as its code has changed since. Train the parent again.")
-        state = load(path := Kept(self.folder).path(cell.parent.update))
+        state = load(path := SavedCheckpoints(self.folder).path(cell.parent.update))
         if (state.get("key"), state.get("data")) != (self.record.key, self.record.data.fingerprint):
             raise InputError(f"{path}: is of another run than the record beside it. Train the parent again.")
         return state

@@ -9,7 +9,7 @@ FOLDER, BEST = "checkpoints", "best.pt"
 _RECENT = 3
 
 
-class Kept:
+class SavedCheckpoints:
     def __init__(self, run: Path) -> None:
         self._folder = run / FOLDER
 

@@ -11,10 +11,10 @@ from nanbench.bench.models.system import Batch, System
 from nanbench.bench.seeds import seed_torch
 from nanbench.bench.training.failures import Failure
 from nanbench.bench.training.loop import Trainer
+from nanbench.diagnosis.incidents import Incident
 from nanbench.diagnosis.reruns import LossFunction, Rerun, Trial
-from nanbench.diagnosis.state import left_as_found, random_state
 from nanbench.findings.diagnosis import Diagnosis, not_run
-from nanbench.monitor.incidents import Incident
+from nanbench.tracing.state import left_as_found, random_state
 
 _MOST_HELD_OUT_BATCHES = 100
 Attempt = tuple[LossFunction, Batch]
@@ -64,7 +64,10 @@ def _diagnose_first_failing(trainer: Trainer, attempts: list[Attempt], scale: fl
     failing = (each for each in attempts if not Rerun(model, *each, cell.precision, scale, whole_model).trial().passed)
     loss_fn, batch = next(failing, attempts[0])
     incident = Incident.of(model, batch, random_state(), cell.precision, scale)
-    diagnosis = incident.diagnose_safely(model, loss_fn)
+    try:
+        diagnosis = incident.diagnose(model, loss_fn)
+    except Exception as error:  # a replay that cannot run must not lose the record
+        diagnosis = not_run(incident.precision, "loss", Trial.stopped_by(error).obstacle or "")
     step = trainer.history.first_nonfinite_update or trainer.history.attempts
     incident.save(out, {"cell": cell.name, "step": step, "spoilt": diagnosis.spoilt}, diagnosis)
     return diagnosis

@@ -5,7 +5,7 @@ from typing import Any
 
 from nanbench.bench.claims import Claim, has_other_code
 from nanbench.bench.config.cell import Cell
-from nanbench.bench.training.kept import Kept
+from nanbench.bench.training.kept import SavedCheckpoints
 from nanbench.errors import InputError
 from nanbench.tensor_files import load
 
@@ -16,7 +16,7 @@ def shared_state(folder: Path, cell: Cell, fingerprint: str) -> dict[str, Any] |
     """Where that run's pre-training ended, or its last check before it failed. None if it kept neither."""
     if (claim := Claim.on(folder)) is None:
         raise InputError(f"{folder}: no run here, so there is no pre-training to share.")
-    kept = Kept(folder)
+    kept = SavedCheckpoints(folder)
     earlier = [kept.path(update) for update in kept.updates() if update < cell.config.pretraining_updates]
     path = next(filter(Path.exists, [folder / PRETRAINED_FILE, *reversed(earlier)]), None)
     if path is None or "pretraining" not in (state := load(path)):

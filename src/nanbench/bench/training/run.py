@@ -116,9 +116,7 @@ def run_cell(
     if ranks.leads and not checkpoint.exists():
         checker.kept.clear()
 
-    watching: AbstractContextManager[list[Told]] = (
-        mended_by_watch(out, trainer.updater) if cell.config.watch_mend else nullcontext([])
-    )
+    watching: AbstractContextManager[list[Told]] = mended_by_watch(out) if cell.config.watch_mend else nullcontext([])
     with ranks.together(device), devices.enough_memory(lambda: _smaller_batches(trainer.batch_key)):
         with watching as findings:
             divergence = trainer.train(checkpoint, checkpoint_seconds, checker, checker.keep_pretrained)

@@ -26,8 +26,8 @@ def _start() -> None:
     try:
         if "nanbench" not in sys.modules:
             _run(importlib.util.spec_from_file_location("nanbench", PACKAGE / "__init__.py"))
-        hooks = importlib.import_module("nanbench.monitor.hooks")
-        hooks.install(hooks.Options(**OPTIONS["options"]))
+        starting = importlib.import_module("nanbench.monitor.starting")
+        starting.RunningWatch(starting.Options(**OPTIONS["options"]))
     except Exception as error:
         print(f"nanbench: cannot watch this process, which needs Python 3.10 and torch 2.5: {error!r}", file=sys.stderr)
 

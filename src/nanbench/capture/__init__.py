@@ -1,0 +1,1 @@
+"""Turning a script's calls into events, and keeping what it takes to make those calls again."""

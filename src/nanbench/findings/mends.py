@@ -1,0 +1,57 @@
+"""What the report says of a mend. It is made from the writes, so it can neither deny a change nor claim one."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from nanbench.remedies.changes import Change
+from nanbench.remedies.kinds import DropBias
+
+
+class Mend(NamedTuple):
+    """This is what --mend did about one finding, and what kept that from being a cure."""
+
+    changes: Sequence[Change] = ()
+    obstacle: str | None = None
+
+    @property
+    def has_worked(self) -> bool:
+        return bool(self.changes) and not self.obstacle
+
+    @property
+    def words(self) -> str:
+        """Its lines after the first are code."""
+        if not self.changes:
+            return f"Nothing was altered for this: {self.obstacle}."
+        remedies = [(each.target, each.remedy) for each in self.changes if each.remedy]
+        sentences = [*self._of_update(), *self._of_weights()]
+        if remedies:
+            parts = (f"{remedy} of {model}" if model else str(remedy) for model, remedy in remedies)
+            sentences.append(f"From now on: {'; '.join(parts)}.")
+        if self.obstacle:
+            return " ".join([*sentences, f"But {self.obstacle}."])
+        if not all(isinstance(remedy, DropBias) for _, remedy in remedies):
+            sentences.append("A checkpoint, a pickle or a scripted model does not hold this change.")
+        if remedies:
+            models = " and ".join(model or "the model" for model, _ in remedies)
+            sentences.append(f"To make that last, add this where {models} is built:")
+        elif {each.action for each in self.changes} <= {"dropped_update", "restored_state"}:
+            sentences.append("To make that last, skip such a batch in the script.")
+        return "\n".join([" ".join(sentences), *(remedy.line or "" for _, remedy in remedies)])
+
+    def _of_update(self) -> list[str]:
+        actions = {each.action for each in self.changes}
+        sentences = ["Dropped this update."] if "dropped_update" in actions else []
+        if "restored_state" in actions:
+            sentences.append(f"The watch {'tried to undo' if self.obstacle else 'put back'} what it had changed.")
+        if "moved_backward" in actions:
+            sentences.append("backward() now runs outside autocast. To make that last, move it out.")
+        return sentences
+
+    def _of_weights(self) -> list[str]:
+        names = [str(each.target) for each in self.changes if each.action == "scaled_weight"]
+        if not names:
+            return []
+        return [
+            f"From now on, a head whose logits grow further has its part of {', '.join(sorted(names))} scaled back.",
+            "Only weights change, so checkpoints stay plain.",
+        ]
