@@ -48,7 +48,9 @@ def with_hugging_face(folder: Path) -> None:
 def blamed_lines(tool: str, script: Path, folder: Path) -> list[str] | None:
     """None for no alarm."""
     if tool == "nanbench watch":
-        return [finding["location"] for finding in field.run(script, folder).findings[:1]] or None
+        stored = field.run(script, folder).stored
+        deciding = stored["verdict"]["findings"][:1] if stored["verdict"] else range(len(stored["findings"]))
+        return [stored["findings"][place]["location"] for place in deciding] or None
     if tool == "detect_anomaly":
         printed = field.run(script, folder, with_anomaly_mode).err
         forward = printed.partition("Traceback of forward call")[2].partition("Triggered internally")[0]
@@ -84,10 +86,8 @@ def answer_table(folder: Path) -> list[list[str]]:
 
 def first_finding(folder: Path) -> str:
     """As the watch prints it, for the README."""
-    from nanbench.findings.ledger import FINDINGS_FILE, Findings
-
-    field.run(SCRIPTS / "wrapped_autocast.py", folder)
-    return str(Findings.read(folder / FINDINGS_FILE).findings[0]).replace(f"{SCRIPTS.parents[1]}/", "")
+    (folder / "train.py").write_text((SCRIPTS / "wrapped_autocast.py").read_text().replace("  # born", ""))
+    return field.run(Path("train.py"), folder).err.strip()
 
 
 def main() -> None:

@@ -56,6 +56,9 @@ def test_a_run_without_a_nan_gets_its_kind(tmp_path, name, argument, expected):
         "clip_while_scaled",
         "norm_square_overflow",
         "rotary_positions",
+        "ema_rounds_away",
+        "loss_ignores_scale",
+        "scalar_codes_collide",
         "spike_never_recovers",
         "uncleared_gradients",
         "updates_round_away",
@@ -82,6 +85,21 @@ KINDS = {
     "a fast average in bf16": (AVERAGE.format(0.5), IN_BF16, None),
     "a coarse phase": (PHASE.format("torch.bfloat16"), "", "inaccurate"),
     "a phase in fp32": (PHASE.format("torch.float32"), "", None),
+    "gradients that are all zero": (
+        "model(x).round().add(1).square().mean().backward()  # born\noptimiser.step()",
+        "",
+        "lost_update",
+    ),
+    "a loss that drops to nothing": (
+        "(model(x) - 9).square().mean().mul(step < 12).backward()  # born\noptimiser.step()",
+        "",
+        "lost_update",
+    ),
+    "a loss that the scaler never scaled": (
+        "scaler.scale(loss := model(x).square().mean())  # born\nloss.backward()\nscaler.step(optimiser)\nscaler.update()",
+        "scaler = torch.amp.GradScaler('cpu')",
+        "lost_update",
+    ),
     "gradients that pile up": (PLAIN + "  # born", "optimiser.zero_grad = lambda: None", "lost_update"),
     "gradients cleared by hand": (
         PLAIN + "\nfor each in model.parameters(): each.grad.data.zero_()",
@@ -94,7 +112,7 @@ KINDS = {
 @pytest.mark.parametrize("name", KINDS)
 def test_kinds_on_no_list(tmp_path, name):
     body, setup, kind = KINDS[name]
-    born, run = loop(tmp_path, body, setup, steps=260 if "average" in name else 40)
+    born, run = loop(tmp_path, body, setup, steps=260 if "average" in name else 50)
     assert found(run, "kind", "location") == [(kind, born)] * bool(kind), run.err
 
 

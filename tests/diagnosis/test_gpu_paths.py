@@ -10,8 +10,8 @@ from torch import nn
 
 import nanbench
 from nanbench.diagnosis import gradients, guards, incidents, mechanisms
-from nanbench.tracing import state
 from nanbench.torch_compat.collectives import alone
+from nanbench.tracing import state
 from nanbench.tracing.calls import Call, clone_in_place
 from nanbench.tracing.exact import in_fp64
 
@@ -219,3 +219,17 @@ class CardDropout(nn.Module):
         width = 16 // x.element_size()
         draws = torch.rand(x.numel() // 4, 8, dtype=torch.float32)
         return x * (draws[: x.numel() // width, :width].reshape(x.shape) > 0.5)
+
+
+def test_a_step_that_fp32_passes_only_by_another_mask_is_not_blamed_on_the_precision():
+    model, batch = nn.Sequential(nn.Linear(8, 8), CardDropout()), torch.randn(16, 8)
+
+    def loss_fn(model, x):
+        hidden = model(x).float()
+        return (hidden / hidden.abs().sum(-1, keepdim=True)).square().sum()
+
+    reports = []
+    for seed in range(60):
+        torch.manual_seed(seed)
+        reports.append(nanbench.diagnose(model, loss_fn, batch))
+    assert {report.fails_in_fp32 for report in reports if not report.ok} == {True}

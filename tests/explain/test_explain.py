@@ -10,7 +10,7 @@ from pathlib import Path
 import pytest
 import torch
 
-from nanbench.explain import logs
+from nanbench.explain import text as log_text
 
 FAIRSEQ = (
     """\
@@ -106,6 +106,34 @@ def test_each_trainers_log_gets_its_reading(cli, name, trainer, verdict, facts):
     assert reading(cli, LOGS / name) == (trainer, verdict) and [fact for fact in facts if fact not in words] == []
 
 
+@pytest.mark.parametrize(
+    ("name", "trainer", "verdict", "last_healthy"),
+    [
+        ("coqui_blocks", "a training script", "failed", "step 88100"),
+        ("apex_step_before_loss", "a training script", "failed", "step 30501"),
+        ("funasr_every_update_skipped", "a training script", "cannot_tell", None),
+        ("fairseq_scale_printed_as_zero", "fairseq", "failed", "update 300"),
+    ],
+)
+def test_a_log_is_read_by_its_shape(cli, name, trainer, verdict, last_healthy):
+    found = json.loads(cli("explain", LOGS / f"{name}.log", "--json"))
+    assert (found["trainer"], found["verdict"]) == (trainer, verdict)
+    assert (found["last_healthy"] or {}).get("place") == last_healthy
+
+
+@pytest.mark.libraries
+def test_tensorboards_event_files_are_a_log(cli, tmp_path):
+    from torch.utils.tensorboard import SummaryWriter
+
+    with SummaryWriter(tmp_path) as board:
+        for step in range(1, 9):
+            board.add_scalar("Loss/train", 3 / step if step < 6 else float("nan"), step)
+            board.add_text("notes", "a text is passed over", step)
+    for given in (tmp_path, *tmp_path.iterdir()):
+        found = json.loads(cli("explain", given, "--json"))
+        assert (found["verdict"], found["last_healthy"]["place"]) == ("failed", "step 5")
+
+
 def lines(form, *values):
     return "".join(
         form.format(value, number=number, update=100 * number) + "\n" for number, value in enumerate(values, 1)
@@ -161,6 +189,32 @@ CASES = {
     "plain": ("failed", lines("Step {number} | Loss: {}", 2.5, 2.1, "NaN", "NaN")),
     "plain, held out": ("failed", lines("epoch {number} train_loss=0.5 val_loss={}", 0.6, "nan")),
     "plain, blown up": ("failed", lines("iter {number} loss {}", 3, 2, 2, 900, 4e4, 1e7)),
+    "a later term": ("failed", lines("step {number} ctc_loss=2 att={0} loss_total=1", 1, 1, "nan", "nan")),
+    "an unused term": ("no_failure", lines("step {number} loss_att=nan loss={}", 3, 2, 1)),
+    "two losses in a bar": ("failed", lines(BAR, *["d_loss=1, g_loss=2"] * 3, *["d_loss=1, g_loss=nan"] * 2)),
+    "null": ("failed", lines('{{"step": {number}, "loss": {}}}', 3, 2, "null", "null")),
+    "a summary": ("failed", lines("step {number} loss {}", 3, 2, 1, "nan", "nan") + "Done at step 5. Final loss: 0.7"),
+    "its own words": ("failed", lines("step {number} loss {}", 3, 2, 1) + "Loss is nan, stopping training"),
+    "settings": ("no_failure", "aux_loss: 0.001\nbest val loss: inf\n" + lines("step {number} loss {}", 3, 2, 1)),
+    "a second stage": (
+        "no_failure",
+        lines("step {number} loss {}", 3, 1, 0.3, 0.3, 0.3, 20, 17, 15, 11, 9, 8, 8, 7, 7, 7),
+    ),
+    "empty fields": ("failed", "step,loss,lr\n1,3,0.1\n2,2,0.1\n3,,0.1\n4,,0.1\n"),
+    "fields that are logged apart": ("no_failure", "step,loss,val_loss,lr\n1,,,0.1\n1,3,,\n1,,3,\n2,2,,\n3,,,0.1\n"),
+    "ESPnet, accumulating": (
+        "failed",
+        "accum_grad: 4\n" + BATCHES.format("1-400") + 73 * SKIPPED + BATCHES.format("401-800"),
+    ),
+    "ESPnet, perhaps accumulating": ("cannot_tell", BATCHES.format("1-400") + 73 * SKIPPED + BATCHES.format("401-800")),
+    "ESPnet 3": (
+        "failed",
+        lines(BAR, "train_loss=2", "train_loss=1") + lines("NaN loss in batch {}, skipping", *range(79)),
+    ),
+    "SpeechBrain's gradients": (
+        "failed",
+        lines(BRAIN, 1) + 500 * "Gradients fc.weight contain NaN or Inf. Setting to None.\n",
+    ),
     "plain, healthy": ("no_failure", lines("iter {number} loss {} (information gain)", 3, 2, 1)),
 }
 
@@ -205,7 +259,7 @@ def test_a_binary_unknown_or_huge_log_gets_one_message(cli, tmp_path, content, m
 
 
 def test_the_limit_holds_for_what_a_gzip_file_unpacks_to(cli, tmp_path, monkeypatch):
-    monkeypatch.setattr(logs, "MAX_LOG_BYTES", 2**20)
+    monkeypatch.setattr(log_text, "MAX_LOG_BYTES", 2**20)
     (tmp_path / "log.gz").write_bytes(gzip.compress(bytes(2**20) + b"loss 1"))
     assert "limit of 1 MB" in cli("explain", tmp_path / "log.gz", fails=True)
 
@@ -242,6 +296,13 @@ def test_lightnings_own_infinity_is_no_fault_and_what_is_not_read_is_not_called_
     torch.save(stored, tmp_path / "a.ckpt")
     torch.save(stored | {"mean": NAN.numpy()}, tmp_path / "b.ckpt")
     assert ["Go on from it" in cli("explain", tmp_path / name) for name in ("a.ckpt", "b.ckpt")] == [True, False]
+
+
+@pytest.mark.parametrize("owner", ["state_dict", "callbacks"])
+@pytest.mark.parametrize("name", ["loss_weight", "best_score"])
+def test_no_nan_is_passed_over_for_its_name(cli, tmp_path, owner, name):
+    torch.save({"weight": torch.ones(2), owner: {name: torch.tensor(torch.nan)}}, tmp_path / "last.ckpt")
+    assert "Go on from it" not in cli("explain", tmp_path / "last.ckpt")
 
 
 @pytest.mark.parametrize("given", [".", "model-00001-of-00002.bin", "model.bin.index.json"])

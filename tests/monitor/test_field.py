@@ -21,6 +21,7 @@ WORDS = {
     "ctc_masked_class": "finite value, such as -1e4",
     "empty_parameter": "Initialise it",
     "accumulated_bad_sample": "log is negative",
+    "mel_loss_floor": "1e-10 in the clamp before it is 0 in fp16",
     "margin_acos": "Clamp the argument of acos",
     "mask_constant": "-1e+09, past fp16's limit",
     "activation_scale_collapse": "Guard the operation's input",
@@ -35,7 +36,7 @@ def final_loss(run):
 @pytest.mark.parametrize("late", [False, True])
 def test_each_fault_gets_its_kind_line_stage_and_fp32_verdict_as_the_one_finding(name, late, tmp_path):
     run, truth = field.run(SCRIPTS / f"{name}.py", tmp_path, late=late), INDEX[name]
-    (finding,) = run.findings
+    (finding,) = (each for each in run.findings if each["kind"] != "growth")
     expected = (
         truth["finding"],
         field.born_line(SCRIPTS / f"{name}.py"),
@@ -44,7 +45,9 @@ def test_each_fault_gets_its_kind_line_stage_and_fp32_verdict_as_the_one_finding
     )
     assert (finding["kind"], finding["location"], finding["stage"], finding["fails_in_fp32"]) == expected
     assert WORDS.get(name, "") in f"{finding['explanation']} {finding['advice']}"
-    assert [{key: finding[key] for key in EXPECTED[name][0]}] == EXPECTED[name] and run.notes == run.notes[: not late]
+    assert run.notes == [] and (run.stored["verdict"]["cause"] == "precision") == truth["precision_is_cause"]
+    for held in EXPECTED.get(name, []):
+        assert {key: finding[key] for key in held} == held
     if not late:
         assert (run.status, run.out) == field.run(SCRIPTS / f"{name}.py", tmp_path / "unwatched", None)[:2]
 
@@ -65,17 +68,9 @@ def test_a_healthy_script_gets_no_finding_and_prints_what_it_does_unwatched(name
     assert run.findings == [] and run.recovered is None and len(run.err.splitlines()) == len(run.notes)
 
 
-@pytest.mark.parametrize(
-    ("name", "fault", "cure"),
-    [
-        ("wrapped_autocast", "torch.float16)", "torch.bfloat16)"),
-        ("mel_projection", "self.bank @ power", "(self.bank.double() @ power.double())"),
-        ("margin_acos", "torch.acos(cosine)", "torch.acos(cosine.clamp(-1 + 1e-6, 1 - 1e-6))"),
-        ("mask_constant", "-1e9", "torch.finfo(scores.dtype).min"),
-    ],
-)
-def test_a_mended_run_ends_about_where_its_cured_form_does(name, fault, cure, tmp_path):
-    (cured := tmp_path / "cured.py").write_text((SCRIPTS / f"{name}.py").read_text().replace(fault, cure))
+@pytest.mark.parametrize("name", ["wrapped_autocast", "mel_projection", "margin_acos", "mask_constant"])
+def test_a_mended_run_ends_about_where_its_cured_form_does(name, tmp_path):
+    (cured := tmp_path / "cured.py").write_text((SCRIPTS / f"{name}.py").read_text().replace(*INDEX[name]["patch"]))
     mended = field.run(SCRIPTS / f"{name}.py", tmp_path, mend=True)
     assert final_loss(mended) == pytest.approx(final_loss(field.run(cured, tmp_path / "cured", None)), rel=0.3)
     assert "To make that last" in mended.findings[0]["mended"]

@@ -78,6 +78,6 @@ def test_the_class_gives_the_commands_finding(tmp_path, fault):
     (finding,) = running.findings.findings
     (said,) = (str(each.message) for each in caught if each.category is RuntimeWarning)
     wanted = [
-        line for line in str(finding).splitlines() if line.startswith(("nanbench", "  where", "  line", "  in fp32"))
+        line for line in str(finding).splitlines() if line.startswith(("nanbench,", "  where", "  line", "  in fp32"))
     ]
     assert len(wanted) == 4 and set(wanted) <= set(said.splitlines())

@@ -55,6 +55,13 @@ def test_bad_batches_are_dropped_for_as_long_as_they_are_rare(tmp_path):
     assert found(often, "step", "was_mended") == [(6, True), (16, False)] and often.recovered is False
 
 
+@pytest.mark.parametrize("bad", [0, 5])
+def test_no_recovery_is_claimed_without_an_earlier_level_or_without_learning(tmp_path, bad):
+    body = f"x[2] /= step != {bad}\n(model(x) * 0 + 1).mean().backward()\noptimiser.step()"
+    run = loop(tmp_path, body, steps=12, mend=True)[1]
+    assert found(run, "was_mended") == [(True,)] and run.recovered is None
+
+
 def test_nothing_is_altered_where_the_code_must_change(tmp_path):
     run = field.run(RUNS.parents[1] / "benchmarks/scripts/ctc_masked_class.py", tmp_path, mend=True)
     assert found(run, "was_mended") == [(False,)] and "final loss nan" in run.out and run.recovered is None

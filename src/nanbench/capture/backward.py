@@ -27,6 +27,10 @@ class BackwardStart(NamedTuple):
     def calls(self) -> list[Node]:
         return [node for node in self.nodes if node.is_model_call]
 
+    @property
+    def loss_location(self) -> str | None:
+        return next((node.location for node in self.nodes[::-1] if node.scale is None), None)
+
 
 @dataclass(frozen=True, eq=False)
 class BackwardPass:

@@ -59,6 +59,7 @@ class StepStarts:
 
     optimizer: Any
     is_guarded: bool  # the step is skipped if a gradient is not finite
+    scale: Tensor | None = None  # of the GradScaler that takes this step
 
 
 @dataclass(frozen=True)

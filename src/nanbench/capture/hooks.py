@@ -10,7 +10,7 @@ from contextlib import ExitStack, nullcontext
 from typing import Any
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
 from nanbench.capture import events
 from nanbench.capture.optimizers import OptimizerHooks
@@ -18,6 +18,7 @@ from nanbench.capture.recorder import Recorder
 from nanbench.capture.samples import BatchSource, id_lists
 from nanbench.torch_compat import private
 from nanbench.torch_compat.loaders import Loaded, follow_loaders
+from nanbench.torch_compat.nested import fields_of
 from nanbench.torch_compat.patches import wrap
 from nanbench.tracing.sites import users_line
 
@@ -130,7 +131,7 @@ class Hooks:
                 return stock(scaler, *args, **kwargs)
         self._scaler = None
         optimizer = _argument(args, kwargs, 0, "optimizer")
-        self._recorder.send(events.StepStarts(optimizer, is_guarded=True))
+        self._recorder.send(events.StepStarts(optimizer, is_guarded=True, scale=private.scale_on_device(scaler)))
         result = stock(scaler, *args, **kwargs)
         self._recorder.send(events.Step(optimizer, users_line()))
         return result
@@ -155,9 +156,12 @@ class Hooks:
                 self._recorder.safely(self._note_source, loaded)
 
     def _note_source(self, loaded: Loaded) -> None:
-        ids = next(id_lists(loaded.batch), [])
+        batch = loaded.batch
+        if not (isinstance(batch, Tensor | list | tuple) or fields_of(batch)):  # a class of its own, as SpeechBrain's
+            batch = {name: part for name, part in getattr(batch, "__dict__", {}).items() if name[0] != "_"}
+        ids = next((ids for ids in id_lists(batch) if len(ids) == len(loaded.indices or ids)), [])
         source = BatchSource(loaded.dataset, loaded.indices, ids, loaded.is_collated_by_torch)
-        self._recorder.tape.provenance.note_batch(loaded.batch, source)
+        self._recorder.tape.provenance.note_batch(batch, source)
 
 
 def _argument(args: tuple[Any, ...], kwargs: dict[str, Any], place: int, name: str) -> Any:

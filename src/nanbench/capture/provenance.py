@@ -4,13 +4,14 @@ import math
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import Any
-from weakref import WeakKeyDictionary
+from weakref import WeakKeyDictionary, WeakSet
 
 import torch
 from torch import Tensor
 
 from nanbench.capture.samples import BatchSource
 from nanbench.torch_compat import private
+from nanbench.torch_compat.dtypes import HALF_DTYPES
 from nanbench.torch_compat.nested import scalar, tensors_in
 from nanbench.tracing.calls import is_real_or_complex, real_view
 from nanbench.tracing.sites import users_line
@@ -18,6 +19,7 @@ from nanbench.tracing.state import is_finite
 
 _UNINITIALISED = ("empty", "empty_like", "empty_strided", "new_empty")
 _REORDERING = ("getitem", "index", "gather", "take", "sort", "flip", "roll", "cat", "stack", "transpose", "permute")
+_MOVING = (*_REORDERING, "to", "half", "bfloat16", "cuda", "cpu", "type", "clone", "contiguous", "pad", "_like", "new_")
 _DEEPEST = 16
 
 
@@ -60,6 +62,7 @@ class Provenance:
     def __init__(self) -> None:
         self._made: WeakKeyDictionary[Any, TensorOrigin] = WeakKeyDictionary()
         self._drawn: WeakKeyDictionary[Any, BatchSource] = WeakKeyDictionary()
+        self._from_half: WeakSet[Any] = WeakSet()
 
     def made(self, tensor: Tensor) -> TensorOrigin | None:
         return None if not self._made or (storage := _storage(tensor)) is None else self._made.get(storage)
@@ -68,6 +71,9 @@ class Provenance:
         """Gives the call of the script's that made one of these non-finite. It waits only if the script wrote one."""
         origins = filter(None, map(self.made, tensors if self._made else []))
         return next(filter(None, map(TensorOrigin.first_at_fault, origins)), None)
+
+    def is_from_half(self, tensor: Tensor) -> bool:
+        return bool(self._from_half) and _storage(tensor) in self._from_half
 
     def drawn(self, tensor: Tensor) -> BatchSource | None:
         return None if not self._drawn or (storage := _storage(tensor)) is None else self._drawn.get(storage)
@@ -90,6 +96,9 @@ class Provenance:
         for output in outputs:
             if (storage := _storage(output)) is None or (again and any(storage is other for other in given)):
                 continue
+            is_rounded = output.dtype in HALF_DTYPES and not any(word in name for word in _MOVING)
+            if (is_rounded and operands) or any(map(self.is_from_half, operands)):
+                self._from_half.add(storage)
             if drawn and again:
                 self._drawn[storage] = drawn
             if name in _UNINITIALISED:
@@ -117,5 +126,5 @@ class Provenance:
             bad = [operand for operand in operands if is_real_or_complex(operand) and not is_finite(operand.detach())]
             if inherited := next(filter(None, map(self.made, bad)), None):
                 self._made[storage] = inherited
-            elif again is None or not bad:
+            elif not bad or (again is None and all(_storage(each) is storage for each in bad)):
                 self._made[storage] = TensorOrigin(name, users_line(), is_mid_step, again)

@@ -51,6 +51,11 @@ class AutocastState(NamedTuple):
         dtypes = tuple(torch.get_autocast_dtype(name) if torch.is_autocast_enabled(name) else None for name in _DEVICES)
         return cls(dtypes, emulation.is_emulating(), torch.is_grad_enabled())
 
+    @property
+    def device(self) -> str | None:
+        """This is the device whose switch turns the casts off."""
+        return "cuda" if self.dtypes[1] else "cpu" if self.dtypes[0] and not self.emulated else None
+
     @contextmanager
     def entered(self) -> Iterator[None]:
         with ExitStack() as stack:
@@ -72,6 +77,7 @@ class Constant:
     made: TensorOrigin | None
     carried: bool  # from an earlier update, as a recurrent state is
     untraced: bool  # it has a gradient function, but was made where the watch cannot see
+    is_from_half: bool  # it was computed in half precision, where a replay does not reach
     output: "Output | None" = None  # of a call without gradients, which a replay makes too while it is kept
 
 
@@ -314,6 +320,7 @@ class Tape:
             made=self.provenance.made(tensor),
             carried=carried,
             untraced=tensor.grad_fn is not None and not carried,
+            is_from_half=self.provenance.is_from_half(tensor),
             output=output,
         )
         self._constants[tensor] = stamp, ref(constant)

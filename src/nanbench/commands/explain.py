@@ -8,6 +8,7 @@ from typing import Any
 
 from nanbench.errors import InputError
 from nanbench.explain.checkpoint_files import files_of, is_checkpoint
+from nanbench.explain.event_files import event_files
 from nanbench.explain.judge import judge
 from nanbench.explain.log_report import log_data, log_report
 from nanbench.explain.logs import read_log
@@ -37,6 +38,8 @@ def _explained(path: Path) -> Explained:
         if (inside := sorted(path.glob(f"*/{INCIDENT_FILE}"))) and not (path / "incident").is_dir():
             return _of_incidents(inside)
         is_ours = any((path / name).exists() for name in (INCIDENT_FILE, "incident", "record.json"))
+        if not is_ours and event_files(path) and not files_of(path):
+            return _of_log(path)
         return _of_incident(path) if is_ours else _of_checkpoint(path)
     if path.with_name(INCIDENT_FILE).is_file() and path.name in (INCIDENT_FILE, "step.pt"):
         return _of_incident(path)
@@ -48,6 +51,10 @@ def _explained(path: Path) -> Explained:
             return _of_findings(path)
         diagnosis = stored.get("diagnosis")
         return (str(Diagnosis.from_dict(diagnosis, path)), diagnosis) if diagnosis else _of_incident(path)
+    return _of_log(path)
+
+
+def _of_log(path: Path) -> Explained:
     found = judge(log := read_log(path))
     return log_report(log, found), log_data(log, found)
 
@@ -66,7 +73,9 @@ def _of_findings(path: Path) -> Explained:
 
 def _of_checkpoint(path: Path) -> Explained:
     if not (files := files_of(path)):
-        raise InputError(f"{path}: has no findings, incident or checkpoint. To have a log read, name its file.")
+        raise InputError(
+            f"{path}: has no findings, incident, checkpoint or event file. To have a log read, name its file."
+        )
     from nanbench.explain.checkpoints import checkpoint_report, inspect_checkpoint
 
     found = inspect_checkpoint(path, files)

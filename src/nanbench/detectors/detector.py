@@ -25,7 +25,6 @@ class Run:
     found: list[Failure] = field(default_factory=list)  # those that still wait for a response
     told: set[Kind] = field(default_factory=set)
     is_wrecked: bool = False  # the weights are not finite, so every failure only follows from that
-    has_blown_up: bool = False  # its loss
     is_shadowed: bool = False  # whether the sample in hand has fp32 twins
     next_sample: int = 1
     next_shadow: int = 1
@@ -77,6 +76,10 @@ class Detector:
 
     def updated(self) -> None:
         """The history has one more update."""
+
+    def accounts_for(self, failure: Failure) -> bool:
+        """It may claim a non-finite value as the mere end of a trouble that it tells itself."""
+        return False
 
     def comment_on(self, diagnosis: Diagnosis, module: nn.Module | None) -> str | None:
         """It may add a sentence to the explanation of a non-finite value."""

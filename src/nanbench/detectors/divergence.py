@@ -7,16 +7,21 @@ harmed: a gradient far beyond any before it, a higher rate, or weights that have
 import math
 from dataclasses import dataclass
 from itertools import pairwise
+from statistics import median
 from typing import Literal
 
-from nanbench.detectors.detector import Detector
-from nanbench.detectors.failure import FiniteFailure, number
+from nanbench.capture import events
+from nanbench.detectors.detector import Detector, Run
+from nanbench.detectors.failure import Failure, FiniteFailure, number
 from nanbench.detectors.history import BLOCK, Measures
 from nanbench.tracing.operations import Place
 
 _BLOWN_UP, _RISES = 1e4, 3  # times the first loss, after so many rises in a row
 _LOST = 0.25  # of what the loss had gained
+_FAR_ABOVE = 5  # times the first loss
+_LONE = 4  # times the later gradients
 _BLOCKS_APART = 6
+_MOST_LINES = 256
 _SPIKE, _HIGHER_RATE, _GROWN = 10, 3, 1.5
 Sign = Literal["blow_up", "spike", "rate", "weights", "frozen"]
 
@@ -34,9 +39,8 @@ class Diverged(FiniteFailure):
 
     def explanation(self) -> str:
         good, now, first = self.good, self.now, self.first
-        course = (
-            f"The loss began at {number(first)}, was {number(good.loss)} at update {good.step}, "
-            f"and is {number(now.loss)} now."
+        course = f"The loss began at {number(first)}, was {number(good.loss)} at update {good.step}, " + (
+            f"and rose to {number(now.loss)}." if self.sign == "blow_up" else f"and is {number(now.loss)} now."
         )
         if self.sign not in ("blow_up", "frozen") and now.loss > first - 0.1 * (first - good.loss):
             course += " That is back at chance, or worse."
@@ -67,7 +71,11 @@ class Diverged(FiniteFailure):
 
 
 class Divergence(Detector):
-    _is_told, _last_look = False, 0
+    def __init__(self, run: Run) -> None:
+        super().__init__(run)
+        self._last_look = 0
+        self._lines: set[str | None] = set()  # that the loss has been computed on
+        self._joined_at = 0  # the last update at which a new one joined them
 
     def updated(self) -> None:
         history = self.run.history
@@ -75,7 +83,6 @@ class Divergence(Detector):
         reference = max(abs(history.recent[0].loss), abs(history.first_loss) * (history.count > 8))
         is_rising = len(last) > _RISES and all(later.loss > 2 * abs(earlier.loss) for earlier, later in pairwise(last))
         if is_rising and last[-1].loss > _BLOWN_UP * reference > 0:
-            self.run.has_blown_up = True
             good = min(history.recent, key=lambda update: update.loss)
             began = next(
                 update.step for update in history.recent if update.step > good.step and update.loss > 2 * reference
@@ -83,8 +90,33 @@ class Divergence(Detector):
             self._tell("blow_up", began, good, last[-1])
         elif history.has_new_block and len(history.blocks) > 1:
             self._look_closer(*list(history.blocks)[-2:])
-            if not (history.is_adversarial or self._is_told or {"inaccurate", "lost_update"} & self.run.told):
+            if not (history.is_adversarial or history.has_diverged or {"inaccurate", "lost_update"} & self.run.told):
                 self._judge(list(history.blocks))
+
+    def accounts_for(self, failure: Failure) -> bool:
+        """After the weights have run away and the loss with them, where a value overflows is chance."""
+        history = self.run.history
+        if history.count < _RISES or history.is_adversarial or {"inaccurate", "lost_update"} & self.run.told:
+            return False
+        good = history.lowest
+        start = abs(history.first_loss if history.count > 8 else history.recent[0].loss)
+        high = [each for each in list(history.recent)[-BLOCK:] if each.loss > _FAR_ABOVE * start > 0]
+        now = history.recent[-1]
+        norms = [each.weights for each in (good, *history.recent) if each.weights > 0]
+        has_grown = not norms or not now.weights <= _GROWN * min(norms)
+        if len(high) < 2 or not has_grown:  # one may be a hard batch
+            return False
+        risen = (each.step for each in history.recent if each.step > good.step and each.loss > 2 * start)
+        self._tell("blow_up", next(risen, high[0].step), good, now._replace(loss=max(each.loss for each in high)))
+        history.failed_at = history.failed_at or failure.step
+        return True
+
+    def hear(self, event: events.Event) -> None:
+        if isinstance(event, events.Backward) and event.backward.start and len(self._lines) < _MOST_LINES:
+            lines = {node.location for node in event.backward.start.nodes}
+            if not lines <= self._lines:
+                self._lines |= lines
+                self._joined_at = self.run.step
 
     def _look_closer(self, before: Measures, now: Measures) -> None:
         """Other input may have met a fault of precision."""
@@ -111,7 +143,11 @@ class Divergence(Detector):
         is_gradual = after.loss - blocks[max(0, onset - 1)].loss < 0.6 * (max(block.loss for block in last) - good.loss)
         is_same_data = 0.77 < now.size / (good.size or 1) < 1.3
         has_rate_jumped = after.rate > _HIGHER_RATE * blocks[max(0, onset - 1)].rate
-        if spike.norm > _SPIKE * max(block.norm for block in calm):
+        # A term that joins the loss brings a new line, or a gradient that stays large.
+        if abs(self._joined_at - after.step) <= 2 * BLOCK and self._joined_at > BLOCK:
+            return
+        is_lone = spike.norm > _LONE * median(block.norm for block in last[1:])
+        if is_lone and spike.norm > _SPIKE * max(block.norm for block in calm):
             self._tell("spike", spike.step, good, now._replace(norm=spike.norm))
         elif (has_rate_jumped or is_gradual) and is_same_data and now.rate > _HIGHER_RATE * min(good.rate, best.rate):
             self._tell("rate", blocks[onset].step, good, now)
@@ -119,7 +155,9 @@ class Divergence(Detector):
             self._tell("weights", blocks[onset].step, good, now)
 
     def _tell(self, sign: Sign, began: int, good: Measures, now: Measures) -> None:
-        history, was_told, self._is_told = self.run.history, self._is_told, True
+        history = self.run.history
+        was_told = history.has_diverged
+        history.has_diverged = True
         # A later save to the same file has replaced an earlier one.
         last_saved = {path: step for step, path in history.saved}
         checkpoint = max(

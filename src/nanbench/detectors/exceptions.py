@@ -9,6 +9,7 @@ from nanbench.detectors.detector import Detector, Run
 from nanbench.detectors.failure import Failure
 from nanbench.detectors.inaccuracy import Inaccuracy
 from nanbench.diagnosis.diagnosed import DiagnosedFailure
+from nanbench.diagnosis.line_edits import lines_in_fp32
 from nanbench.diagnosis.replaying import Replay
 from nanbench.diagnosis.triage import Triage
 from nanbench.tracing.exceptions import DEVICE_ASSERTION, first_line, shows_a_failure, symptom_of
@@ -40,14 +41,17 @@ class FailedCall(Failure):
         return self._of_rounding(replace(triage, precision=search.precision, recent_calls=self.calls), replay)
 
     def _of_rounding(self, triage: Triage, replay: Replay) -> DiagnosedFailure | None:
-        run = Run(is_shadowed=True)
-        observer = Observer(Inaccuracy(run).observe, shadowed=True)
+        detector = Inaccuracy(Run(is_shadowed=True))
+        observer = Observer(detector.observe, shadowed=True)
         with triage.opened(replay, 1) as rerun:
             rerun = replace(rerun, symptom=symptom_of(self.words))
             if rerun.trial().failed and rerun.in_fp32.trial().passed:
                 replace(rerun, loss_fn=observer.observing()(rerun.loss_fn)).trial()
-        found = run.found[0].diagnose(triage) if run.found else None
-        return found and found.with_sentence(f"That raises {self.words}")
+            if detector.mismatch:
+                found = detector.mismatch.diagnose(triage)
+                edit = lines_in_fp32(replay, rerun, found.diagnosis.location)
+                return found.with_edit(edit).with_sentence(f"That raises {self.words}")
+        return None
 
 
 class Exceptions(Detector):

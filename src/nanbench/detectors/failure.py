@@ -40,7 +40,7 @@ class Failure:
 
 @dataclass(frozen=True)
 class FiniteFailure(Failure):
-    """This is a failure that stays finite. Its evidence is its diagnosis, so nothing is run again."""
+    """This is a failure that stays finite. Its evidence is its diagnosis, so it needs no replay."""
 
     stage: ClassVar[Stage]
     fails_in_fp32: ClassVar[bool | None] = True
@@ -66,6 +66,10 @@ class FiniteFailure(Failure):
             advice=self.advice(),
         )
         return DiagnosedFailure(self.stage, diagnosis, models, self.kind)
+
+    def with_remedy(self, diagnosed: DiagnosedFailure, triage: Triage) -> DiagnosedFailure:
+        """A subclass may try one on a replay. It is asked once, when the failure is new."""
+        return diagnosed
 
 
 def number(value: float) -> str:

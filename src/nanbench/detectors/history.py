@@ -7,6 +7,8 @@ from typing import NamedTuple
 
 BLOCK = 16  # updates
 _MOST_POINTS, _MOST_BLOCKS, _FIRST = 1024, 512, 4
+_RISEN = 3  # times the lowest loss
+_COLLAPSED = 256
 
 
 class Measures(NamedTuple):
@@ -49,7 +51,12 @@ class History:
         self.is_adversarial = False  # several optimizers have losses of their own, and none need fall
         self.step_location: str | None = None
         self.saved: deque[tuple[int, str]] = deque(maxlen=256)  # checkpoints, each after which update
+        self.loss_location: str | None = None
+        self.first_norm = math.nan
+        self.has_diverged = False
+        self.failed_at: int | None = None  # the first update that was not finite after the loss had blown up
         self._first: list[float] = []
+        self._scales: tuple[float, float] | None = None  # the highest, and the last
 
     @property
     def first_loss(self) -> float:
@@ -63,9 +70,42 @@ class History:
     def has_new_block(self) -> bool:
         return self.count % BLOCK == 0
 
+    @property
+    def lowest(self) -> Measures:
+        """This is the best block, or in a short run the best update."""
+        return (
+            self.best if self.best and self.count > len(self.recent) else min(self.recent, key=lambda each: each.loss)
+        )
+
+    @property
+    def latest_loss(self) -> float:
+        return median([update.loss for update in self.recent][-3:] or [math.nan])
+
+    def course(self) -> list[str]:
+        """Says what the loss and its scale did, where that is evidence of trouble."""
+        sentences = []
+        is_told = self.failed_at or self.has_diverged
+        if (
+            not is_told
+            and self.count > _FIRST
+            and self.latest_loss > _RISEN * max(self.lowest.loss, self.first_loss / _RISEN) > 0
+        ):
+            low = self.lowest
+            sentences.append(f"The loss had risen from {low.loss:.3g} at update {low.step} to {self.latest_loss:.3g}.")
+        if self._scales and self._scales[1] < min(1, self._scales[0] / _COLLAPSED):
+            sentences.append(f"The loss scale collapsed from {self._scales[0]:g} to {self._scales[1]:g}.")
+        if self.failed_at:
+            sentences.append(f"A non-finite value followed at update {self.failed_at}.")
+        return sentences
+
+    def add_scale(self, scale: float) -> None:
+        self._scales = max(scale, self._scales[0] if self._scales else 0), scale
+
     def add(self, update: Measures) -> None:
         self.recent.append(update)
         self.count += 1
+        if not math.isfinite(self.first_norm):
+            self.first_norm = update.norm
         self._first += [update.loss] * (len(self._first) < _FIRST)
         if self.has_new_block:
             steps, losses, norms, *others = zip(*list(self.recent)[-BLOCK:], strict=True)

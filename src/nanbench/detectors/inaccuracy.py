@@ -2,7 +2,8 @@
 
 import math
 from collections import Counter
-from dataclasses import dataclass
+from contextlib import suppress
+from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 from weakref import WeakKeyDictionary
 
@@ -11,8 +12,13 @@ from torch import Tensor
 
 from nanbench.detectors.detector import Detector, Run
 from nanbench.detectors.failure import FiniteFailure, number
+from nanbench.diagnosis.diagnosed import DiagnosedFailure
+from nanbench.diagnosis.line_edits import lines_in_fp32
 from nanbench.diagnosis.mechanisms import dtype_name
+from nanbench.diagnosis.reruns import Rerun, Trial
+from nanbench.diagnosis.triage import Triage
 from nanbench.tracing.calls import PRODUCTS, is_real_or_complex
+from nanbench.tracing.observer import Observer
 from nanbench.tracing.operations import Operation, Place
 
 # Relative errors. Rounding alone leaves a deep model in bf16 a few percent from fp32.
@@ -40,12 +46,36 @@ class _Rounding(NamedTuple):
     size: float
     dtype: torch.dtype
 
+    @property
+    def skips_integers(self) -> bool:
+        return self.size > 2 / torch.finfo(self.dtype).eps
+
 
 @dataclass(frozen=True)
-class Inaccurate(FiniteFailure):
+class Departure(FiniteFailure):
     kind = "inaccurate"
     stage = "forward"
     fails_in_fp32 = False
+
+    def with_remedy(self, diagnosed: DiagnosedFailure, triage: Triage) -> DiagnosedFailure:
+        if triage.last_pass is None:
+            return diagnosed
+        replay = triage.replay_of_pass(triage.last_pass)
+        with suppress(Exception), triage.opened(replay, 1) as rerun:
+            if _trial_of_accuracy(rerun).failed:
+                return diagnosed.with_edit(lines_in_fp32(replay, rerun, self.place.location, _trial_of_accuracy))
+        return diagnosed
+
+
+def _trial_of_accuracy(rerun: Rerun) -> Trial:
+    detector = Inaccuracy(Run(is_shadowed=True))
+    observed = Observer(detector.observe, shadowed=True).observing()(rerun.loss_fn)
+    trial = replace(rerun, loss_fn=observed, backward=False).trial()
+    return Trial("failed") if trial.passed and detector.has_parted else trial
+
+
+@dataclass(frozen=True)
+class Inaccurate(Departure):
     rounding: _Rounding  # where it began
     seen_in: str | None  # the operation that made a large relative error of it
     error_at_end: float = 0
@@ -73,10 +103,7 @@ class Inaccurate(FiniteFailure):
 
 
 @dataclass(frozen=True)
-class RoundedInteger(FiniteFailure):
-    kind = "inaccurate"
-    stage = "forward"
-    fails_in_fp32 = False
+class RoundedInteger(Departure):
     dtype: torch.dtype
     got: int
     wanted: int
@@ -88,7 +115,7 @@ class RoundedInteger(FiniteFailure):
         )
 
     def advice(self) -> str:
-        return "Keep lengths and positions as integers, as with torch.floor_divide."
+        return "Compute lengths, positions and indices as integers, or in fp32."
 
 
 class _Mark(NamedTuple):
@@ -110,8 +137,13 @@ class Inaccuracy(Detector):
     def __init__(self, run: Run) -> None:
         super().__init__(run)
         self._marks: WeakKeyDictionary[Any, _Mark] = WeakKeyDictionary()
+        self.mismatch: RoundedInteger | None = None  # the first of the sample in hand
         self._end = _Mark()  # of the last product that a weight has a part in
         self._suspected: Counter[str | None] = Counter()
+
+    @property
+    def has_parted(self) -> bool:
+        return bool(self.mismatch or self._end.parted)
 
     def _mark_of(self, tensor: Tensor) -> _Mark:
         mark = self._marks.get(tensor.untyped_storage(), _Mark())
@@ -147,6 +179,8 @@ class Inaccuracy(Detector):
         if error < _COARSE and relative < _STILL_APART:
             return _Mark(relative)
         own = _Rounding(operation.place, error, size, output.dtype)
+        if coarse and own.skips_integers and not coarse.skips_integers:  # the earlier one only moved a near tie
+            coarse = own
         if parted is None and relative > max(_PARTED, _JUMP * max(mark.error for mark in marks)):
             is_amplified = coarse and error < math.inf and operation.call.name in _READ_ABSOLUTELY
             start = coarse if coarse and is_amplified else own
@@ -156,12 +190,16 @@ class Inaccuracy(Detector):
         )
 
     def _of_integers(self, real: Tensor, twin: Tensor, coarse: _Rounding) -> None:
-        if (differs := real != twin).any():
-            self.run.tell(RoundedInteger(coarse.place, coarse.dtype, int(real[differs][0]), int(twin[differs][0])))
+        if self.mismatch is None and (differs := real != twin).any():
+            self.mismatch = RoundedInteger(coarse.place, coarse.dtype, int(real[differs][0]), int(twin[differs][0]))
 
     def sampled(self, loss: Tensor | None) -> None:
         end, self._end = self._end, _Mark()
         self._marks.clear()
+        if self.mismatch:
+            self.run.tell(self.mismatch)
+            self.mismatch = None
+            return
         if loss is None or not (end.parted and _AT_THE_END < end.error < math.inf):
             return
         if "growth" in self.run.told and "softmax" in (end.parted.seen_in or ""):

@@ -2,6 +2,7 @@
 
 import weakref
 from dataclasses import dataclass
+from typing import ClassVar
 
 import torch
 from torch import Tensor
@@ -11,18 +12,20 @@ from nanbench.detectors.detector import Detector, Run
 from nanbench.detectors.failure import FiniteFailure
 from nanbench.detectors.observations import Stepped
 from nanbench.diagnosis.mechanisms import dtype_name
+from nanbench.findings.finding import Stage
 from nanbench.torch_compat.dtypes import HALF_DTYPES
 from nanbench.tracing.operations import Operation, Place
 from nanbench.tracing.state import values_of
 
 _SAMPLED, _FEWEST, _STUCK = 1024, 8, 0.9  # elements of each tensor, and the share of them that never moved
+_STUCK_AVERAGE = 0.5  # its smallest values still move
 _FIRST_CHECK = 16
 
 
 @dataclass(frozen=True)
 class RoundedAway(FiniteFailure):
     kind = "lost_update"
-    stage = "optimizer"
+    stage: ClassVar[Stage] = "optimizer"
     fails_in_fp32 = False
     dtype: torch.dtype
     share: float
@@ -36,6 +39,14 @@ class RoundedAway(FiniteFailure):
 
     def advice(self) -> str:
         return "Keep the weights, and any average of them, in fp32. Use autocast, or fp32 master weights."
+
+
+@dataclass(frozen=True)
+class AverageRoundedAway(RoundedAway):
+    stage = "state"
+
+    def advice(self) -> str:
+        return "Keep what this line writes to in fp32, as with average.float()."
 
 
 def _sample(tensor: Tensor) -> Tensor:
@@ -115,8 +126,8 @@ class RoundedUpdates(Detector):
         for average in list(self._averages.values()):
             updates, now, average.now = self.run.step - average.step, average.now, None
             if now is not None and updates >= _FIRST_CHECK and not self._is_told:
-                if (share := _stuck_share(average.start, now, average.asked * updates)) > _STUCK:
-                    self._tell(RoundedAway(average.place, now.dtype, share, updates))
+                if (share := _stuck_share(average.start, now, average.asked * updates)) > _STUCK_AVERAGE:
+                    self._tell(AverageRoundedAway(average.place, now.dtype, share, updates))
                 average.start, average.step = now, self.run.step
 
     def _tell(self, notice: RoundedAway) -> None:

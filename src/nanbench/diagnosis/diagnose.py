@@ -5,7 +5,7 @@ from typing import Any
 
 from torch import nn
 
-from nanbench.diagnosis.experiments import guilty_samples, highest_safe_scale, working_remedies
+from nanbench.diagnosis.experiments import fails_on_the_same_draws, guilty_samples, highest_safe_scale, working_remedies
 from nanbench.diagnosis.mechanisms import UNUSED_BRANCH
 from nanbench.diagnosis.reruns import Ending, LossFunction, Rerun
 from nanbench.diagnosis.underflow import underflow
@@ -55,7 +55,9 @@ def investigate(rerun: Rerun, ending: Ending) -> Diagnosis:
     in_fp32 = rerun.in_fp32.trial()
     fails_in_fp32 = None if in_fp32.obstacle else in_fp32.failed
     overflow = bool(origin and origin.mechanism.overflow)
-    if in_fp32.passed and not overflow:
+    if in_fp32.passed and not overflow and fails_on_the_same_draws(rerun):
+        fails_in_fp32 = True
+    elif in_fp32.passed and not overflow:
         explanation += f" In fp32 it gets other operands: rounding to {precision} made them so."
     advice = origin.mechanism.cure if origin else None
     if ending.error:

@@ -7,7 +7,7 @@ from nanbench.capture.samples import Name
 from nanbench.diagnosis.incidents import Incident
 from nanbench.findings.diagnosis import Diagnosis
 from nanbench.findings.finding import Finding, Kind, Stage
-from nanbench.remedies.kinds import LeaveOutSamples
+from nanbench.remedies.kinds import DropBias, EditSource, LeaveOutSamples
 from nanbench.remedies.plans import Plan
 from nanbench.remedies.remedy import Remedy
 from nanbench.tracing.models import Models
@@ -32,6 +32,13 @@ class DiagnosedFailure:
     def with_sentence(self, sentence: str) -> "DiagnosedFailure":
         explanation = f"{self.diagnosis.explanation} {sentence}"
         return replace(self, diagnosis=replace(self.diagnosis, explanation=explanation))
+
+    def with_edit(self, edit: EditSource | None) -> "DiagnosedFailure":
+        """An exact remedy, which keeps the function and costs nothing, stays before it."""
+        if edit is None:
+            return self
+        cures = sorted([edit, *self.diagnosis.cures], key=lambda cure: not isinstance(cure, DropBias))
+        return replace(self, diagnosis=replace(self.diagnosis, cures=cures, remedies=list(map(str, cures))))
 
     def to_finding(self, step: int) -> Finding:
         """Each name becomes the one that its own model has."""

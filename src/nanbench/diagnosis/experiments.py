@@ -8,6 +8,7 @@ from contextlib import suppress
 from dataclasses import replace
 from itertools import islice
 
+import torch
 from torch import nn
 
 from nanbench.diagnosis.batches import batch_size, take
@@ -17,6 +18,9 @@ from nanbench.diagnosis.tracer import Origin
 from nanbench.remedies.kinds import DropBias, InFp32, LeaveOutSamples, LowerLossScale, RestoreState, UsePrecision
 from nanbench.remedies.remedy import Remedy
 from nanbench.torch_compat.wrappers import unwrapped
+from nanbench.tracing.observer import Observer
+from nanbench.tracing.operations import Operation
+from nanbench.tracing.state import is_finite
 
 LOWEST_SCALE = 1e-4
 _STAND_INS_TRIED = 8
@@ -48,6 +52,21 @@ def guilty_samples(rerun: Rerun) -> list[int]:
 
     guilty = search(everyone)
     return guilty if guilty and trial_with([index for index in everyone if index not in guilty]).passed else []
+
+
+def fails_on_the_same_draws(rerun: Rerun) -> bool:
+    """A run in fp32 may draw other masks, and pass by luck. So this follows the real run with fp32 twins."""
+    has_drawn = False
+    twin_of_loss = None
+
+    def note(operation: Operation) -> None:
+        nonlocal has_drawn, twin_of_loss
+        has_drawn |= torch.Tag.nondeterministic_seeded in operation.call.op.tags
+        twin_of_loss = operation.twins.get(0)
+
+    observed = Observer(note, shadowed=True).observing(modules=False)(rerun.loss_fn)
+    has_failed = replace(rerun, loss_fn=observed, backward=False).trial().failed
+    return has_failed and has_drawn and twin_of_loss is not None and not is_finite(twin_of_loss)
 
 
 def highest_safe_scale(rerun: Rerun) -> float | None:
@@ -92,11 +111,12 @@ def working_remedies(
             yield from _exact_remedies(rerun, origin.site.module)
         choices = _fp32_choices(unwrapped(rerun.model), origin.site.module)
         yield from islice((choice for choice in choices if replace(rerun, remedy=choice).trial().passed), 1)
-    if rerun.precision == "fp16" and replace(rerun, precision="bf16", loss_scale=1).trial().passed:
-        yield UsePrecision("bf16")
     if scale:
         yield LowerLossScale(scale)
-    if samples:  # the step passed with a healthy sample in their place
+    if samples and fails_in_fp32:  # the step passed with a healthy sample in their place
         yield LeaveOutSamples(tuple(samples))
     if is_half and fails_in_fp32 is False:
         yield UsePrecision("fp32")
+    # It comes last: where values keep growing, bf16 has only hidden the failure in our runs.
+    if rerun.precision == "fp16" and replace(rerun, precision="bf16", loss_scale=1).trial().passed:
+        yield UsePrecision("bf16")

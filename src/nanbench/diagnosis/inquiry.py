@@ -26,6 +26,9 @@ from nanbench.tracing.snapshot import plain_tensors
 from nanbench.tracing.state import is_finite, named_state
 
 INSIDE_AUTOCAST = "backward() is called inside autocast, which casts its products to half too. Move it out."
+_FROM_HALF = (
+    "One of its inputs was computed in half precision before the step, and the replay in fp32 could not redo that."
+)
 
 
 def _of_input(diagnosis: Diagnosis, name: str, constant: Constant, replay: Replay) -> Diagnosis:
@@ -94,6 +97,8 @@ def inquire(
     diagnosis = investigate(judged, ending)
     if replay.is_inside_autocast and rerun.precision != "fp32":
         diagnosis = replace(diagnosis, advice=f"{INSIDE_AUTOCAST} {diagnosis.advice or ''}".strip())
+    if diagnosis.fails_in_fp32 and any(constant.is_from_half for constant in replay.constants.values()):
+        diagnosis = replace(diagnosis, fails_in_fp32=None, explanation=f"{diagnosis.explanation} {_FROM_HALF}")
     given = (ending.origin and ending.origin.given) or ""
     found = DiagnosedFailure(_stage(diagnosis, replay), diagnosis, replay.models)
     if diagnosis.phase == "input":

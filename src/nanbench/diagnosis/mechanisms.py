@@ -16,6 +16,7 @@ UNUSED_BRANCH = (
     "A value that torch.where or a mask drops still has a derivative, and 0 times an infinite one is NaN. "
     "Guard the operation's input, not its result, as in torch.where(keep, x, 1).sqrt()."
 )
+LOWER_THE_SCALE = "Lower the loss scale. If none holds, the gradient itself is exploding: bound it where it grows."
 _FAST_PATHS = ("transformer_encoder_layer_fwd", "multi_head_attention")
 
 
@@ -187,7 +188,7 @@ def _operands_at(call: Call, places: Tensor) -> list[float]:
 
 def _overflow_cure(call: Call, peak: float, is_derivative: bool) -> str:
     if is_derivative:
-        return "Lower the loss scale. If none holds, the gradient itself is exploding: bound it where it grows."
+        return LOWER_THE_SCALE
     is_masked = any(
         (tensor == torch.finfo(tensor.dtype).min).any() for tensor in call.operands if tensor.is_floating_point()
     )
@@ -199,7 +200,7 @@ def _overflow_cure(call: Call, peak: float, is_derivative: bool) -> str:
         return "If these are attention scores, compute them in fp32. If they grew in training, lower the learning rate."
     if call.name.startswith("exp"):
         return "Subtract the maximum first, or use a function that needs no bare exp: logsumexp, softplus or sigmoid."
-    return "Normalise what goes into it, or keep it and what reads it in fp32 or bf16."
+    return "Normalise what goes into it, or keep it and what reads it in fp32."
 
 
 def _singular_cure(site: Site, point: list[float], is_derivative: bool) -> str | None:

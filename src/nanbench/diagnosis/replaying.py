@@ -14,8 +14,10 @@ from torch import Tensor, nn
 
 from nanbench.capture.tape import AutocastState, Constant, Node, Weight, followed, outputs_of
 from nanbench.diagnosis.reruns import Rerun
+from nanbench.precision.policy import no_autocast
 from nanbench.torch_compat import private, sharding
-from nanbench.torch_compat.nested import map_tensors, tensors_in
+from nanbench.torch_compat.dtypes import HALF_DTYPES
+from nanbench.torch_compat.nested import map_tensors, recast, tensors_in
 from nanbench.torch_compat.patches import patch
 from nanbench.torch_compat.wrappers import unwrapped
 from nanbench.tracing.models import Models
@@ -69,6 +71,8 @@ class Replay:
                     self.constants[name + " (again)" * sum(other.startswith(name) for other in self.constants)] = source
         self._names = {constant: name for name, constant in self.constants.items()}
         self._stand_ins: dict[int, Tensor] = {}
+        self._halves: dict[Node, list[int]] = {}
+        self._widened: dict[Node, bool] = {}  # each with whether it keeps its autocast
 
     @property
     def modules(self) -> list[nn.Module]:
@@ -135,6 +139,21 @@ class Replay:
         for child in module.children():
             self._put_stand_ins(child, whole, dtype, restore)
 
+    def half_operands(self, rerun: Rerun) -> dict[Node, list[int]]:
+        """Gives the places of each call's tensors that are in half precision."""
+        self._halves = {}
+        replace(rerun, backward=False).trial()
+        return self._halves
+
+    @contextmanager
+    def widening(self, nodes: list[Node], *, keeps_autocast: bool) -> Iterator[None]:
+        """In the block, these calls get their operands in fp32."""
+        self._widened = dict.fromkeys(nodes, keeps_autocast)
+        try:
+            yield
+        finally:
+            self._widened = {}
+
     def tensors_given_to(self, first: Node) -> list[Tensor]:
         """Computes the arguments of a call that no call of a module comes before."""
         batch = {name: constant.value.clone() for name, constant in self.constants.items()}
@@ -163,7 +182,11 @@ class Replay:
             for node in self.nodes:
                 if node.modules and modes[node.modules[0]] != node.training:
                     modes[node.modules[0].train(node.training)] = node.training
-                made[node] = _run(node, self._values(node, batch, made))
+                values = list(self._values(node, batch, made))
+                self._halves[node] = [place for place, each in enumerate(values) if each.dtype in HALF_DTYPES]
+                if node in self._widened:
+                    values = recast(values, HALF_DTYPES, torch.float32)
+                made[node] = _run(node, iter(values), keeps_autocast=self._widened.get(node, True))
         if self._place is None:
             return torch.zeros(())
         output = made[self.node][self._place]
@@ -174,7 +197,7 @@ class Replay:
         )
 
 
-def _run(node: Node, values: Iterator[Tensor]) -> list[Tensor]:
+def _run(node: Node, values: Iterator[Tensor], *, keeps_autocast: bool = True) -> list[Tensor]:
     if node.expired:
         raise RuntimeError("the update had more calls than the watch keeps")
     args, kwargs = map_tensors(lambda _: next(values), node.template)
@@ -185,7 +208,9 @@ def _run(node: Node, values: Iterator[Tensor]) -> list[Tensor]:
     callee = node.callee
     while isinstance(callee, nn.Module) and (original := private.compiled_original(callee)) is not None:
         callee = original
-    with ExitStack() as restore, node.autocast.entered():
+    with node.autocast.entered(), ExitStack() as restore:
+        if not keeps_autocast:
+            restore.enter_context(no_autocast())
         for generator in (value for value in kwargs.values() if isinstance(value, torch.Generator)):
             restore.callback(generator.set_state, generator.get_state())
         result = call_as_if_from(node.location, callee, *args, **kwargs)

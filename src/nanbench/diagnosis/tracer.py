@@ -16,6 +16,7 @@ import torch
 from torch import Tensor
 
 from nanbench.diagnosis import mechanisms
+from nanbench.diagnosis.constants import LostConstants
 from nanbench.torch_compat.private import TorchDispatchMode
 from nanbench.tracing.calls import Call, clone_in_place, is_real_or_complex, real_view
 from nanbench.tracing.exceptions import may_be_numerical, tensors_by_frame
@@ -55,6 +56,7 @@ class Tracer(TorchDispatchMode):
         self.sites = Sites()
         self._refusal: tuple[str, Origin | None] = "", None  # the last operation that raised
         self._origins: list[Origin] = []
+        self._constants = LostConstants()
         self._runaway: Origin | None = None
         self._allocated: WeakSet[Any] = WeakSet()  # in this step, for a kernel outside torch to fill
         self._shadows: WeakKeyDictionary[Any, dict[int, Tensor]] = WeakKeyDictionary()
@@ -110,6 +112,7 @@ class Tracer(TorchDispatchMode):
         elif not self._runaway and site.phase == "forward" and (peak := _largest(outputs)) > _RUNAWAY:
             before = _largest([overwritten.get(id(each), each) for each in call.operands])
             self._runaway = Origin(site, mechanisms.of_runaway(call, peak)) if _GROWING < before <= _RUNAWAY else None
+        self._constants.note(call, outputs)
         return result
 
     def _attribute(self, call: Call, overwritten: dict[int, Tensor], outputs: list[Tensor], site: Site) -> None:
@@ -142,7 +145,9 @@ class Tracer(TorchDispatchMode):
         born = [places & alone for places, alone in zip(bad, bad_with_only(None), strict=True)] if inherited else bad
         if any(places.any() for places in born):
             written_on_purpose = call.has_infinite_constant and not any(output.isnan().any() for output in outputs)
-            origin = Origin(site, mechanisms.of_origin(before, outputs, born, site), written_on_purpose)
+            mechanism = mechanisms.of_origin(before, outputs, born, site)
+            lost = None if mechanism.overflow else self._constants.behind(call)
+            origin = Origin(site, lost.named_in(mechanism) if lost else mechanism, written_on_purpose)
             is_the_last_straw = _largest(before.operands) > _RUNAWAY
             blame(born, self._add(self._runaway if self._runaway and is_the_last_straw else origin))
         for number in inherited[:_MOST_ORIGINS_TOLD_APART] if len(inherited) > 1 else []:

@@ -10,8 +10,10 @@ from torch import Tensor, nn
 from nanbench.capture.backward import BackwardPass, BackwardStart
 from nanbench.capture.provenance import Provenance
 from nanbench.capture.tape import Node, Output
+from nanbench.diagnosis.advice import for_this_run
 from nanbench.diagnosis.diagnosed import DiagnosedFailure
 from nanbench.diagnosis.inquiry import incident_of, inquire
+from nanbench.diagnosis.line_edits import lines_in_fp32
 from nanbench.diagnosis.progress import showing_progress
 from nanbench.diagnosis.replaying import Replay
 from nanbench.diagnosis.reruns import Ending, Rerun, Trial
@@ -21,6 +23,7 @@ from nanbench.findings.finding import Stage, cause_of
 from nanbench.precision.scaling import SUNK_SCALE
 from nanbench.remedies.plans import Plan
 from nanbench.torch_compat.collectives import is_distributed
+from nanbench.tracing.exceptions import symptom_of
 from nanbench.tracing.models import Models
 from nanbench.tracing.state import is_finite
 
@@ -46,7 +49,10 @@ class Triage:
     precision: str = "fp32"  # the run's, for a step that cannot be run again
     weights: Sequence[Tensor] = ()  # those that a backward pass has reached
     recent_calls: Sequence[Node] = ()  # of each model, in this update and the one before
+    last_pass: BackwardPass | None = None  # whose weights have not been stepped yet
+    has_scaler: bool = False
     is_for_mending: bool = False
+    tries_edits: bool = True
     may_change_weights: bool = False  # a master copy would overwrite the change
     known_origins: Container[object] = ()  # a failure that is traced to one of these needs no experiments
     whole_weights: Mapping[int, Tensor] = field(default_factory=dict)  # of a sharded model
@@ -87,7 +93,8 @@ class Triage:
     def of_overflow(self, backward: BackwardPass) -> DiagnosedFailure:
         """Diagnoses the pass at its own loss scale."""
         replay = self.replay_of_pass(backward)
-        return self._concluded(replay, self.search(replay, _scale(backward)), "gradients", _scale(backward))
+        search = replace(self, has_scaler=True, tries_edits=False).search(replay, _scale(backward))
+        return self._concluded(replay, search, "gradients", _scale(backward))
 
     def of_underflow(self, backward: BackwardPass) -> DiagnosedFailure | None:
         replay = self.replay_of_pass(backward)
@@ -98,8 +105,9 @@ class Triage:
             return None
         if not diagnosis:
             return None
+        diagnosis = for_this_run(diagnosis, has_scaler=self.has_scaler)
         return self._with_incident(
-            DiagnosedFailure("stall", diagnosis, replay.models, "lost_update"), replay, rerun.loss_scale
+            DiagnosedFailure("stall", diagnosis, replay.models, "lost_update", follows=True), replay, rerun.loss_scale
         )
 
     @contextmanager
@@ -142,7 +150,12 @@ class Triage:
         found = inquire(
             replay, rerun, ending, self.provenance, mend=self.is_for_mending, may_change_weights=may_change_weights
         )
-        return replace(found, origin=origin)
+        if self.tries_edits and found.diagnosis.fails_in_fp32 is False:
+            unscaled = replace(
+                rerun, loss_scale=min(rerun.loss_scale, 1), symptom=ending.error and symptom_of(ending.error)
+            )
+            found = found.with_edit(lines_in_fp32(replay, unscaled, found.diagnosis.location))
+        return replace(found, origin=origin, diagnosis=for_this_run(found.diagnosis, has_scaler=self.has_scaler))
 
     def _of_attribute(self, found: DiagnosedFailure) -> DiagnosedFailure:
         """Looks for the call that wrote it, in the update before."""

@@ -22,6 +22,7 @@ _SMALLEST = 2**-24  # fp16's; half of it rounds to zero
 _VANISHED = 2**-44  # as behind a saturated softmax, where no loss scale would help
 _MOST = 0.5
 _SCALER_STEP = 2**16
+USE_A_SCALER = "Use a GradScaler, which finds the scale by itself."
 
 
 def flushes(call: Call, result: Any) -> float | None:
@@ -103,5 +104,5 @@ def underflow(rerun: Rerun) -> Diagnosis | None:
         fails_in_fp32=False,
         remedies=list(map(str, cures)),
         cures=cures,
-        advice="Use a GradScaler, which finds the scale by itself." if rerun.loss_scale == 1 else None,
+        advice=USE_A_SCALER if rerun.loss_scale == 1 else None,
     )

@@ -13,11 +13,10 @@ from nanbench.explain.tensors import tensors_of
 _LISTED, _AT_ONCE = 8, 2**24
 _BOOKKEEPING = "the trainer's own notes"
 _KINDS = {
-    _BOOKKEEPING: re.compile(r"(^|: )(callbacks|loops|lr_schedulers|hyper_parameters|reporter|extra_state)\."),
     "optimizer states": re.compile(r"optim|exp_avg|momentum_buffer|square_avg"),
     "buffers": re.compile(r"running_(mean|var)$|_buffers\."),
 }
-_A_SCORE = re.compile(r"(^|[. ])(best|min|max|val|valid|train)?_?(loss|score|wer|cer|metric|best)\w*$")
+_OF_A_TRAINER = re.compile(r"(^|: )((callbacks|loops|lr_schedulers|hyper_parameters|reporter|extra_state)\.|best\w*$)")
 _WEIGHTS = "weights or other buffers"
 
 
@@ -52,7 +51,8 @@ def _nonfinite(name: str, tensor: Tensor) -> Nonfinite | None:
             below + int(part.isneginf().sum()),
         )
     kind = next((kind for kind, pattern in _KINDS.items() if pattern.search(name)), _WEIGHTS)
-    kind = _BOOKKEEPING if not tensor.dim() and _A_SCORE.search(name) else kind
+    if not (tensor.dim() or nans) and _OF_A_TRAINER.search(name):  # a best score starts at infinity
+        kind = _BOOKKEEPING
     return (
         Nonfinite(name, kind, nans, above + below, len(values), not (nans or above)) if nans or above or below else None
     )
@@ -95,6 +95,9 @@ def checkpoint_report(found: Inspection) -> str:
     ]
     for kind in dict.fromkeys(each.kind for each in faults):
         lines += _listed(kind, [str(each) for each in faults if each.kind == kind])
+    lines += _listed(
+        f"{_BOOKKEEPING}, which may be infinite", [each.name for each in found.spoilt if each not in faults]
+    )
     lines += _listed("not read", found.unread)
     kinds = {each.kind for each in faults if not each.may_be_mask}
     if kinds == {"buffers"}:

@@ -21,6 +21,9 @@ class Report(NamedTuple):
     batches: int | None = None  # that it covers, where skipped ones are left out of its means
     has_stepped: bool | None = None  # where it says
     hides_nan: bool = False  # a NaN loss is logged as 0
+    spoilt: tuple[str, ...] = ()  # its terms that were finite before, and are not now
+    error_rate: float | None = None
+    stream: object = None  # lines of another kind, such as an epoch's means, are judged apart
 
 
 class Skip(NamedTuple):
@@ -50,6 +53,7 @@ Event = Report | Skip | Probe
 @dataclass(frozen=True)
 class Trainer:
     name: str
+    signature: str  # a pattern that only its logs have
     reports: Callable[[str], Iterable[Report]]  # of one line that has the word "loss", or an iteration's number
     command: str = "python train.py …"
     warnings: Callable[[str], Skip | Probe | None] = lambda _: None  # of one line that has one of its messages

@@ -1,6 +1,7 @@
 """Whether a log shows a failure: by its losses on each rank, its skipped updates and its evaluations."""
 
 import math
+from bisect import bisect_right
 from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -11,13 +12,18 @@ from typing import Literal, NamedTuple
 
 from nanbench.explain.events import Report, Skip
 from nanbench.explain.logs import Log
+from nanbench.explain.runaways import Runaway, runaway_in
 from nanbench.precision.scaling import SUNK_SCALE
 
 Verdict = Literal["failed", "no_failure", "cannot_tell"]
 _NORMAL_SKIPS, _FATAL_SKIPS = 3, 25  # in a row. No scaler needs so many to come down from its first scale
 _NORMAL_NORMS, _FATAL_NORMS = 2, 4  # lines in a row with a non-finite gradient norm, after a healthy one
 _ROUNDS_TO_ZERO = 0.005
-_BLOWN_UP = 10  # times the first loss
+_COLLAPSED = 256  # times below its highest, for a scale under the next
+_LOW_SCALE = 1 / 8
+_OFTEN = 0.02  # of the batches. With accumulation, that may be every update
+_WORSE = 2  # times its best, for a loss on held-out data
+_CHANCE = 0.85  # as an error rate
 _LINES_OF_A_NEW_START = 3
 
 
@@ -26,6 +32,9 @@ class State(Enum):
     BAD_LOSS = auto()
     BAD_NORM = auto()  # under a scaler, that is a skip
     SKIPPING = auto()  # most of the updates that the line covers
+    OFTEN_SKIPPING = auto()
+    RUNAWAY = auto()  # of the loss
+    LOW_SCALE = auto()
 
 
 class Point(NamedTuple):
@@ -41,7 +50,8 @@ class Judgement:
     points: list[Point]  # of training, on the rank that fared worst
     evaluations: list[Point]
     last_skips: int  # after the last of those points
-    has_blown_up: bool = False
+    runaway: Runaway | None = None
+    has_not_learned: bool = False  # its last error rate is at chance
 
 
 def unhealthy_end(points: list[Point]) -> list[Point]:
@@ -50,7 +60,7 @@ def unhealthy_end(points: list[Point]) -> list[Point]:
 
 
 def _state(report: Report, skips: int, before: Point | None) -> State:
-    if not math.isfinite(report.loss or 0):
+    if report.spoilt or not math.isfinite(report.loss or 0):
         return State.BAD_LOSS
     has_bad_norm = not math.isfinite(report.norm or 0)
     if report.hides_nan and report.loss == 0:
@@ -70,19 +80,60 @@ def _count(skips: list[Skip]) -> int:
     return max(Counter(skip.rank for skip in skips).values(), default=0)
 
 
-def _streams(log: Log) -> tuple[dict[tuple[bool, str | None], list[Point]], list[Skip]]:
-    """The points by whether they are evaluations and by rank, and the skips after the last."""
-    streams: dict[tuple[bool, str | None], list[Point]] = {}
+def _streams(log: Log) -> tuple[dict[tuple[bool, object], list[Point]], list[Skip]]:
+    """Gives the points by whether they are evaluations and by their stream, and the skips after the last."""
+    streams: dict[tuple[bool, object], list[Point]] = {}
     skips: list[Skip] = []
     for line, event in log.events:
         if isinstance(event, Skip):
             skips.append(event)
         elif isinstance(event, Report):
-            points, count = streams.setdefault((event.is_evaluation, event.rank), []), 0
+            points = streams.setdefault((event.is_evaluation, (event.rank, event.stream)), [])
+            count = 0
             if skips and not event.is_evaluation:
-                count, skips = _count(skips), []
+                count = _count(skips)
+                skips = []
+            if event.batches and event.has_stepped is not None and log.accumulation:
+                event = event._replace(batches=max(1, event.batches // log.accumulation))
             points.append(Point(line, event, _state(event, count, points[-1] if points else None), count))
     return streams, skips
+
+
+def _marked(points: list[Point], start: int, state: State) -> list[Point]:
+    """Gives this state to each healthy point from `start` on."""
+    return [
+        each._replace(state=state) if place >= start and each.state is State.HEALTHY else each
+        for place, each in enumerate(points)
+    ]
+
+
+def _with_frequent_skips(points: list[Point]) -> list[Point]:
+    start = len(points)
+    while start and points[start - 1].skips > _OFTEN * (points[start - 1].report.batches or math.inf):
+        start -= 1
+    is_lasting = sum(point.skips for point in points[start:]) >= _FATAL_SKIPS
+    return _marked(points, start, State.OFTEN_SKIPPING) if is_lasting else points
+
+
+def _with_low_scale(points: list[Point], scales: list[tuple[int, float]]) -> list[Point]:
+    if not scales:
+        return points
+    lines = [line for line, _ in scales]
+    floor = max(SUNK_SCALE, min(_LOW_SCALE, max(scale for _, scale in scales) / _COLLAPSED))
+    start = len(points)
+    while (
+        start
+        and points[start - 1].line >= lines[0]
+        and scales[bisect_right(lines, points[start - 1].line) - 1][1] < floor
+    ):
+        start -= 1
+    return _marked(points, start, State.LOW_SCALE)
+
+
+def _with_runaway(points: list[Point]) -> tuple[list[Point], Runaway | None]:
+    places = [place for place, point in enumerate(points) if point.state is not State.BAD_LOSS and point.report.loss]
+    runaway = runaway_in([points[place].report.loss or 0 for place in places])
+    return (_marked(points, places[runaway.start], State.RUNAWAY) if runaway else points), runaway
 
 
 def _of_end(points: list[Point]) -> Verdict:
@@ -93,14 +144,20 @@ def _of_end(points: list[Point]) -> Verdict:
         runs = [len(list(run)) for is_bad, run in groupby(point.state is State.BAD_LOSS for point in earlier) if is_bad]
         may_pass = len(end) <= max(runs, default=0) or (len(end) == 1 and end[0].report.is_ctc_alone)
         return "cannot_tell" if may_pass else "failed"
+    if all(point.state in (State.RUNAWAY, State.LOW_SCALE, State.OFTEN_SKIPPING) for point in end):
+        return "cannot_tell"
     if (
         sum(max(point.skips, point.report.batches or 0) for point in end if point.state is State.SKIPPING)
         >= _FATAL_SKIPS
     ):
         return "failed"
-    if len(end) >= (_FATAL_NORMS if earlier and end[0].state is State.BAD_NORM else _FATAL_SKIPS):
+    if sum(point.state is not State.RUNAWAY for point in end) >= (
+        _FATAL_NORMS if earlier and end[0].state is State.BAD_NORM else _FATAL_SKIPS
+    ):
         return "failed"
-    return "no_failure" if earlier and len(end) <= _NORMAL_NORMS and not end[-1].report.batches else "cannot_tell"
+    return (
+        "no_failure" if earlier and len(end) <= _NORMAL_NORMS and (end[-1].report.batches or 0) <= 1 else "cannot_tell"
+    )
 
 
 def _of_last_skips(count: int, skips: list[Skip], points: list[Point]) -> Verdict:
@@ -111,9 +168,15 @@ def _of_last_skips(count: int, skips: list[Skip], points: list[Point]) -> Verdic
     return "no_failure" if count <= max(_NORMAL_SKIPS, covered / 50) else "cannot_tell"
 
 
-def _has_blown_up(points: list[Point]) -> bool:
-    losses = [point.report.loss for point in points if point.state is State.HEALTHY and point.report.loss is not None]
-    return len(losses) > 5 and min(losses[-3:]) > _BLOWN_UP * max(map(abs, losses[:3])) > 0 and median(losses[:3]) > 0
+def _is_worse_held_out(evaluations: list[Point]) -> bool:
+    losses = [point.report.loss for point in evaluations if point.state is State.HEALTHY and point.report.loss]
+    return len(losses) > 1 and losses[-1] > _WORSE * min(losses) > 0
+
+
+def _error_rates(evaluations: list[Point]) -> list[float]:
+    """Gives them as shares, where a log has them in percent."""
+    rates = [rate for point in evaluations if (rate := point.report.error_rate) is not None and math.isfinite(rate)]
+    return [rate / 100 for rate in rates] if rates and median(rates) > 2 else rates
 
 
 def _of_messages(log: Log, points: list[Point]) -> Iterator[Verdict]:
@@ -124,7 +187,7 @@ def _of_messages(log: Log, points: list[Point]) -> Iterator[Verdict]:
 
     if any(message.is_fatal and is_final(lines[-1]) for message, lines in log.messages.items()):
         yield "failed"
-    if log.scales and log.scales[-1][1] < SUNK_SCALE:
+    if any(scale < SUNK_SCALE for _, scale in log.scales[-1:]):
         yield "failed"
     if not points or (log.error and log.error[0] > points[-1].line):
         yield "cannot_tell"
@@ -133,12 +196,23 @@ def _of_messages(log: Log, points: list[Point]) -> Iterator[Verdict]:
 def judge(log: Log) -> Judgement:
     order: list[Verdict] = ["failed", "cannot_tell", "no_failure"]
     streams, skips = _streams(log)
+    scales = log.scales
 
-    def worst(is_evaluation: bool) -> list[Point]:
-        ranks = [points for (kind, _), points in streams.items() if kind == is_evaluation]
-        return min(ranks, key=lambda points: (order.index(_of_end(points)), -len(unhealthy_end(points))), default=[])
+    def badness(points: list[Point]) -> tuple[int, int, int]:
+        return order.index(_of_end(points)), -len(unhealthy_end(points)), -len(points)
 
-    points, evaluations, count = worst(False), worst(True), _count(skips)
+    trainings = [points for (is_evaluation, _), points in streams.items() if not is_evaluation]
+    marked = [_with_runaway(_with_low_scale(_with_frequent_skips(points), scales)) for points in trainings]
+    points, runaway = min(marked, key=lambda each: badness(each[0]), default=([], None))
+    evaluations = min(
+        (points for (is_evaluation, _), points in streams.items() if is_evaluation), key=badness, default=[]
+    )
+    rates = _error_rates(evaluations)
+    is_at_chance = bool(rates) and rates[-1] > _CHANCE
+    count = _count(skips)
     verdicts = [_of_end(points), _of_last_skips(count, skips, points), *_of_messages(log, points)]
-    verdicts += ["failed"] * ((has_blown_up := _has_blown_up(points)) or bool(unhealthy_end(evaluations)))
-    return Judgement(min(verdicts, key=order.index), points, evaluations, count, has_blown_up)
+    if unhealthy_end(evaluations) or (runaway and (runaway.is_certain or _is_worse_held_out(evaluations))):
+        verdicts.append("failed")
+    if is_at_chance:
+        verdicts.append("failed" if rates[-1] > _WORSE * min(rates) else "cannot_tell")
+    return Judgement(min(verdicts, key=order.index), points, evaluations, count, runaway, is_at_chance)

@@ -48,11 +48,10 @@ def _of_training(found: Judgement) -> Rows:
             f"The loss was not finite at {_places(passing)}, and then came back."
             + ctc * all(each.report.is_ctc_alone for each in passing),
         )
-    if found.has_blown_up:
-        yield (
-            "diverged",
-            f"The loss is finite, but has blown up since {_described(points[0])}. Lower the learning rate.",
-        )
+    if found.runaway:
+        yield "diverged", f"The loss has run away from its level of {found.runaway.level:.3g}. Lower the learning rate."
+    if found.has_not_learned:
+        yield "not learned", "The last error rate on held-out data is at chance."
 
 
 def _reason(end: list[Point]) -> str:
@@ -61,6 +60,12 @@ def _reason(end: list[Point]) -> str:
         return "Most updates are skipped." + " The loss is finite, which points at the backward pass." * (
             first.loss is not None
         )
+    if end[0].state is State.OFTEN_SKIPPING:
+        return "Many updates are skipped. If the run accumulates gradients, that may be most of them."
+    if end[0].state is State.LOW_SCALE:
+        return "The loss scale has collapsed."
+    if first.spoilt and math.isfinite(first.loss or 0):
+        return f"Not finite: {', '.join(first.spoilt)}."
     if end[0].state is State.BAD_NORM:
         return "A non-finite norm beside a finite loss is a skipped update, if a loss scaler is in use."
     if first.loss == 0:
@@ -78,14 +83,15 @@ def _of_evaluations(points: list[Point]) -> Rows:
 
 
 def _course(log: Log) -> str:
-    scales = [scale for _, scale in log.scales]
+    by_line = log.scales
+    scales = [scale for _, scale in by_line]
     if not scales:
         return "The log has no loss scale: either none is used, as in bf16 and fp32, or it is not logged."
     falls = next((number for number in range(len(scales) - 1, 0, -1) if scales[number] > scales[number - 1]), 0)
     course = f"It starts at {scales[0]:g}, is {max(scales):g} at its highest, and ends at {scales[-1]:g}."
     if 0 < scales[-1] <= scales[falls] / 16 < math.inf:
         halvings = math.log2(scales[falls] / scales[-1])
-        course += f" From line {log.scales[falls][0]} it halves {halvings:.0f} times and never rises again."
+        course += f" From line {by_line[falls][0]} it halves {halvings:.0f} times and never rises again."
     return course
 
 
@@ -127,9 +133,11 @@ def log_data(log: Log, found: Judgement) -> dict[str, Any]:
             for name, each in values.items()
         }
 
+    healthy = found.points[: len(found.points) - len(unhealthy_end(found.points))]
     return {
         "trainer": log.trainer.name,
         "verdict": found.verdict,
+        "last_healthy": plain(healthy[-1]) if healthy else None,
         "points": list(map(plain, found.points)),
         "evaluations": list(map(plain, found.evaluations)),
         "messages": {message.text: lines for message, lines in log.messages.items()},

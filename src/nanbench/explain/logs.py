@@ -1,149 +1,158 @@
-"""Reading a log as a killed job, a requeued one or logrotate left it."""
+"""Reading a log: by its shape, and with a trainer's module for what is particular to that trainer."""
 
-import csv
-import json
 import re
-import zlib
 from collections import Counter
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
-from itertools import chain, islice
 from pathlib import Path
 
 from nanbench.errors import InputError
-from nanbench.explain.events import Event, Message, Report, Skip, Trainer, named
-from nanbench.explain.trainers import PLAIN, TRAINERS
-from nanbench.files import parse_json, without_colours
+from nanbench.explain.event_files import event_files, event_records
+from nanbench.explain.events import Event, Message, Report, Skip, Trainer, first, named
+from nanbench.explain.shapes import Terms, reports_of
+from nanbench.explain.tables import table_records
+from nanbench.explain.terms import Record, terms_of
+from nanbench.explain.text import LONGEST_LINE, Line, numbered, text_of
+from nanbench.explain.trainers import ANY_SCRIPT, TRAINERS
+from nanbench.explain.trainers.any_script import alarm_in
+from nanbench.files import parse_json
 
-MAX_LOG_BYTES = 200 * 2**20
-_LONGEST_LINE, _LINES_TO_CHOOSE_BY, _MOST_EVENTS = 4000, 2000, 200_000
-_MESSAGES = {message.text: (trainer, message) for trainer in (*TRAINERS, PLAIN) for message in trainer.messages}
+_LINES_TO_CHOOSE_BY = 2000
+_MOST_LINES = 200_000  # of a longer log, the ordinary lines are thinned
+_MESSAGES = {each.text: (trainer, each) for trainer in (*TRAINERS, ANY_SCRIPT) for each in trainer.messages}
 _ERROR = re.compile(r"^(?:\[\w+\]: )?([\w.]*(?:Error|Exception))\b:?.*")
-_WORDS = ("oss", "OSS", "Error", "Exception", *_MESSAGES)
+_WORDS = ("oss", "OSS", "Error", "Exception", "kipping", "accum_grad", *_MESSAGES)
+_any_message = re.compile("|".join(map(re.escape, _MESSAGES))).search
+_is_unusual = re.compile(r"(?i)\b(nan|inf|null)\b|error|exception|skip|overflow|val").search
 _sunk_scale = named("Grad scale is small", "grad_scale is too small, exiting")
-Line = tuple[int, str]
+_accumulation = first(r"\baccum_grad\W+(\d+)")
 
 
 @dataclass
 class Log:
+    """`trainer` is the one that surely wrote it, or else any script."""
+
     trainer: Trainer
     events: list[tuple[int, Event]] = field(default_factory=list)  # each with its line
-    scales: list[tuple[int, float]] = field(default_factory=list)
     messages: dict[Message, list[int]] = field(default_factory=dict)
     error: Line | None = None  # the last that Python printed
+    accumulation: int | None = None  # batches in an update, where the log says
+    sunk_scales: list[tuple[int, float]] = field(default_factory=list)  # that a message gives
+
+    @property
+    def scales(self) -> list[tuple[int, float]]:
+        """A line that rounds a small scale to 0 gives way to the messages, which print it whole."""
+        has_exact = any(isinstance(event, Skip) and event.scale for _, event in self.events)
+        given = ((line, event.scale) for line, event in self.events if isinstance(event, Report | Skip))
+        known = [(line, scale) for line, scale in given if scale or (scale == 0 and not has_exact)]
+        merged = sorted([*known, *self.sunk_scales], key=lambda each: each[0])
+        return [each for place, each in enumerate(merged) if not place or merged[place - 1][1] != each[1]]
 
 
-def _too_large(path: Path) -> InputError:
-    return InputError(
-        f"{path}: larger than the limit of {MAX_LOG_BYTES >> 20} MB for a log. Give its end: tail -n 100000"
-    )
+def read_log(path: Path) -> Log:
+    log = _of_records(event_records(path)) if event_files(path) else _of_text(text_of(path), path)
+    if not (log.events or log.messages):
+        how = "Run the training under: nanbench watch -- COMMAND"
+        raise InputError(f"{path}: no training log, as no line has a loss. {how}")
+    return log
 
 
-def _text(path: Path) -> str:
-    if path.stat().st_size > MAX_LOG_BYTES:
-        raise _too_large(path)
-    data = path.read_bytes()
-    if data.startswith(b"\x1f\x8b"):
-        try:  # unlike gzip's own reader, this keeps what comes before the place where a file was cut off
-            parts, rest = list[bytes](), data
-            while rest.startswith(b"\x1f\x8b") and sum(map(len, parts)) <= MAX_LOG_BYTES:
-                parts.append((stream := zlib.decompressobj(wbits=31)).decompress(rest, MAX_LOG_BYTES + 1))
-                rest = stream.unused_data
-        except zlib.error as error:
-            raise InputError(f"{path}: a damaged gzip file ({error}).") from None
-        if len(data := b"".join(parts)) > MAX_LOG_BYTES:
-            raise _too_large(path)
-    return data.decode(json.detect_encoding(data.lstrip(b"\0")), errors="replace")
+def _of_records(records: list[Record]) -> Log:
+    return Log(ANY_SCRIPT, list(reports_of(records)))
 
 
-def _of_table(lines: list[str]) -> Iterator[Line] | None:
-    """Such as Lightning's metrics.csv, as lines of names and values."""
-    cut = (line[:_LONGEST_LINE].partition("\r")[0] for line in lines)
-    for number, header in enumerate(islice(cut, 10)):
-        delimiter = max(",;\t", key=header.count)
-        names = [name.strip().lower() for name in next(csv.reader([header], delimiter=delimiter), [])]
-        if (
-            len(names) > 1
-            and any("loss" in name for name in names)
-            and all(re.fullmatch(r"[a-z_][\w/. -]*|", name) and not re.search(r" [\d.]", name) for name in names)
-        ):
-            rows = csv.reader(cut, delimiter=delimiter)
-            return ((at, _row_text(dict(zip(names, row, strict=False)))) for at, row in enumerate(rows, number + 2))
-    return None
-
-
-def _row_text(row: dict[str, str]) -> str:
-    values = {name: value.strip().replace(",", ".") for name, value in row.items() if value.strip()}
-    start = f"Epoch {values['epoch']}: {values['step']}/? " if {"epoch", "step"} <= values.keys() else ""
-    return start + ", ".join(f"{name}={value}" for name, value in values.items())
-
-
-def _lines(path: Path) -> Iterator[Line]:
-    """Those that may say something. A progress bar's redrawings all have the number of their line."""
-    text = without_colours(_text(path)).replace("\0", "").replace("\ufeff", "").replace("\xa0", " ")
+def _of_text(text: str, path: Path) -> Log:
     # A pasted trainer_state.json may have words around it.
     start = re.search(r"^\s*\{", text, re.MULTILINE) if '"log_history"' in text else None
     if start:
         state = parse_json("\n" * text.count("\n", 0, start.start()) + text[start.start() : text.rfind("}") + 1], path)
         entries = state.get("log_history") if isinstance(state, dict) else None
-        return ((0, str(entry)) for entry in entries or ())
+        return _of_lines([(0, str(entry)) for entry in entries or ()], text)
     lines = text.split("\n" if "\n" in text else "\r")
-    parts = ((number, part[:_LONGEST_LINE]) for number, line in enumerate(lines, 1) for part in line.split("\r"))
-    wanted = re.compile("|".join(map(re.escape, (word for word in _WORDS if word in text))) or "$^").search
-    return _of_table(lines) or (line for line in parts if wanted(line[1]))
+    records = table_records([line[:LONGEST_LINE].partition("\r")[0] for line in lines])
+    if records is not None:
+        return _of_records(records)
+    is_wanted = re.compile("|".join(map(re.escape, (word for word in _WORDS if word in text))) or "$^").search
+    return _of_lines(_thinned([line for line in numbered(lines) if is_wanted(line[1])]), text)
 
 
-def _trainer_of(lines: Iterable[Line]) -> Trainer:
-    reports, messages, has_plain = Counter[int](), Counter[int](), False
-    for _, line in lines:
-        reports.update(place for place, trainer in enumerate(TRAINERS) if list(trainer.reports(line)))
-        messages.update(
-            place for place, trainer in enumerate(TRAINERS) if any(each.text in line for each in trainer.messages)
-        )
-        has_plain = has_plain or any(PLAIN.reports(line))
-    counts = reports or (Counter() if has_plain else messages)
-    return [*TRAINERS, PLAIN][max(sorted(counts), key=counts.__getitem__, default=len(TRAINERS))]
+def _thinned(lines: list[Line]) -> list[Line]:
+    """The start and the end stay whole, and so does each unusual line with the one before it."""
+    every = len(lines) // _MOST_LINES + 1
+    if every == 1:
+        return lines
+    kept = {
+        *range(0, len(lines), every),
+        *range(_LINES_TO_CHOOSE_BY),
+        *range(len(lines) - _LINES_TO_CHOOSE_BY, len(lines)),
+    }
+    kept.update(
+        near for place, (_, line) in enumerate(lines) if _is_unusual(line) for near in (max(0, place - 1), place)
+    )
+    return [lines[place] for place in sorted(kept)]
 
 
-def read_log(path: Path) -> Log:
-    lines = _lines(path)
-    log = Log(_trainer_of(start := list(islice(lines, _LINES_TO_CHOOSE_BY))))
-    any_message = re.compile("|".join(map(re.escape, _MESSAGES))).search
-    last: dict[bool, Report] = {}
-    for number, line in chain(start, lines):
-        if found := any_message(line):
-            _add_message(log, number, line, *_MESSAGES[found[0]])
-        elif "E" in line and _ERROR.match(line):
-            log.error = number, line[:200]
-        else:
-            for report in log.trainer.reports(line):
-                if last.get(report.is_evaluation) != report:  # a bar shows the same again and again
-                    _add_report(log, number, last.setdefault(report.is_evaluation, report), report)
-                    last[report.is_evaluation] = report
-    if not (log.events or log.messages):
-        raise InputError(
-            f"{path}: no training log, as no line has a loss. Run the training under: nanbench watch -- COMMAND"
-        )
+def _of_lines(lines: list[Line], text: str) -> Log:
+    log = Log(ANY_SCRIPT)
+    others = [(number, line) for number, line in lines if not _took_message(log, number, line)]
+    counts = Counter(
+        each
+        for _, line in others[:_LINES_TO_CHOOSE_BY]
+        for each in range(len(TRAINERS))
+        if any(TRAINERS[each].reports(line))
+    )
+    reader = TRAINERS[max(sorted(counts), key=counts.__getitem__)] if counts else None
+    if reader:
+        reports = list(_read_by(reader, others))
+    else:
+        reports = list(reports_of(Record(number, terms_of(line)) for number, line in others))
+    log.events = sorted([*log.events, *_without_repeats(reports)], key=lambda each: each[0])
+    candidates = [reader] if reader else TRAINERS
+    sample = "\n".join([text[:LONGEST_LINE], *(line for _, line in lines[:_LINES_TO_CHOOSE_BY])])
+    log.trainer = next((each for each in candidates if re.search(each.signature, sample)), ANY_SCRIPT)
     return log
 
 
-def _add_message(log: Log, number: int, line: str, trainer: Trainer, message: Message) -> None:
+def _took_message(log: Log, number: int, line: str) -> bool:
+    """Notes a line that is a message, an error or a setting."""
+    if accumulation := "accum_grad" in line and _accumulation(line):
+        log.accumulation = int(accumulation)
+        return True
+    if found := _any_message(line):
+        trainer, message = _MESSAGES[found[0]]
+        event = trainer.warnings(line)
+    elif "E" in line and _ERROR.match(line) and not alarm_in(line):
+        log.error = number, line[:200]
+        return True
+    elif alarm := alarm_in(line):
+        message, event = alarm
+    else:
+        return False
     log.messages.setdefault(message, []).append(number)
-    if (event := trainer.warnings(line)) is not None:
+    if event is not None:
         log.events.append((number, event))
-    if (scale := event.scale if isinstance(event, Skip) else _sunk_scale(line)) is not None:
-        log.scales.append((number, scale))
+    if (scale := _sunk_scale(line)) is not None:
+        log.sunk_scales.append((number, scale))
+    return True
 
 
-def _add_report(log: Log, number: int, before: Report, report: Report) -> None:
-    if report.scale is not None and (not log.scales or log.scales[-1][1] != report.scale):
-        log.scales.append((number, report.scale))
-    # Of a very long log, a run of alike lines keeps only its last.
-    is_alike = len(log.events) > _MOST_EVENTS and log.events[-1][1] is before and before.rank == report.rank
-    if is_alike and _is_ordinary(before) and _is_ordinary(report):
-        log.events.pop()
-    log.events.append((number, report))
+def _read_by(trainer: Trainer, lines: Iterable[Line]) -> Iterator[tuple[int, Report]]:
+    """The trainer knows the place and the total. Every other term of the line is read by its shape."""
+    memory = Terms()
+    for place, (number, line) in enumerate(lines):
+        reports = list(trainer.reports(line))
+        is_read = reports and (place < _LINES_TO_CHOOSE_BY or _is_unusual(line))
+        terms = terms_of(line) if is_read else {}
+        for report in reports:
+            spoilt = memory.spoilt(terms, is_evaluation=report.is_evaluation)
+            yield number, report._replace(spoilt=spoilt)
 
 
-def _is_ordinary(report: Report) -> bool:
-    return 0 < abs((report.loss or 0) + (report.norm or 0)) < float("inf")
+def _without_repeats(reports: list[tuple[int, Report]]) -> Iterator[tuple[int, Report]]:
+    """A progress bar shows the same again and again."""
+    last: dict[bool, str] = {}
+    for number, report in reports:
+        shown = repr(report._replace(batches=None))
+        if last.get(report.is_evaluation) != shown or report.place == "a line":
+            yield number, report
+        last[report.is_evaluation] = shown

@@ -14,8 +14,8 @@ import torch
 from torch import Tensor
 
 from nanbench.errors import InputError
-from nanbench.torch_compat import private
 from nanbench.files import MAX_NESTING, parse_json, too_deep
+from nanbench.torch_compat import private
 
 _REBUILDERS = ("_rebuild_tensor", "_rebuild_tensor_v2", "_rebuild_tensor_v3")
 _UNREAD = ("_rebuild_qtensor", "_rebuild_meta_tensor_no_storage", "_rebuild_device_tensor_from_numpy")

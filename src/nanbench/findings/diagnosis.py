@@ -9,6 +9,7 @@ from typing import Any, Literal
 
 from nanbench.errors import InputError
 from nanbench.files import read_json, require_format
+from nanbench.remedies.kinds import EditSource
 from nanbench.remedies.remedy import Remedy
 
 INCIDENT_FILE, INCIDENT_FORMAT = "incident.json", 1
@@ -89,7 +90,7 @@ class Diagnosis:
             ("samples", ", ".join(map(str, self.samples if samples is None else samples))),
             (
                 "in fp32",
-                self.phase and ("could not be run" if self.fails_in_fp32 is None else fp32[self.fails_in_fp32]),
+                self.phase and ("not known" if self.fails_in_fp32 is None else fp32[self.fails_in_fp32]),
             ),
             *((f"remedy {number}", remedy) for number, remedy in enumerate(self.remedies, 1)),
             (
@@ -101,7 +102,9 @@ class Diagnosis:
             ("advice", self.advice),
         ]
         lines = [heading, *(labelled(label, text) for label, text in rows if text)]
-        if self.cures and self.cures[0].line:  # unwrapped, so that it can be pasted
+        if self.cures and isinstance(edit := self.cures[0], EditSource):
+            lines += ["  Remedy 1, which was tried on this step:", *(f"    {line}" for line in edit.diff)]
+        elif self.cures and self.cures[0].line:  # unwrapped, so that it can be pasted
             lines += ["  To apply remedy 1:", f"    {self.cures[0].line}"]
         return "\n".join(lines)
 

@@ -5,6 +5,7 @@ from dataclasses import dataclass, field, replace
 from typing import Any, Literal
 
 from nanbench.findings.diagnosis import Diagnosis, labelled
+from nanbench.remedies.kinds import EditSource
 
 Kind = Literal["nonfinite", "growth", "inaccurate", "lost_update", "diverged"]
 Stage = Literal["input", "forward", "backward", "clip", "optimizer", "state", "evaluation", "stall"]
@@ -98,7 +99,8 @@ class Finding:
     def __str__(self) -> str:
         where = f"step {self.step}" + ("" if self.rank is None else f", rank {self.rank}")
         has_line_to_paste = "\n" in (self.mended or "")
-        diagnosis = replace(self.diagnosis, cures=[]) if has_line_to_paste else self.diagnosis
+        edits = [cure for cure in self.diagnosis.cures[:1] if isinstance(cure, EditSource)]
+        diagnosis = replace(self.diagnosis, cures=[*edits]) if has_line_to_paste else self.diagnosis
         report = diagnosis.report(
             f"nanbench, {where}, in {diagnosis.precision}: {self.heading}.", self.samples, self.model
         )

@@ -9,6 +9,7 @@ from typing import Any
 from nanbench.errors import InputError
 from nanbench.files import read_json, require_format, write_json
 from nanbench.findings.finding import Finding
+from nanbench.findings.verdict import Verdict, verdict_on
 
 FINDINGS_FILE, FORMAT = "findings.json", 1
 RECOVERY = {
@@ -53,6 +54,11 @@ class Findings:
     notes: list[str] = field(default_factory=list)  # of what the watch could not check
     recovered: bool | None = None  # after a mend
     changes: list[Tally] = field(default_factory=list)
+    course: list[str] = field(default_factory=list)  # of the loss and its scale, where that is evidence
+
+    @property
+    def verdict(self) -> Verdict | None:
+        return verdict_on(self.findings, self.course)
 
     def with_changes(self, changes: Sequence[Tally]) -> "Findings":
         return replace(self, changes=list({each.identity: each for each in (*self.changes, *changes)}.values()))
@@ -63,19 +69,23 @@ class Findings:
         try:
             findings = [Finding.from_dict(finding, path) for finding in stored["findings"]]
             changes = [Tally(**each) for each in stored.get("changes", [])]
-            return cls(findings, stored["watched"], stored["notes"], stored.get("recovered"), changes)
+            return cls(
+                findings, stored["watched"], stored["notes"], stored.get("recovered"), changes, stored.get("course", [])
+            )
         except (KeyError, TypeError):
             raise InputError(f"{path}: its findings are damaged.") from None
 
     def write(self, path: Path) -> None:
         findings = [each.to_dict() for each in self.findings]
         changes = list(map(asdict, self.changes))
-        write_json(path, {"format": FORMAT, **vars(self), "findings": findings, "changes": changes})
+        verdict = self.verdict and asdict(self.verdict)
+        write_json(path, {"format": FORMAT, "verdict": verdict, **vars(self), "findings": findings, "changes": changes})
 
     def __str__(self) -> str:
         none = "No step failed." if self.watched else "No training was seen, so nothing is known."
         recovery = [] if self.recovered is None else [RECOVERY[self.recovered]]
-        return "\n\n".join([*(map(str, self.findings) if self.findings else [none]), *self.notes, *recovery])
+        parts = [*filter(None, [self.verdict]), *(self.findings or [none]), *self.notes, *recovery]
+        return "\n\n".join(map(str, parts))
 
 
 class Ledger:

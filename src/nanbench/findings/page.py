@@ -22,6 +22,7 @@ def write_page(path: Path, findings: Findings, curves: Curves) -> None:
             name: [(step, float(f"{value:.4g}")) for step, value in points if math.isfinite(value)]
             for name, points in curves.items()
         },
+        "verdict": findings.verdict and str(findings.verdict),
         "findings": [{"step": each.step, "kind": each.kind, "text": str(each)} for each in findings.findings],
         "notes": [*findings.notes, *([] if findings.recovered is None else [RECOVERY[findings.recovered]])],
     }

@@ -7,6 +7,7 @@ from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 
+from nanbench.findings.diagnosis import labelled
 from nanbench.findings.finding import Finding, mend_text
 from nanbench.findings.ledger import RECOVERY, Ledger, Tally
 from nanbench.findings.page import PAGE_FILE, Curves, write_page
@@ -39,9 +40,26 @@ class Reporter:
         if finding.rank is not None and not finding.has_cause:  # another rank may yet give its cause
             self._unsaid += [finding] if is_news else []
         elif is_news:
-            say(finding)
+            self._say_news(finding)
         elif finding.was_mended and finding.is_failure:
             say(f"nanbench, step {finding.step}: the same cause again.\n{mend_text(finding.mended or '')}")
+
+    def _say_news(self, finding: Finding) -> None:
+        """The verdict comes first. A later finding that it accounts for gets one line, unless it was mended."""
+        stored = self._ledger.read()
+        verdict = stored.verdict
+        place = stored.findings.index(finding) if finding in stored.findings else None
+        if verdict and place == verdict.findings[0]:
+            say(verdict)
+        if verdict and place in verdict.findings[1:] and not finding.mended and finding.kind != "growth":
+            where = finding.diagnosis.location or "an unknown line"
+            say(f"nanbench, step {finding.step}: {finding.heading} at {where}, from the same cause.")
+            say(labelled("remedy", next(iter(finding.diagnosis.remedies), f"see {self._ledger.path}")))
+        else:
+            say(finding)
+
+    def describe(self, course: list[str]) -> None:
+        self._ledger.change(lambda stored: replace(stored, course=course or stored.course))
 
     def tell_mend(self, finding: Finding, step: int) -> None:
         """Adds what --mend has done since about a warning that was told."""
@@ -67,7 +85,7 @@ class Reporter:
         """`unchecked` is a note for a run that has no finding."""
         stored = self._ledger.read()
         for finding in (each for each in self._unsaid if each in stored.findings):
-            say(finding)
+            self._say_news(finding)
         if unchecked and not stored.findings:
             self.note(unchecked)
         if recovered is not None:

@@ -24,7 +24,9 @@ class Recording:
 
     def add_pass(self, measured: MeasuredPass) -> None:
         scale = measured.scale
-        norm = math.hypot(*measured.norms)
+        norm = math.hypot(*measured.norms) if measured.norms else math.nan
+        if measured.backward.start:
+            self._run.history.loss_location = measured.backward.start.loss_location
         if scale is not None and not self.has_scaler:
             self._judge_factor(measured, scale)
         if scale is None or not self.has_scaler:
@@ -34,6 +36,7 @@ class Recording:
             self._losses.append(measured.loss)
             self._norm = norm / scale if scale else math.nan
             self._scale = scale
+            self._run.history.add_scale(scale)
 
     def _judge_factor(self, measured: MeasuredPass, factor: float) -> None:
         before, had_overflowed = self._factor or (factor, False)

@@ -18,6 +18,7 @@ from nanbench.detectors.growth import Growing
 from nanbench.diagnosis.diagnosed import DiagnosedFailure
 from nanbench.diagnosis.incidents import free_folder
 from nanbench.diagnosis.triage import Triage
+from nanbench.findings.finding import Finding
 from nanbench.findings.mends import Mend
 from nanbench.monitor.mending import Mender, Trouble
 from nanbench.monitor.outlets import Setup
@@ -61,6 +62,8 @@ class Responder:
         if isinstance(failure, FiniteFailure):
             self._warn(failure)
             return True
+        if self._is_folded(failure):
+            return True
         if not self.would_replay(failure):
             self._counts[type(failure)] += not self._goes_on(failure)
             self._pass_over(failure)
@@ -76,6 +79,28 @@ class Responder:
         else:
             self._take_up(failure, self._with_comments(diagnosed), triage)
         return True
+
+    def _is_folded(self, failure: Failure) -> bool:
+        """A non-finite value that a detector accounts for is neither traced nor mended."""
+        if failure.kind != "nonfinite" or self._run.is_wrecked:
+            return False
+        if not any(detector.accounts_for(failure) for detector in self._detectors):
+            return False
+        for told in [each for each in self._run.found if isinstance(each, FiniteFailure)]:
+            self._run.found.remove(told)
+            self._warn(told)
+        if not self.has_open_failure:
+            self.describe()
+        self._fail(failure.step, has_cause=True)
+        return True
+
+    def describe(self) -> None:
+        self._setup.outlet.describe(self._run.history.course())
+
+    def _tell(self, finding: Finding) -> None:
+        self.reports += 1
+        self.describe()
+        self._setup.outlet.tell(finding)
 
     def would_replay(self, failure: Failure) -> bool:
         if isinstance(failure, FiniteFailure) or self._run.is_wrecked or self._goes_on(failure):
@@ -112,9 +137,6 @@ class Responder:
         return diagnosed
 
     def _take_up(self, failure: Failure, diagnosed: DiagnosedFailure, triage: Triage) -> None:
-        if self._run.has_blown_up and diagnosed.diagnosis.fails_in_fp32:  # where it overflows is chance
-            self._fail(failure.step, has_cause=True)
-            return
         calls = [*failure.calls, *triage.recent_calls] if diagnosed.attribute else failure.calls
         trouble = Trouble(failure.step, diagnosed, calls, self._save_incident(failure.step, diagnosed))
         if self.mender and self._may_mend and diagnosed.kind == "nonfinite":
@@ -125,11 +147,13 @@ class Responder:
     def _warn(self, failure: FiniteFailure) -> None:
         if self.has_open_failure or self._run.is_wrecked:
             return
-        finding = failure.diagnose(self._triage()).to_finding(failure.step)
+        diagnosed = failure.diagnose(self._triage())
+        finding = diagnosed.to_finding(failure.step)
         if finding.identity not in self._told:
             self._told.add(finding.identity)
-            self.reports += 1
-            self._setup.outlet.tell(finding)
+            with self._replaying() as triage:
+                finding = failure.with_remedy(diagnosed, triage).to_finding(failure.step)
+            self._tell(finding)
         if self.mender and isinstance(failure, Growing) and failure.climb.is_attention:
             self.mender.clipper.follow(failure.climb, finding)
 
@@ -162,9 +186,8 @@ class Responder:
             finding = replace(finding, mended=mend.words, was_mended=bool(mend.changes))
         if not self._is_only_a_consequence(diagnosed):
             self._told.update([finding.identity] if finding.has_cause else [])
-            self.reports += 1
-            self._setup.outlet.tell(finding)
-        if not (mend and mend.has_worked):
+            self._tell(finding)
+        if not (mend and mend.has_worked) and finding.is_failure:
             self._open_origins.update([diagnosed.origin] if diagnosed.origin else [])
             self._fail(trouble.step, has_cause=finding.has_cause, is_of_training=finding.stage != "evaluation")
 
@@ -190,6 +213,8 @@ class Responder:
 
     def after(self, event: Event) -> Reply | None:
         """Mends what waits for this moment, and says how the call that sent the event is to go on."""
+        if isinstance(event, events.Exit) and self.reports:
+            self.describe()
         if self.mender is None:
             return None
         if isinstance(event, events.Exit):

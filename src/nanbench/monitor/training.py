@@ -54,6 +54,7 @@ class Training:
         self._earlier_calls: WeakKeyDictionary[nn.Module, Node] = WeakKeyDictionary()
         self._last_weights: WeakList[Tensor] = WeakList()
         self._known_bad: WeakIdSet[Tensor] = WeakIdSet()  # weights that were not finite before their first step
+        self._open_pass: BackwardPass | None = None
         self._usual_passes = math.inf
         self._input_size = 0
         self._counts_itself = True
@@ -137,6 +138,7 @@ class Training:
             self.run.update = Update()
             self.responder.begin_update()
         self._last_weights = WeakList(weights)
+        self._open_pass = backward if backward.start else None
         left = self._meter.gradients_left(weights)
         self.run.update.is_clean &= not left
         for detector in self.detectors:
@@ -195,6 +197,7 @@ class Training:
         self.run.history.is_adversarial = self.steps.are_adversarial
 
     def _after_step(self, step: Stepped) -> None:
+        self._open_pass = None
         self.responder.after_step()
         self.run.history.step_location = step.location
         for detector in self.detectors:
@@ -262,6 +265,8 @@ class Training:
             precision=self._setup.precision or self.sampler.precision,
             weights=list(self.weights),
             recent_calls=[*self._earlier_calls.values(), *self._calls.values()],
+            last_pass=self._open_pass,
+            has_scaler=self.recording.has_scaler,
             may_change_weights=any(weight in self.weights for weight in self._trained()),
             model=self._setup.model,
         )

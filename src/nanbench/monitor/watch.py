@@ -24,6 +24,7 @@ from nanbench.diagnosis.reruns import LossFunction
 from nanbench.findings.finding import Finding
 from nanbench.findings.ledger import Tally
 from nanbench.findings.page import Curves
+from nanbench.findings.verdict import verdict_on
 from nanbench.monitor.monitor import Monitor
 from nanbench.monitor.outlets import Setup
 from nanbench.precision import emulation
@@ -42,7 +43,9 @@ class _Warnings:
         self.failed_at: int | None = None
         self.reason = "a step failed"
         self._folder = folder
+        self._has_verdict = False
         self._said: set[object] = set()
+        self._course: list[str] = []
 
     def note(self, text: str) -> None:
         warnings.warn(f"nanbench: {text}", RuntimeWarning, stacklevel=2)
@@ -54,14 +57,20 @@ class _Warnings:
         if finding.incident:
             self.saved = self._folder / Path(finding.incident).name
         if finding.incident or finding.identity not in self._said:
+            verdict = None if self._has_verdict else verdict_on([finding], self._course)
+            self._has_verdict |= verdict is not None
             self._said.add(finding.identity)
             where = f"\nThe step is saved in {self.saved}." if finding.incident else ""
-            warnings.warn(f"{finding}{where}", RuntimeWarning, stacklevel=2)
+            text = f"{verdict}\n{finding}" if verdict else str(finding)
+            warnings.warn(f"{text}{where}", RuntimeWarning, stacklevel=2)
 
     def fail(self, step: int, *, is_ending: bool) -> None:
         self.failed_at = step
 
     def saw_training(self, rank: int | None) -> None: ...
+
+    def describe(self, course: list[str]) -> None:
+        self._course = course
 
     def tell_mend(self, finding: Finding, step: int) -> None: ...
 

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from pathlib import PurePath
 from typing import TYPE_CHECKING
 
 from nanbench.remedies.remedy import Remedy, Undo
@@ -129,6 +130,34 @@ class LeaveOutSamples(Remedy):
     @staticmethod
     def naming(names: Sequence[object]) -> str:
         return f"leave out sample{'s' * (len(names) > 1)} {', '.join(map(str, names))}"
+
+
+@dataclass(frozen=True)
+class EditSource(Remedy):
+    """`old` is the text that begins at the line `start` of the file."""
+
+    kind, changes_model = "edit_source", False
+    file: str
+    start: int
+    old: str
+    new: str
+
+    def __str__(self) -> str:
+        end = self.start + self.old.count("\n")
+        lines = f"lines {self.start} to {end}" if end > self.start else f"line {self.start}"
+        return f"run {lines} of {PurePath(self.file).name} in fp32"
+
+    @property
+    def diff(self) -> list[str]:
+        old = self.old.split("\n")
+        indent = old[0][: len(old[0]) - len(old[0].lstrip())]
+        sides = (("-", old), ("+", self.new.split("\n")))
+        return [f"{sign} {line.removeprefix(indent)}" for sign, lines in sides for line in lines]
+
+    def applied_to(self, source: str) -> str:
+        lines = source.split("\n")
+        lines[self.start - 1 : self.start + self.old.count("\n")] = [self.new]
+        return "\n".join(lines)
 
 
 KINDS: dict[str, type[Remedy]] = {kind.kind: kind for kind in Remedy.__subclasses__()}

@@ -144,6 +144,10 @@ def arguments_of(operation: Any) -> list[Any]:
     return operation._schema.arguments
 
 
+def custom_function_of(node: Any) -> type | None:
+    return getattr(node, "_forward_cls", None)
+
+
 def node_number(node: Any) -> int:
     return node._sequence_nr()
 

@@ -1,6 +1,7 @@
 """A module for each trainer's log. Where two can read a line, the earlier one is meant."""
 
 from nanbench.explain.trainers import (
+    any_script,
     deepspeed,
     espnet,
     fairseq,
@@ -8,7 +9,6 @@ from nanbench.explain.trainers import (
     icefall,
     lightning,
     megatron,
-    plain,
     speechbrain,
     wenet,
 )
@@ -17,4 +17,4 @@ TRAINERS = [
     each.TRAINER
     for each in (fairseq, espnet, icefall, wenet, megatron, hugging_face, lightning, speechbrain, deepspeed)
 ]
-PLAIN = plain.TRAINER
+ANY_SCRIPT = any_script.TRAINER

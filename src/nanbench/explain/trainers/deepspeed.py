@@ -17,6 +17,7 @@ def _warnings(line: str) -> Skip | None:
 
 TRAINER = Trainer(
     "DeepSpeed",
+    r"\[deepspeed\]|Attempted loss scale",
     lambda _: (),
     "deepspeed train.py …",
     _warnings,

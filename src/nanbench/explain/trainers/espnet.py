@@ -21,14 +21,17 @@ def _reports(line: str) -> Iterator[Report]:
         yield Report(f"epoch {found[1]}", loss, is_evaluation=True)
 
 
+_NAN_LOSS = "NaN loss in batch"
 _TOO_LONG = "Most likely their text is longer than their subsampled input."
 TRAINER = Trainer(
     "ESPnet",
+    r"\depoch:train:\d+-\d+batch|\depoch results:",
     _reports,
     "python -m espnet2.bin.asr_train …",
-    lambda line: Skip(rank=_rank(line)) if "The grad norm is" in line else None,
+    lambda line: Skip(rank=_rank(line)) if "The grad norm is" in line or _NAN_LOSS in line else None,
     [
-        Message("The grad norm is", "ESPnet skipped that update. Under AMP a few are the scaler's normal skips."),
+        Message("The grad norm is", "That update was skipped. Under AMP a few are the scaler's normal skips."),
+        Message(_NAN_LOSS, "That batch was left out."),
         Message("samples got nan grad", f"Some samples give CTC a NaN gradient, and were left out. {_TOO_LONG}"),
         Message("this mini-batch got nan grad", f"Every sample of a batch gives CTC a NaN gradient. {_TOO_LONG}"),
         Message("The gradients at all steps are invalid", "Every update of an epoch was skipped.", is_fatal=True),

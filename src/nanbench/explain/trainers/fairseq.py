@@ -27,6 +27,7 @@ def _warnings(line: str) -> Skip | Probe | None:
 
 TRAINER = Trainer(
     "fairseq",
+    r"num_updates|fairseq\.trainer",
     _reports,
     "fairseq-train …",
     _warnings,

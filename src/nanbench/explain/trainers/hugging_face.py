@@ -9,7 +9,7 @@ _loss, _held_out, _norm = named("(?<=['\"])loss"), named(r"(?<=['\"])eval_(?:\w+
 
 
 def _reports(line: str) -> Iterator[Report]:
-    if "{" in line and (epoch := _epoch(line)):
+    if "{'" in line and (epoch := _epoch(line)):
         place = f"step {step}" if (step := _step(line)) else f"epoch {epoch}"
         if (loss := _loss(line)) is not None:
             yield Report(place, loss, _norm(line), hides_nan=True)
@@ -17,4 +17,4 @@ def _reports(line: str) -> Iterator[Report]:
             yield Report(place, loss, is_evaluation=True)
 
 
-TRAINER = Trainer("the Trainer", _reports)
+TRAINER = Trainer("the Trainer", r"'learning_rate': .*'epoch': |\"log_history\"", _reports)

@@ -18,6 +18,7 @@ def _reports(line: str) -> Iterator[Report]:
 
 TRAINER = Trainer(
     "icefall",
+    r"loss\[loss=",
     _reports,
     "python zipformer/train.py …",
     lambda line: Probe(module, is_forward_infinity=False) if (module := _hooked(line)) else None,

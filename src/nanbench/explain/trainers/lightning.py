@@ -27,6 +27,7 @@ def _reports(line: str) -> Iterator[Report]:
 
 TRAINER = Trainer(
     "Lightning",
+    r"v_num=|, global step \d+: ",
     _reports,
     warnings=lambda line: Skip() if _ZEROED in line else None,
     messages=[

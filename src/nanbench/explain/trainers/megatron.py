@@ -22,6 +22,7 @@ def _reports(line: str) -> Iterator[Report]:
 
 TRAINER = Trainer(
     "Megatron",
+    r"number of skipped iterations",
     _reports,
     messages=[Message("found NaN in local", "Megatron's own check met a NaN, and stopped the run.", is_fatal=True)],
 )

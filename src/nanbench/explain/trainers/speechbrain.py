@@ -11,6 +11,7 @@ _EPOCH, _BAR = (
 )
 _loss, _held_out = named("train[ _]loss"), named("valid loss")
 _IGNORED = "Patience not yet exhausted"
+_CLEARED = "contain NaN or Inf. Setting to None"
 
 
 def _reports(line: str) -> Iterator[Report]:
@@ -23,11 +24,13 @@ def _reports(line: str) -> Iterator[Report]:
 
 TRAINER = Trainer(
     "SpeechBrain",
+    r"speechbrain|epoch: \d+.* - train loss: .* - valid loss",
     _reports,
     "python train.py hparams.yaml",
-    lambda line: Skip() if _IGNORED in line else None,
+    lambda line: Skip() if _IGNORED in line or _CLEARED in line else None,
     [
         Message(_IGNORED, "The loss of that batch was not finite, and the run went on."),
+        Message(_CLEARED, "The gradient of that weight was dropped, and the run went on."),
         Message("Parameter is not finite", "A weight is not finite, which no later update can undo.", is_fatal=True),
         Message("patience is exhausted", "Too many losses of one epoch were not finite.", is_fatal=True),
     ],

@@ -21,4 +21,4 @@ def _reports(line: str) -> Iterator[Report]:
         yield Report(f"epoch {found[1]}", loss, is_evaluation=True)
 
 
-TRAINER = Trainer("WeNet", _reports, "python wenet/bin/train.py …")
+TRAINER = Trainer("WeNet", r"\bTRAIN\b.*Batch \d+/\d+ .*rank \d|CV info", _reports, "python wenet/bin/train.py …")
