@@ -56,7 +56,7 @@ def main() -> None:
     if options.development:
         print(*lines, sep="\n")
         return
-    note = f"{counts.total()} of the {len(runs)} runs, from {len(submissions)} submissions that the reader was not developed on."
+    note = f"{counts.total()} of the {len(runs)} runs, of {len(submissions)} unseen submissions."
     keep("explain-real-runs", lines, note)
 
 

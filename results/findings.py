@@ -36,6 +36,7 @@ def findings_table(evidence: Evidence) -> Table:
             variant_title(row.workload.recipe, "fixed"),
             ending(row.at("fixed", "fp16")),
             ending(row.at("reported", "bf16")),
+            ending(row.at("reported", "fp32")),
         ]
         for row in rows
     ]
@@ -46,6 +47,7 @@ def findings_table(evidence: Evidence) -> Table:
         "the fix",
         "with the fix, in fp16",
         "without it, in bf16",
+        "without it, in fp32",
     ]
     legend = "A WER is the median of the runs that trained."
     return Table("Findings", header, lines, caption(legend, rows, evidence.emulated))
@@ -53,7 +55,7 @@ def findings_table(evidence: Evidence) -> Table:
 
 def findings_paragraphs(table: Table) -> Iterator[str]:
     """The same table, for a terminal."""
-    for system, failure, origin, fix, fixed, in_bf16 in table.texts[1:]:
+    for system, failure, origin, fix, fixed, in_bf16, in_fp32 in table.texts[1:]:
         sentences = [system, f"In fp16: {failure}", f"It first appears in {origin}", f"With {fix}: {fixed}"]
-        yield ". ".join([*sentences, f"Without it, in bf16: {in_bf16}."])
+        yield ". ".join([*sentences, f"Without it, in bf16: {in_bf16}", f"In fp32: {in_fp32}."])
     yield table.caption

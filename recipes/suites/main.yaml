@@ -7,7 +7,7 @@ corpora:
 # The rows stand in the order of their value, which is the order in which `measure-gpu` trains them.
 groups:
   # The hard workload is five times as long as the nominal one. The sweep at the end chose its rate.
-  - &conformer {corpus: grid, recipes: [w2v2_conformer], stress: [21], seeds: &five [0, 1, 2, 3, 4], set: &long {updates: 7500}}
+  - &conformer {corpus: grid, recipes: [w2v2_conformer], stress: [30], seeds: &five [0, 1, 2, 3, 4], set: &long {updates: 7500}}
 
   # The nominal workload.
   - {corpus: grid, recipes: [avec_ao], seeds: *five}
@@ -17,8 +17,7 @@ groups:
 
   # The sweep has seeds of its own, and sees only the validation split. Only fp32 has a say.
   - &sweep {corpus: grid, recipes: [w2v2_conformer], variants: [reported], precisions: [fp32], seeds: [100, 101], set: {sweep: true}}
-  - {<<: *sweep, stress: [11, 15, 21, 30], set: &swept {sweep: true, <<: *long}}
-  - {<<: *sweep, stress: [15, 30], precisions: [bf16, fp16], seeds: [100], set: *swept}
+  - {<<: *sweep, stress: [11, 15, 21, 30, 42], set: {sweep: true, <<: *long}}
 
 timed:
   - {recipes: [avec_ao, avec_vo, avec_av, espnet_conformer, mirgan, speech2c, voicebox, w2v2_conformer], seconds: 4}

@@ -10,6 +10,7 @@ from watched_loops import RUNS, found, loop, script
 SCRIPTS = RUNS.parents[1] / "benchmarks/scripts"
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("late", [False, True])
 def test_a_growth_is_told_long_before_its_nan_which_tells_the_climb(tmp_path, late):
     run = field.run(SCRIPTS / "attention_growth.py", tmp_path, late=late)
@@ -27,6 +28,7 @@ def test_a_growth_is_told_long_before_its_nan_which_tells_the_climb(tmp_path, la
     )
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("name", "recovered"), [(SCRIPTS / "attention_growth.py", True), (RUNS / "slow_drift.py", False)]
 )
@@ -50,6 +52,7 @@ def test_a_run_without_a_nan_gets_its_kind(tmp_path, name, argument, expected):
     assert found(field.run(RUNS / f"{name}.py", tmp_path, arguments=[argument]), "kind", "op") == expected
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "name",
     [

@@ -69,7 +69,7 @@ def test_the_report_names_the_operation_its_forward_line_and_the_arithmetic(make
 @pytest.mark.parametrize(
     ("make", "remedies"),
     [
-        (faults.score_overflow, ["run suspect in fp32", "use bf16", "use fp32 throughout"]),
+        (faults.score_overflow, ["run suspect in fp32", "use fp32 throughout", "use bf16"]),
         (faults.silent_audio, [f"leave out sample {BAD}"]),
         (faults.poisoned_statistics, ["restore the non-finite weights and buffers"]),
         (faults.saturated_sigmoid, ["run criterion in fp32", "use fp32 throughout"]),

@@ -34,9 +34,10 @@ CASES = {
         "cast": ".half()",
         "autocast": False,
     },
-    "outside any module": {"outside": "loss = (y * 1e3).square().mean()"},
+    "a cast of its own": {"inside": "hidden = (hidden.float() * 1e6).to(hidden.dtype) / 1e6"},
+    "outside any module": {"outside": "loss = (y * 1e3).square().mean().sqrt()"},
     "in a helper": {"helper": "return (0 * y).clamp(min=1e-10).log().mean()", "outside": "loss = helper(y)"},
-    "around a model's call": {"outside": "loss = (model(x) * 1e3).square().mean()"},
+    "around a model's call": {"outside": "loss = (model(x) * 1e3).square().mean().sqrt()"},
 }
 
 

@@ -25,6 +25,7 @@ from nanbench.tracing.operations import Operation, Place
 _PARTED, _STILL_APART, _AT_THE_END, _JUMP = 0.1, 0.04, 0.15, 3
 _COARSE = 0.1  # an absolute error, which matters to a phase, a logit or a count
 _MASKED = -9e3
+_TO_INTEGERS = ("round", "floor", "ceil", "trunc", "sign")
 _READ_ABSOLUTELY = (
     "sin",
     "cos",
@@ -190,7 +191,8 @@ class Inaccuracy(Detector):
         )
 
     def _of_integers(self, real: Tensor, twin: Tensor, coarse: _Rounding) -> None:
-        if self.mismatch is None and (differs := real != twin).any():
+        is_a_near_tie = coarse.place.op in _TO_INTEGERS and not coarse.skips_integers  # as any quantiser has
+        if not (self.mismatch or is_a_near_tie) and (differs := real != twin).any():
             self.mismatch = RoundedInteger(coarse.place, coarse.dtype, int(real[differs][0]), int(twin[differs][0]))
 
     def sampled(self, loss: Tensor | None) -> None:

@@ -8,6 +8,7 @@ from contextlib import ExitStack, contextmanager
 from types import CodeType, FrameType, FunctionType
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 
 from nanbench.capture.tape import AutocastState
@@ -26,6 +27,7 @@ class LookAtBlock:
         self.code: CodeType | None = None
         self._block = block
         self._operands: dict[int, ast.expr] = {}
+        self._casts: dict[int, ast.Call] = {}
         self._device: str | None = None
 
     def widening(self, rerun: Rerun) -> Widening:
@@ -35,7 +37,7 @@ class LookAtBlock:
             rerun.trial()
         finally:
             sys.settrace(before)
-        return Widening(list(self._operands.values()), self._device)
+        return Widening(list(self._operands.values()), self._device, list(self._casts.values()))
 
     def _on_call(self, frame: FrameType, *_: Any) -> Any:
         code = frame.f_code
@@ -51,6 +53,7 @@ class LookAtBlock:
                     name: value for name, value in {**frame.f_globals, **frame.f_locals}.items() if name not in assigned
                 }
                 self._operands |= {id(each): each for each in _half_operands(statement, variables)}
+                self._casts |= {id(each): each for each in _casts_to_half(statement, variables)}
             assigned |= {each.id for each in ast.walk(statement) if _is_stored(each)}  # type: ignore[attr-defined]
         return self._on_line
 
@@ -72,6 +75,15 @@ def _half_operands(node: ast.AST, variables: dict[str, Any]) -> Iterator[ast.exp
             yield from _half_operands(child, variables)
 
 
+def _casts_to_half(statement: ast.stmt, variables: dict[str, Any]) -> Iterator[ast.Call]:
+    for call in ast.walk(statement):
+        if isinstance(call, ast.Call) and isinstance(call.func, ast.Attribute) and call.lineno == call.end_lineno:
+            dtypes = [_value_of(each, variables) for each in call.args] if call.func.attr == "to" else []
+            is_to_half = len(dtypes) == 1 and isinstance(dtypes[0], torch.dtype) and dtypes[0] in HALF_DTYPES
+            if is_to_half or call.func.attr in ("half", "bfloat16"):
+                yield call
+
+
 def _value_of(node: ast.AST, variables: dict[str, Any]) -> Any:
     """Looks up a name, or an attribute that is stored as it is. No property is run."""
     if isinstance(node, ast.Name):
@@ -79,6 +91,8 @@ def _value_of(node: ast.AST, variables: dict[str, Any]) -> Any:
     if not isinstance(node, ast.Attribute):
         return None
     owner = _value_of(node.value, variables)
+    if isinstance(owner, Tensor) and node.attr == "dtype":
+        return owner.dtype
     if isinstance(owner, nn.Module) and not hasattr(type(owner), node.attr):
         return getattr(owner, node.attr, None)
     return getattr(owner, "__dict__", {}).get(node.attr)

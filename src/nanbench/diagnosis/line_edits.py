@@ -16,6 +16,7 @@ from nanbench.tracing.observer import Observer
 from nanbench.tracing.operations import Operation
 
 _ROUNDING = {"fp16": "half", "bf16": "bfloat16"}
+_ROOM = 2  # times
 Judge = Callable[[Rerun], Trial]
 
 
@@ -67,12 +68,16 @@ def _in_function(block: Block, rerun: Rerun, judge: Judge) -> EditSource | None:
     """What follows the block may refuse fp32, as a half layer does. Then the block's result is rounded again."""
     look = LookAtBlock(block)
     widening = look.widening(rerun)
-    for cast_back in (None, _ROUNDING[rerun.precision]):
-        edit = block.edit(widening._replace(cast_back=cast_back))
-        if edit is None or look.code is None:
-            return None
-        with edited(look.code, block, edit):
-            trial = judge(rerun)
-        if not trial.obstacle:
-            return edit if trial.passed else None
+    plain = widening._replace(casts=())  # a cast of the block's own may be what the next layer needs
+    for choice in (plain, widening) if widening.casts else (plain,):
+        for cast_back in (None, _ROUNDING[rerun.precision]):
+            edit = block.edit(choice._replace(cast_back=cast_back))
+            if edit is None or look.code is None:
+                break
+            with edited(look.code, block, edit):
+                trial = judge(rerun)
+            if trial.passed:
+                return edit
+            if trial.failed:
+                break
     return None

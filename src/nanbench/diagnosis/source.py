@@ -20,6 +20,7 @@ class Widening(NamedTuple):
 
     operands: Iterable[ast.expr]  # each gets `.float()`
     device: str | None  # whose autocast is turned off
+    casts: Iterable[ast.Call] = ()  # to half, each on one line; they become `.float()`
     cast_back: str | None = None  # the method that rounds the last statement's value again
 
 
@@ -69,6 +70,10 @@ class Block:
                 found += _out_of_place(statement)
         for operand in widened.values():
             found += _called_on(operand, "float")
+        for cast in widening.casts:
+            end = cast.end_col_offset or 0
+            start = (cast.func.end_col_offset or 0) - len(getattr(cast.func, "attr", ""))
+            found.append((cast.lineno, start, end - start, "float()"))
         value = getattr(self.statements[-1], "value", None)
         if widening.cast_back and value:
             found += _called_on(value, widening.cast_back)

@@ -1,4 +1,4 @@
-"""The benchmark judges the watch: its false alarms on healthy runs, and the notice that it gave of each NaN."""
+"""The watch's false alarms on the benchmark's healthy runs."""
 
 import argparse
 import subprocess
@@ -7,11 +7,8 @@ from pathlib import Path
 
 from keeping import keep
 
-from nanbench.bench.analysis.outcomes import outcome_of, wer_of
-from nanbench.bench.analysis.reading import read_records
 from nanbench.bench.config.cell import Cell
 from nanbench.bench.config.recipes import recipe_files
-from nanbench.bench.home import HOME
 from nanbench.bench.records import RECORD_FILE, Record
 from nanbench.bench.report.captions import source
 from nanbench.bench.report.words import recipe_title
@@ -58,50 +55,13 @@ def false_alarms(out: Path) -> None:
     keep("watch-false-alarms", [["healthy run", "updates", "findings"], *lines], f"{note} This table was made on")
 
 
-def notice() -> None:
-    """From the published records. Until its first finding, a mended run is the unwatched run of the same seed."""
-    runs = [run for run in read_records([HOME / "results/records"]) if not run.is_sweep]
-    mended = sorted((run for run in runs if run.variant == "watch_mend"), key=lambda run: run.seed)
-    lines = [["seed", "first warning", "NaN without the watch", "notice, in updates", "with --mend", "WER, %"]]
-    for run in mended:
-        same = (run.recipe, run.stress, run.seed, run.hardware, "reported", "fp16")
-        plain = next(
-            each
-            for each in runs
-            if same == (each.recipe, each.stress, each.seed, each.hardware, each.variant, each.precision)
-        )
-        first = plain.first_nonfinite_update or plain.updates  # which counts no skipped update, as the watch does
-        warned = next((each.step for each in run.findings if each.kind == "growth"), None)
-        gap, wer = "none" if warned is None else str(first - warned), wer_of(run)
-        lines.append(
-            [
-                str(run.seed),
-                str(warned or "none"),
-                str(first),
-                gap,
-                outcome_of(run),
-                "" if wer is None else f"{wer:.1f}",
-            ]
-        )
-    keep(
-        "watch-notice",
-        lines,
-        f"{recipe_title(mended[0].recipe)} in fp16, at the hard workload. "
-        f"{source(mended, mended[0].protocol)} This table was made on",
-    )
-
-
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument(
-        "part", choices=["notice", "false-alarms", "whisper", *recipe_files()], help="or one of the healthy runs"
-    )
+    parser.add_argument("part", nargs="?", choices=["whisper", *recipe_files()], help="only this run")
     parser.add_argument("--out", type=Path, default=Path("out"), help="of suite=main, with its corpora and targets")
     options = parser.parse_args()
     default_to_one_thread()
-    if options.part == "notice":
-        notice()
-    elif options.part == "false-alarms":
+    if options.part is None:
         false_alarms(options.out)
     else:
         print(whisper_run(options.out) if options.part == "whisper" else nominal_run(options.part, options.out)[1])
