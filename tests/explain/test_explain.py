@@ -201,6 +201,9 @@ CASES = {
         lines("step {number} loss {}", 3, 1, 0.3, 0.3, 0.3, 20, 17, 15, 11, 9, 8, 8, 7, 7, 7),
     ),
     "empty fields": ("failed", "step,loss,lr\n1,3,0.1\n2,2,0.1\n3,,0.1\n4,,0.1\n"),
+    "empty fields, after an earlier one": ("failed", "step,loss,lr\n1,3,1\n2,,1\n3,2,1\n4,2,1\n5,,1\n6,,1\n7,,1\n"),
+    "a loss in every other row": ("no_failure", "step,loss,lr\n1,,1\n2,3,1\n3,,1\n4,2,1\n5,,1\n"),
+    "a JSON array": ("failed", json.dumps([{"step": step, "loss": 2 if step < 3 else None} for step in range(6)])),
     "fields that are logged apart": ("no_failure", "step,loss,val_loss,lr\n1,,,0.1\n1,3,,\n1,,3,\n2,2,,\n3,,,0.1\n"),
     "ESPnet, accumulating": (
         "failed",

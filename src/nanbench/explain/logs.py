@@ -1,7 +1,7 @@
 """Reading a log: by its shape, and with a trainer's module for what is particular to that trainer."""
 
+import json
 import re
-from collections import Counter
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -68,6 +68,8 @@ def _of_text(text: str, path: Path) -> Log:
         state = parse_json("\n" * text.count("\n", 0, start.start()) + text[start.start() : text.rfind("}") + 1], path)
         entries = state.get("log_history") if isinstance(state, dict) else None
         return _of_lines([(0, str(entry)) for entry in entries or ()], text)
+    if re.match(r'\s*\[\s*\{\s*"', text):
+        return _of_lines([(0, json.dumps(entry)) for entry in parse_json(text, path)], text)
     lines = text.split("\n" if "\n" in text else "\r")
     records = table_records([line[:LONGEST_LINE].partition("\r")[0] for line in lines])
     if records is not None:
@@ -81,27 +83,18 @@ def _thinned(lines: list[Line]) -> list[Line]:
     every = len(lines) // _MOST_LINES + 1
     if every == 1:
         return lines
-    kept = {
-        *range(0, len(lines), every),
-        *range(_LINES_TO_CHOOSE_BY),
-        *range(len(lines) - _LINES_TO_CHOOSE_BY, len(lines)),
-    }
-    kept.update(
-        near for place, (_, line) in enumerate(lines) if _is_unusual(line) for near in (max(0, place - 1), place)
-    )
+    kept = set(range(0, len(lines), every))
+    kept.update(range(_LINES_TO_CHOOSE_BY), range(len(lines) - _LINES_TO_CHOOSE_BY, len(lines)))
+    for place, (_, line) in enumerate(lines):
+        if place and _is_unusual(line):
+            kept.update((place - 1, place))
     return [lines[place] for place in sorted(kept)]
 
 
 def _of_lines(lines: list[Line], text: str) -> Log:
     log = Log(ANY_SCRIPT)
     others = [(number, line) for number, line in lines if not _took_message(log, number, line)]
-    counts = Counter(
-        each
-        for _, line in others[:_LINES_TO_CHOOSE_BY]
-        for each in range(len(TRAINERS))
-        if any(TRAINERS[each].reports(line))
-    )
-    reader = TRAINERS[max(sorted(counts), key=counts.__getitem__)] if counts else None
+    reader = _reader_of(others[:_LINES_TO_CHOOSE_BY])
     if reader:
         reports = list(_read_by(reader, others))
     else:
@@ -111,6 +104,12 @@ def _of_lines(lines: list[Line], text: str) -> Log:
     sample = "\n".join([text[:LONGEST_LINE], *(line for _, line in lines[:_LINES_TO_CHOOSE_BY])])
     log.trainer = next((each for each in candidates if re.search(each.signature, sample)), ANY_SCRIPT)
     return log
+
+
+def _reader_of(lines: list[Line]) -> Trainer | None:
+    """Gives the trainer that reads the most lines."""
+    counts = [sum(any(trainer.reports(line)) for _, line in lines) for trainer in TRAINERS]
+    return TRAINERS[counts.index(max(counts))] if max(counts) else None
 
 
 def _took_message(log: Log, number: int, line: str) -> bool:

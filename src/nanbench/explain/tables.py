@@ -10,6 +10,7 @@ from nanbench.explain.shapes import Role, role_of
 from nanbench.explain.terms import Record, normal
 
 _LINES_ABOVE = 10  # the header, at most
+_NEARLY_ALWAYS = 2 / 3  # a loss that is logged in every other row has less
 _PLACES = (Role.EPOCH, Role.STEP)
 _number = re.compile(NUMBER).fullmatch
 
@@ -38,19 +39,19 @@ def _values(columns: list[str], row: list[str]) -> dict[str, float]:
 
 
 def _with_lost_values(records: list[Record], columns: list[str]) -> list[Record]:
-    """A loss is NaN in the rows after its last value, if they are of a kind that had always had one."""
+    """A loss is NaN in the rows after its last value, if they are of a kind that nearly always had one."""
     kinds = [frozenset(record.terms) for record in records]
     for name in (name for name in columns if role_of(name) is Role.LOSS):
         last = max((place for place, kind in enumerate(kinds) if name in kind), default=None)
         if last is None:
             continue
-        earlier = set(kinds[: last + 1])
-        others = [kind for kind in earlier if name not in kind]
-        company = frozenset.intersection(*(_steady(kind) for kind in earlier if name in kind))
-        if any(company <= kind and (company or _is_bare(kind)) for kind in others):
-            continue  # such rows have lacked it before
+        company = frozenset.intersection(*(_steady(kind) for kind in set(kinds) if name in kind))
+        is_due = {kind: company <= kind and (bool(company) or name in kind or _is_bare(kind)) for kind in set(kinds)}
+        earlier = [name in kind for kind in kinds[: last + 1] if is_due[kind]]
+        if sum(earlier) < _NEARLY_ALWAYS * len(earlier):
+            continue
         for record, kind in zip(records[last + 1 :], kinds[last + 1 :], strict=True):
-            if company <= kind and (company or _is_bare(kind)):
+            if is_due[kind]:
                 record.terms[name] = math.nan
     return records
 

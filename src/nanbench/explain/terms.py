@@ -56,7 +56,7 @@ def terms_of(text: str) -> dict[str, float]:
 
 def _of_json(text: str) -> dict[str, float]:
     try:
-        return dict(_leaves(json.loads(text), ""))
+        return dict(_leaves(json.JSONDecoder().raw_decode(re.sub(r",\s*}", "}", text.strip()))[0], ""))
     except (ValueError, RecursionError):
         return {}
 

@@ -2,6 +2,7 @@
 
 import json
 import re
+import unicodedata
 import zlib
 from collections.abc import Iterable, Iterator
 from pathlib import Path
@@ -29,7 +30,7 @@ def text_of(path: Path) -> str:
     if data.startswith(b"\x1f\x8b"):
         data = _unzipped(data, path)
     text = data.decode(json.detect_encoding(data.lstrip(b"\0")), errors="replace")
-    return without_colours(text).replace("\0", "").replace("\ufeff", "").replace("\xa0", " ")
+    return unicodedata.normalize("NFKC", without_colours(text)).replace("\0", "").replace("\ufeff", "")
 
 
 def _unzipped(data: bytes, path: Path) -> bytes:

@@ -11,6 +11,7 @@ from nanbench.bench.analysis.reading import Measured
 from nanbench.bench.analysis.speed import pace_text
 from nanbench.bench.analysis.statistics import comparable_errors, wers, wilson_interval
 from nanbench.bench.analysis.throughput import Pace, Throughput, throughputs
+from nanbench.bench.corpora.catalogue import REENCODED_GRID
 from nanbench.bench.records import Record
 from nanbench.bench.report.captions import QUOTE_MARK, caption, marks
 from nanbench.bench.report.table import Entry, Table
@@ -32,7 +33,9 @@ def row_labels(rows: Sequence[Row]) -> tuple[list[str], Callable[[Row], list[str
 
     def labels(row: Row) -> list[str]:
         workload = row.workload
-        copy = f", data {workload.fingerprint[:4]}" * (len(copies[workload[1:3]]) > 1)
+        own = "re-encoded" if workload.fingerprint == REENCODED_GRID.fingerprint else f"data {workload.fingerprint[:4]}"
+        others = {data[1] for data in copies[workload[1:3]]} - {workload.fingerprint}
+        copy = f", {own}" if others - {REENCODED_GRID.fingerprint} else ""
         return [recipe_title(workload.recipe), *(getattr(workload, name) for name in names), row_text(row) + copy]
 
     return ["system", *names, "workload"], labels
