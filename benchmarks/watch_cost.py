@@ -21,7 +21,7 @@ def peak_mb() -> float:
     return int(re.search(r"VmHWM:\s*(\d+)", Path("/proc/self/status").read_text())[1]) / 1024
 
 
-def train(updates: int, clips: int) -> None:
+def train(updates: int, clips: int, width: int) -> None:
     """A Conformer on clips of 75 frames. Its logits are in fp16, so the scaler skips an update now and then."""
     import torch
     import torchaudio
@@ -32,8 +32,8 @@ def train(updates: int, clips: int) -> None:
     torch.set_num_threads(1)
     torch.manual_seed(0)
     machine.keep_freed_memory()  # as a GPU's allocator does; page faults would drown the difference
-    encoder, head = torchaudio.models.Conformer(112, 4, 448, 4, 15, 0.1), nn.Linear(112, 29)
-    weights, sounds = [*encoder.parameters(), *head.parameters()], torch.randn(29, 112)
+    encoder, head = torchaudio.models.Conformer(width, 4, 4 * width, 4, 15, 0.1), nn.Linear(width, 29)
+    weights, sounds = [*encoder.parameters(), *head.parameters()], torch.randn(29, width)
     optimizer, scaler = torch.optim.AdamW(weights, 1e-4), torch.amp.GradScaler("cpu", growth_interval=50)
     lengths, letter_counts, skips, before = torch.full((clips,), 75), torch.full((clips,), 15), 0, peak_mb()
     for _ in range(updates // TURN):
@@ -41,7 +41,7 @@ def train(updates: int, clips: int) -> None:
         started = time.perf_counter()
         for _ in range(TURN):
             letters = torch.randint(1, 29, (clips, 15))
-            frames = sounds[letters.repeat_interleave(5, 1)] + 4 * torch.randn(clips, 75, 112)
+            frames = sounds[letters.repeat_interleave(5, 1)] + 4 * torch.randn(clips, 75, width)
             log_probs = head(encoder(frames, lengths)[0]).half().float().log_softmax(-1).transpose(0, 1)
             optimizer.zero_grad()
             scaler.scale(nn.functional.ctc_loss(log_probs, letters, lengths, letter_counts)).backward()
@@ -54,10 +54,10 @@ def train(updates: int, clips: int) -> None:
     print(peak_mb(), peak_mb() - before, skips, sum(weight.numel() for weight in weights), digest, flush=True)
 
 
-def compare(updates: int, clips: int, folder: str) -> None:
+def compare(updates: int, clips: int, width: int, folder: str) -> None:
     from nanbench.findings.ledger import FINDINGS_FILE, Findings
 
-    script = [sys.executable, __file__, "--train", f"--updates={updates}", f"--clips={clips}"]
+    script = [sys.executable, __file__, "--train", f"--updates={updates}", f"--clips={clips}", f"--width={width}"]
     commands = script, [sys.executable, "-m", "nanbench", "watch", "--out", folder, "--", *script]
     sides = [subprocess.Popen(each, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True) for each in commands]
     seconds = [0.0, 0.0]
@@ -76,10 +76,10 @@ def compare(updates: int, clips: int, folder: str) -> None:
     }
     lines = [[name, f"{bare:.1f}", f"{own:.1f}", f"{own / bare - 1:+.1%}"] for name, (bare, own) in measures.items()]
     keep(
-        "watch-cost",
+        f"watch-cost-{width}",
         [["", "without the watch", "with it", "added"], *lines],
         f"One run of {updates:,} updates, of which the scaler skipped {skips}. "
-        f"A Conformer of {int(parameters) / 1e6:.1f}M "
+        f"A Conformer of width {width} and {int(parameters) / 1e6:.1f}M "
         f"parameters, on synthetic batches of {clips} clips. "
         f"The final weights {'were the same, bit for bit' if digest == watched[-1] else 'DIFFERED'}.",
     )
@@ -89,13 +89,14 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--updates", type=int, default=2000)
     parser.add_argument("--clips", type=int, default=8)
+    parser.add_argument("--width", type=int, default=112)
     parser.add_argument("--train", action="store_true", help=argparse.SUPPRESS)
     options = parser.parse_args()
     if options.train:
-        train(options.updates, options.clips)
+        train(options.updates, options.clips, options.width)
         return
     with tempfile.TemporaryDirectory() as folder:
-        compare(options.updates, options.clips, folder)
+        compare(options.updates, options.clips, options.width, folder)
 
 
 if __name__ == "__main__":

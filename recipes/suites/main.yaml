@@ -7,11 +7,11 @@ corpora:
 # The rows stand in the order of their value, which is the order in which `measure-gpu` trains them.
 groups:
   # The hard workload is five times as long as the nominal one. The sweep at the end chose its rate.
-  - &conformer {corpus: grid, recipes: [w2v2_conformer], stress: [30], seeds: &five [0, 1, 2, 3, 4], set: &long {updates: 7500}}
+  - {corpus: grid, recipes: [w2v2_conformer], stress: [30], seeds: &three [0, 1, 2], set: &long {updates: 7500}}
 
   # The nominal workload.
-  - {corpus: grid, recipes: [avec_ao], seeds: *five}
-  - {corpus: grid, recipes: [w2v2_conformer, speech2c, espnet_conformer, voicebox, mirgan, avec_vo], seeds: &three [0, 1, 2]}
+  - {corpus: grid, recipes: [avec_ao], seeds: &five [0, 1, 2, 3, 4]}
+  - {corpus: grid, recipes: [w2v2_conformer, speech2c, espnet_conformer, voicebox, mirgan, avec_vo], seeds: *three}
   - {corpus: grid, recipes: [avec_av], seeds: *five}
   - {corpus: librispeech, recipes: [w2v2_finetune], seeds: *three, resources: {memory_gb: 6, gpu_memory_gb: 12}}
 

@@ -32,7 +32,7 @@ class TinyGradients(Failure):
                 diagnosis = ignored_scale(rerun, self.scale)
         except Exception:  # it cannot be run again, and small gradients alone prove nothing
             return None
-        return diagnosis and DiagnosedFailure("backward", diagnosis, replay.models, self.kind)
+        return DiagnosedFailure("backward", diagnosis, replay.models, self.kind) if diagnosis else None
 
 
 @dataclass(frozen=True)

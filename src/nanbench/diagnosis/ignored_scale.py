@@ -45,8 +45,8 @@ def ignored_scale(rerun: Rerun, scale: float) -> Diagnosis | None:
         ok=False,
         precision=rerun.precision,
         explanation=why,
-        op=culprit and f"{culprit.__name__}.backward",
-        location=culprit and _return_line(culprit),
+        op=f"{culprit.__name__}.backward" if culprit else None,
+        location=_return_line(culprit) if culprit else None,
         fails_in_fp32=True,
         advice=advice,
     )

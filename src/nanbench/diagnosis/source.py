@@ -66,7 +66,8 @@ class Block:
         found = []
         widened = {id(operand): operand for operand in widening.operands}
         for statement in self.statements:
-            if isinstance(statement, ast.AugAssign) and widened.pop(id(statement.target), None):
+            if isinstance(statement, ast.AugAssign) and id(statement.target) in widened:
+                del widened[id(statement.target)]
                 found += _out_of_place(statement)
         for operand in widened.values():
             found += _called_on(operand, "float")

@@ -152,7 +152,7 @@ class Triage:
         )
         if self.tries_edits and found.diagnosis.fails_in_fp32 is False:
             unscaled = replace(
-                rerun, loss_scale=min(rerun.loss_scale, 1), symptom=ending.error and symptom_of(ending.error)
+                rerun, loss_scale=min(rerun.loss_scale, 1), symptom=symptom_of(ending.error) if ending.error else None
             )
             found = found.with_edit(lines_in_fp32(replay, unscaled, found.diagnosis.location))
         return replace(found, origin=origin, diagnosis=for_this_run(found.diagnosis, has_scaler=self.has_scaler))

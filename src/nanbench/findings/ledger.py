@@ -84,7 +84,7 @@ class Findings:
     def __str__(self) -> str:
         none = "No step failed." if self.watched else "No training was seen, so nothing is known."
         recovery = [] if self.recovered is None else [RECOVERY[self.recovered]]
-        parts = [*filter(None, [self.verdict]), *(self.findings or [none]), *self.notes, *recovery]
+        parts = [*filter(None, [self.verdict]), *(list(map(str, self.findings)) or [none]), *self.notes, *recovery]
         return "\n\n".join(map(str, parts))
 
 

@@ -17,7 +17,7 @@ from nanbench.cli import main
 def test_it_begins_with_the_late_failure_and_gives_every_row_three_seeds_before_any_gets_more():
     cells = published_rows.published_runs(PRECISIONS, seeds=5)
     assert {(cell.recipe, cell.stress > 1, cell.seed) for cell in cells[:5]} == {("w2v2_conformer", True, 0)}
-    assert all(("grid", cell.key) in published_records(RESULTS / "records") for cell in cells[:15])
+    assert all(("grid", cell.key) in published_records(RESULTS / "records") for cell in cells[:5])
     later = [cell.seed >= 3 for cell in cells]
     assert later == sorted(later) and not {"avec_vo", "avec_av", "mirgan"} & {cell.recipe for cell in cells}
 

@@ -106,7 +106,7 @@ def test_a_remedy_on_trial_trains_only_itself_and_is_reported_beside_the_publish
     plan = Plan({"suite": "main", "remedy": "mine"})
     cells, timed = plan.left_to_do()
     assert {(cell.variant, cell.precision) for cell in cells.values()} == {("mine", "fp16")} and not timed
-    assert len(cells) == 5 and any("w2v2_conformer/fixed-fp16" in path for path in plan.report["main"])
+    assert len(cells) == 3 and any("w2v2_conformer/fixed-fp16" in path for path in plan.report["main"])
 
 
 @pytest.mark.slow
