@@ -24,7 +24,15 @@ _SETTINGS = {
     },
     "w2v2_conformer": {"width": WIDTH, "heads": HEADS, "inner": INNER, "kernel": KERNEL, "blocks": 2},
     "speech2c": _TRANSFORMER | {"encoder_layers": 2, "encoder_reach": 160, "decoder_reach": 2},
-    "voicebox": {"width": WIDTH, "heads": HEADS, "inner": 42, "layers": 2, "time_width": 8, "registers": 4},
+    "voicebox": {
+        "width": WIDTH,
+        "heads": HEADS,
+        "inner": 42,
+        "layers": 2,
+        "time_width": 8,
+        "registers": 4,
+        "skips": True,
+    },
     "mirgan": _TRANSFORMER | {"adversary.widths": [WIDTH // 4, WIDTH // 16]},
 }
 

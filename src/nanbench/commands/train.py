@@ -139,5 +139,5 @@ def _ending(cell: "Cell", record: "Record") -> str:
     wer = "" if record.wer is None else f", {'CER' if record.counts_characters else 'WER'} {record.wer:.1f}%"
     reason = f": {record.reason}" if record.reason else ""
     fork = f" from update {cell.parent.update}" if cell.parent else ""
-    learned = "" if record.learned or record.outcome != "finished" else ", not yet learned"
+    learned = "" if record.learned or record.outcome != "finished" else ", and has not learned"
     return f"{cell.name}{fork} {record.outcome} after {record.updates} updates{wer}{learned}{reason}"

@@ -87,7 +87,7 @@ class History:
         is_told = self.failed_at or self.has_diverged
         if (
             not is_told
-            and self.count > _FIRST
+            and self.count > BLOCK
             and self.latest_loss > _RISEN * max(self.lowest.loss, self.first_loss / _RISEN) > 0
         ):
             low = self.lowest

@@ -15,7 +15,7 @@ SIZES = {
     "avec_vo": (Task(256), 40.9e6),
     "avec_av": (Task(256), 61.7e6),
     "speech2c": (Task(29, 500), 152_205_952),
-    "voicebox": (Task(256, 769), 336_236_704),
+    "voicebox": (Task(256, 769), 336_236_704 - 12 * 2048 * 1024),  # without the paper's twelve skips
     "w2v2_conformer": (Task(29), 175_683_712),
     "mirgan": (Task(1000), 468_721_927),
     "espnet_conformer": (Task(5000), None),

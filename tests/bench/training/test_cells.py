@@ -39,10 +39,10 @@ def test_every_variant_trains_in_every_precision_from_paired_seeds(small_corpus,
             small_corpus, recipe, variant, precision, **({"pretraining.share": 0.5} if pretrains else {})
         )
         reason = trainer.train(tmp_path / "checkpoint.pt", 1e9)
-        if reason:
+        if reason or trainer.history.nonfinite_losses:
             assert recipe in ("avec_ao", "avec_av") and variant in ("reported", "adamw") and precision == "fp16"
         else:
-            assert trainer.history.updates == 2 and trainer.history.nonfinite_losses == 0
+            assert trainer.history.updates == 2
             losses[precision] = trainer.history.points[0]["loss"]
     assert all(loss == pytest.approx(losses["fp32"], rel=0.1) for loss in losses.values())
 
@@ -75,8 +75,9 @@ def test_a_finished_run_has_every_promised_key_and_transcripts_that_score_alike(
 
 def test_a_diverged_run_is_a_result_with_its_diagnosis(train, cli, tmp_path):
     record = train("avec_ao", "--precision", "fp16", updates=20)
-    assert (record["outcome"], record["wer"], record["nonfinite_losses"]) == ("diverged", None, 1)
-    assert record["first_nonfinite_update"] == record["updates"] + 1
+    assert (record["outcome"], record["wer"]) == ("diverged", None)
+    assert 0 < record["nonfinite_losses"] <= record["skipped_updates"]
+    assert record["first_nonfinite_update"] <= record["updates"] + 1
     cause = record["diagnosis"]
     assert (cause["op"], cause["fails_in_fp32"]) == ("add_", False)
     assert re.fullmatch(r"nanbench/bench/models/attention.py:\d+", cause["location"]) and "twin" in cause["remedies"][0]

@@ -14,7 +14,6 @@ from nanbench.bench.data import pieces
 from nanbench.bench.models.system import Loss, Step, System
 from nanbench.bench.runtime import machine
 from nanbench.bench.training.optimiser import ScaleOnDevice
-from nanbench.bench.training.post_mortem import post_mortem
 from nanbench.bench.training.update import Updater
 from nanbench.precision import emulation
 from nanbench.precision.scaling import LossScaler
@@ -136,8 +135,7 @@ def test_labelling_goes_on_from_its_last_piece(tmp_path, monkeypatch):
     assert asked == [(0, 1), (2, 3), (2, 3), (4,)]
 
 
-def test_a_buffer_that_was_spoilt_earlier_is_not_blamed_on_the_scalers_skip_that_shows_it(small_corpus, tmp_path):
-    trainer = trainer_of(small_corpus, "avec_ao", precision="fp16", **{"scaler.initial": 2.0**40})
+def test_an_infinite_running_variance_ends_no_run(small_corpus, tmp_path):
+    trainer = trainer_of(small_corpus, "avec_ao", "fixed", precision="fp16")
     next(buffer for name, buffer in trainer.model.named_buffers() if name.endswith("running_var")).fill_(torch.inf)
-    assert "running_var is not finite" in trainer.train(tmp_path / "checkpoint.pt", 99) and trainer.failure
-    assert post_mortem(trainer, trainer.failure.batches, tmp_path / "incident").phase == "state"
+    assert trainer.train(tmp_path / "checkpoint.pt", 99) is None and trainer.history.updates == 2

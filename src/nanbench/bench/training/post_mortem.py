@@ -66,7 +66,7 @@ def _diagnose_first_failing(trainer: Trainer, attempts: list[Attempt], scale: fl
     incident = Incident.of(model, batch, random_state(), cell.precision, scale)
     try:
         diagnosis = incident.diagnose(model, loss_fn)
-    except Exception as error:  # a replay that cannot run must not lose the record
+    except Exception as error:  # the incident is saved even so
         diagnosis = not_run(incident.precision, "loss", Trial.stopped_by(error).obstacle or "")
     step = trainer.history.first_nonfinite_update or trainer.history.attempts
     incident.save(out, {"cell": cell.name, "step": step, "spoilt": diagnosis.spoilt}, diagnosis)
