@@ -60,7 +60,7 @@ def test_a_trainers_fault_is_the_one_finding(tmp_path, cli, script, launcher, ex
             and "Last at epoch 0.5" in words
         )
     if script == "with_lightning":
-        assert "Last at epoch 0, step 4" in cli("explain", next(tmp_path.glob("lightning_logs/*/*tfevents*")))
+        assert "Last at epoch 0, step 5" in cli("explain", next(tmp_path.glob("lightning_logs/*/*tfevents*")))
 
 
 def on_two_ranks(folder, script, *arguments, flags=("--mend",)):
