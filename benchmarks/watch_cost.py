@@ -15,6 +15,7 @@ from pathlib import Path
 from keeping import keep
 
 TURN = 10  # updates
+WIDTH = 112
 
 
 def peak_mb() -> float:
@@ -76,7 +77,7 @@ def compare(updates: int, clips: int, width: int, folder: str) -> None:
     }
     lines = [[name, f"{bare:.1f}", f"{own:.1f}", f"{own / bare - 1:+.1%}"] for name, (bare, own) in measures.items()]
     keep(
-        f"watch-cost-{width}",
+        "watch-cost" if width == WIDTH else "watch-cost-wide",
         [["", "without the watch", "with it", "added"], *lines],
         f"One run of {updates:,} updates, of which the scaler skipped {skips}. "
         f"A Conformer of width {width} and {int(parameters) / 1e6:.1f}M "
@@ -89,7 +90,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--updates", type=int, default=2000)
     parser.add_argument("--clips", type=int, default=8)
-    parser.add_argument("--width", type=int, default=112)
+    parser.add_argument("--width", type=int, default=WIDTH)
     parser.add_argument("--train", action="store_true", help=argparse.SUPPRESS)
     options = parser.parse_args()
     if options.train:

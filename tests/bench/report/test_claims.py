@@ -4,6 +4,7 @@ import pytest
 from evidence import Evidence
 from publish import RESULTS
 
+from nanbench.bench.analysis.grouping import SIX_ARMS
 from nanbench.bench.analysis.outcomes import Outcome, mostly, outcomes
 from nanbench.bench.analysis.sweeps import hard_stress
 from nanbench.bench.config.cell import Cell
@@ -27,6 +28,11 @@ def test_each_system_fails_where_it_is_said_to_and_trains_with_its_fix(evidence,
     reported, fixed = (evidence.runs(recipe, workload, variant, "fp16") for variant in ("reported", "fixed"))
     assert mostly(Outcome.NAN, reported) and mostly(Outcome.TRAINED, fixed)
     assert all(place in origins(reported) for place in places)
+
+
+def test_runs_of_two_releases_on_the_same_data_share_a_row(evidence):
+    (row,) = (row for row in evidence.rows("avec_ao") if row.workload.budget == 1000)
+    assert [len(row.at(*arm)) for arm in SIX_ARMS] == [5] * 6
 
 
 def test_mirgan_fails_only_with_gradient_clipping(evidence):

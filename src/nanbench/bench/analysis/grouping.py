@@ -111,7 +111,15 @@ def sections(records: Iterable[Record]) -> list[Section]:
 
 
 def rows_of(records: Iterable[Record]) -> list[Row]:
-    groups = grouped(records, lambda run: (Workload.of(run), len(_settings(run)), json.dumps(_settings(run))))
+    records = list(records)
+    # A record of release 0.1 knows its data only as a whole. Later runs on the same whole join it.
+    known_whole = {(run.recipe, run.data.fingerprint) for run in records if run.data.sound is None}
+
+    def workload_of(run: Record) -> Workload:
+        is_whole = (run.recipe, run.data.fingerprint) in known_whole
+        return Workload.of(run)._replace(fingerprint=run.data.fingerprint) if is_whole else Workload.of(run)
+
+    groups = grouped(records, lambda run: (workload_of(run), len(_settings(run)), json.dumps(_settings(run))))
     return [
         Row(workload, _settings(runs[0]), repeat, _with_twins(cells))
         for (workload, *_), runs in sorted(groups.items())

@@ -14,7 +14,10 @@ QUOTE_MARK = "§"
 
 
 def source(runs: Sequence[Record], protocol: int) -> str:
-    corpora = [_corpus(some[0]) for some in grouped(runs, lambda run: (run.corpus, run.data.identity)).values()]
+    copies = grouped(runs, lambda run: (run.corpus, run.data.identity)).values()
+    corpora = [
+        _corpus(run) for run in {(each[0].corpus, each[0].data.fingerprint): each[0] for each in copies}.values()
+    ]
     sizes, seeds = (", ".join(map(str, sorted({getattr(run, name) for run in runs}))) for name in ("size", "seed"))
     sentences = [
         f"Corpus: {'; '.join(dict.fromkeys(corpora))}. Size: {sizes}. Seeds: {seeds}. Hardware: {machines(runs)}."
