@@ -166,6 +166,21 @@ variants:
     about: Twice the batch, in training for recognition.
     changes: training
     set: {batches.enlarge: 2}
+  stochastic_rounding:
+    title: stochastic rounding
+    about: For bf16-true. Round each new weight up or down at random, with torchao's Adam.
+    changes: nothing
+    set: {rounding: stochastic}
+  kahan:
+    title: Kahan summation
+    about: For bf16-true. Add what rounding took from one step to the next, with optimi's Adam.
+    changes: nothing
+    set: {rounding: kahan}
+  master_weights:
+    title: master weights
+    about: For bf16-true. Step an fp32 copy of the weights, with fp32 moments.
+    changes: nothing
+    set: {rounding: master}
   fp32_softmax:
     title: only the softmax in fp32
     about: A control. Only the softmax is in fp32, after the scores have been rounded.

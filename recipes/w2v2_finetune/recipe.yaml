@@ -58,3 +58,18 @@ variants:
     about: Clip the gradient norm at 0.1, not 1.
     changes: training
     set: {optimiser.clip: 0.1}
+  stochastic_rounding:
+    title: stochastic rounding
+    about: For bf16-true. Round each new weight up or down at random, with torchao's Adam.
+    changes: nothing
+    set: {rounding: stochastic}
+  kahan:
+    title: Kahan summation
+    about: For bf16-true. Add what rounding took from one step to the next, with optimi's Adam.
+    changes: nothing
+    set: {rounding: kahan}
+  master_weights:
+    title: master weights
+    about: For bf16-true. Step an fp32 copy of the weights, with fp32 moments.
+    changes: nothing
+    set: {rounding: master}

@@ -104,13 +104,20 @@ class Told(Part):
     was_mended: bool
 
 
+class WeightUse(Part):
+    """This says what became of the weights that the optimizer stepped."""
+
+    unchanged_share: float  # of those that ended with the value that they began with
+    bytes_each: float  # with its gradient, any master copy, and the optimizer's state
+
+
 class Record(Stored):
     format: int = FORMAT
     protocol: int
     recipe: str
     variant: str
     stands_for: list[str] = []  # other variants that are this same computation
-    precision: Literal["fp32", "bf16", "fp16"]
+    precision: Literal["fp32", "bf16", "fp16", "bf16-true"]
     size: str
     stress: float
     seed: int
@@ -143,6 +150,7 @@ class Record(Stored):
     training_seconds: float | None = None
     audio_seconds_per_second: float | None
     curves: dict[str, list[int | float | None]]
+    weight_use: WeightUse | None = None  # of a run in bf16-true
 
     other_busy_cores: float | None
     peak_memory_mb: float
@@ -212,6 +220,18 @@ class Record(Stored):
     @property
     def is_sweep(self) -> bool:
         return bool(self.config.get("sweep"))
+
+    @property
+    def peak_rate(self) -> float:
+        optimiser = self.config["optimiser"]
+        return optimiser["learning_rate"] * optimiser["rate_factor"] * self.stress
+
+    @property
+    def slope(self) -> float | None:
+        """The rise of the rate in each update, if it rises to the end, as in the scaling experiment."""
+        if self.config.get("schedule", {}).get("warmup") != 1:
+            return None
+        return rounded(self.peak_rate / self.budget)
 
     def repeats(self, other: "Record") -> bool:
         """To every digit."""

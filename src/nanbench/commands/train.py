@@ -28,7 +28,7 @@ _AXES = {"variant": "reported", "precision": "fp32", "size": "tiny", "stress": 1
 
 def add_arguments(parser: ArgumentParser) -> None:
     add_recipe_arguments(parser)
-    parser.add_argument("--precision", metavar="P", help="fp32 (the default), bf16 or fp16")
+    parser.add_argument("--precision", metavar="P", help="fp32 (the default), bf16, fp16 or bf16-true")
     parser.add_argument("--seed", type=int, metavar="N")
     parser.add_argument("--stress", type=float, metavar="X", help="multiplies the learning rate")
     parser.add_argument("--updates", type=int, metavar="N", help="the budget; a teacher's shrinks with it")

@@ -1,4 +1,4 @@
-"""The fp32 weights that the optimiser steps."""
+"""The weights that the optimiser steps."""
 
 import torch
 from torch import Tensor, nn
@@ -7,12 +7,15 @@ from nanbench.torch_compat import private
 
 
 class MasterWeights:
-    """Under autocast, the model's own weights. For a whole-model half run, fp32 copies, as fairseq keeps them."""
+    """These are the model's own fp32 weights, and fp32 copies of its half ones, as fairseq keeps them.
 
-    def __init__(self, model: nn.Module) -> None:
+    Without `copied`, the half weights are stepped themselves.
+    """
+
+    def __init__(self, model: nn.Module, *, copied: bool = True) -> None:
         self._working = list(model.parameters())
         self.weights: list[Tensor] = [
-            weight if weight.dtype == torch.float32 else weight.detach().float() for weight in self._working
+            weight.detach().float() if copied and weight.dtype != torch.float32 else weight for weight in self._working
         ]
         self._copies = [
             (own, master) for own, master in zip(self._working, self.weights, strict=True) if own is not master

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from itertools import zip_longest
 from typing import Any, NamedTuple
 
-from nanbench.bench.config.protocol import BASELINES, PRECISIONS, PROTOCOL
+from nanbench.bench.config.protocol import BASELINES, EVERY_PRECISION, PRECISIONS, PROTOCOL
 from nanbench.bench.records import Record
 
 
@@ -170,7 +170,7 @@ def _repeats(runs: list[Record]) -> Iterator[list[Record]]:
 
 
 def _order(arm: Arm) -> tuple[int, str, int]:
-    return (*BASELINES, arm.variant).index(arm.variant), arm.variant, PRECISIONS.index(arm.precision)
+    return (*BASELINES, arm.variant).index(arm.variant), arm.variant, EVERY_PRECISION.index(arm.precision)
 
 
 def _with_twins(cells: dict[Arm, list[Record]]) -> dict[Arm, list[Record]]:

@@ -10,7 +10,7 @@ from nanbench.bench.analysis.grouping import Arm, Row, Workload, grouped
 from nanbench.bench.analysis.outcomes import Outcome, outcomes
 from nanbench.bench.analysis.speed import Ratio, Speed
 from nanbench.bench.analysis.statistics import Difference, paired_difference, wers, with_holms_correction
-from nanbench.bench.config.protocol import BASELINES
+from nanbench.bench.config.protocol import BASELINES, BF16_TRUE
 from nanbench.bench.records import Record
 
 
@@ -70,14 +70,18 @@ def _batches(run: Record) -> int:
     return int(run.config.get("batches", {}).get("enlarge", 1))
 
 
+def _ranked_arms(row: Row) -> list[Arm]:
+    """The fix in fp32 is no remedy, and bf16-true has a table of its own."""
+    return [arm for arm in row.cells if arm != ("fixed", "fp32") and arm.precision != BF16_TRUE]
+
+
 def rankings(rows: list[Row]) -> Iterator[Ranking]:
     """Of each workload on which more than `reported` and `fixed` ran. Another precision alone is a remedy too."""
     for workload, some in grouped(rows, lambda row: row.workload).items():
         plain, trials = some[0], []
-        if all(arm.variant in BASELINES for row in some for arm in row.cells):
+        if all(arm.variant in BASELINES for row in some for arm in _ranked_arms(row)):
             continue
         for row in some:
             added = {key: value for key, value in row.settings.items() if plain.settings.get(key, ...) != value}
-            arms = [arm for arm in row.cells if arm.variant != "fixed" or arm.precision != "fp32"]
-            trials += [Trial(row, arm, added) for arm in arms]
+            trials += [Trial(row, arm, added) for arm in _ranked_arms(row)]
         yield Ranking(workload, sorted(trials, key=lambda trial: trial.rank), plain)

@@ -12,7 +12,14 @@ from typing import Any
 from nanbench.bench.config.espnet_configs import initial_weight_files
 from nanbench.bench.config.own_code import files_digest, own_sources
 from nanbench.bench.config.own_remedies import remedy_file
-from nanbench.bench.config.protocol import BASELINES, PRECISIONS, PROTOCOL, earliest_protocol
+from nanbench.bench.config.protocol import (
+    BASELINES,
+    BF16_TRUE,
+    EVERY_PRECISION,
+    PROTOCOL,
+    earliest_protocol,
+    number_format,
+)
 from nanbench.bench.config.recipes import checked, find_recipe, own_model, resolve
 from nanbench.bench.config.sameness import effective
 from nanbench.bench.config.schema import Config, Stage
@@ -73,7 +80,7 @@ class Cell:
 
     def at(self, precision: str, stress: float, seed: int) -> "Cell":
         """The same settings elsewhere on the other three axes. What follows from them is not worked out again."""
-        require_known("precision", precision, PRECISIONS)
+        require_known("precision", precision, EVERY_PRECISION)
         if not 0 < stress <= 1e9:
             raise InputError(f"The stress cannot be {stress}: it multiplies the learning rate, from above 0 to 1e9.")
         if not 0 <= seed < 2**32:
@@ -139,6 +146,20 @@ class Cell:
                 if replace(Cell.of(self.recipe, name, *axes), parent=self.parent).computation == self.computation:
                     found.append(name)
         return [name for name in found if name != self.variant]
+
+    @property
+    def number_format(self) -> str:
+        return number_format(self.precision)
+
+    @property
+    def is_whole_model(self) -> bool:
+        """Says whether the model's own weights are in that format, in place of autocast."""
+        return self.precision == BF16_TRUE or self.config.half == "whole-model"
+
+    @property
+    def rounding(self) -> str:
+        """Says how a step reaches the weights. Only bf16-true can do without master weights."""
+        return self.config.rounding if self.precision == BF16_TRUE else "master"
 
     @property
     def reads_video(self) -> bool:

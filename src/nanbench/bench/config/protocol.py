@@ -5,12 +5,19 @@ from typing import Any
 
 # Raised whenever a change can alter some cell's numbers.
 PROTOCOL = 3
-PRECISIONS = ("fp32", "bf16", "fp16")
+PRECISIONS = ("fp32", "bf16", "fp16")  # the columns of the three tables
+BF16_TRUE = "bf16-true"  # the optimizer steps the bf16 weights themselves
+EVERY_PRECISION = (*PRECISIONS, BF16_TRUE)
 BASELINES = ("reported", "fixed")  # the variants that every table has
 
 # Under autocast these use each weight once in a pass, and have no recurrent layer. A test holds them to it.
 _SHARING_NO_WEIGHT = ("avec", "speech2c", "w2v2_conformer")
 _TRAINED_BY_FAIRSEQ = ("mirgan", "speech2c", "w2v2_conformer")
+
+
+def number_format(precision: str) -> str:
+    """Returns the format in which a run of this precision computes: fp32, bf16 or fp16."""
+    return "bf16" if precision == BF16_TRUE else precision
 
 
 def stops_at_first_fault(precision: str, system: str | None) -> bool:
@@ -27,6 +34,8 @@ def earliest_protocol(precision: str, config: Mapping[str, Any]) -> int:
     """
     if precision == "fp32":
         return 1
+    if precision == BF16_TRUE:
+        return 3
     is_untouched = config.get("system") in _SHARING_NO_WEIGHT or _is_plain_espnet(config)
     return 1 if is_untouched and config.get("half") == "autocast" else 2
 

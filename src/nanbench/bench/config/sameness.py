@@ -2,6 +2,7 @@
 
 from typing import Any
 
+from nanbench.bench.config.protocol import BF16_TRUE
 from nanbench.bench.config.schema import Config
 from nanbench.bench.config.systems import BUILT_IN
 
@@ -9,6 +10,10 @@ from nanbench.bench.config.systems import BUILT_IN
 def effective(config: Config, precision: str) -> dict[str, Any]:
     """The settings that decide a run's numbers."""
     values = config.model_dump(mode="json")
+    if precision == BF16_TRUE:
+        del values["half"]
+        return values
+    values.pop("rounding", None)
     if precision == "fp32" or config.half == "autocast":
         values.pop("fp32_batch_norm", None)
     if precision == "fp32":

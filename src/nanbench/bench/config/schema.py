@@ -117,6 +117,7 @@ class Config(Stage):
     world_size: PositiveInt = 1  # checked against the real count of processes only where it is given
     gpu: Gpu = added(Gpu())
     fp32_batch_norm: bool = added(False)  # a whole-model half run keeps its batch norms, with their statistics, wide
+    rounding: Literal["nearest", "stochastic", "kahan", "master"] = added("nearest")  # of a step, in bf16-true
     logit_clip: PositiveFloat | None = added(None)
     score_penalty: NonNegativeFloat = added(0)
     independent_decay: ProperShare = added(0)  # every weight loses this share in each update, whatever the rate

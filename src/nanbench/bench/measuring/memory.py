@@ -12,7 +12,7 @@ import torch
 
 from nanbench.bench.analysis.memory import Footprint, Memory, MethodCheck
 from nanbench.bench.config.cell import Cell
-from nanbench.bench.config.protocol import BASELINES, PRECISIONS
+from nanbench.bench.config.protocol import BASELINES, EVERY_PRECISION
 from nanbench.bench.config.recipes import find_recipe
 from nanbench.bench.config.schema import Stage
 from nanbench.bench.corpora.clip import SAMPLE_RATE
@@ -123,7 +123,7 @@ def count_memory(recipe: str, size: str, overrides: Mapping[str, Any]) -> Memory
     footprints, peaks = [], dict[str, int]()
     for variant, in_fp32 in cells.items():
         model = untrained_model(in_fp32)
-        for cell in (in_fp32.at(precision, 1, 0) for precision in PRECISIONS):
+        for cell in (in_fp32.at(precision, 1, 0) for precision in EVERY_PRECISION):
             if (same := cell.computation) not in peaks:
                 peaks[same] = max(each.peak_bytes for each in count_stages(cell, model, torch.device("cuda", 0)))
             footprints.append(Footprint(variant=variant, precision=cell.precision, peak_memory_gb=peaks[same] / 1e9))

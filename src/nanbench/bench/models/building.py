@@ -36,7 +36,7 @@ def build_model(cell: Cell, task: Task) -> System:
 
 def place_model(cell: Cell, model: System, device: torch.device) -> System:
     """On its device, with the weights in the dtype in which this cell holds them."""
-    model.to(device, dtype_of(cell.precision) if cell.config.half == "whole-model" else torch.float32)
+    model.to(device, dtype_of(cell.number_format) if cell.is_whole_model else torch.float32)
     for module in model.modules() if cell.config.fp32_batch_norm else ():
         if isinstance(module, nn.BatchNorm1d | nn.BatchNorm2d):
             module.float()  # its weights too, as torch wants them in the dtype of the statistics

@@ -8,7 +8,7 @@ from nanbench.bench.analysis.grouping import Row, Section, grouped
 from nanbench.bench.analysis.outcomes import Outcome, outcomes
 from nanbench.bench.analysis.statistics import wers
 from nanbench.bench.analysis.sweeps import hard_stress
-from nanbench.bench.config.protocol import PRECISIONS
+from nanbench.bench.config.protocol import BF16_TRUE, EVERY_PRECISION, PRECISIONS
 from nanbench.bench.records import Record
 from nanbench.bench.report.captions import caption
 from nanbench.bench.report.formats import markdown_blocks, plain_table
@@ -27,17 +27,19 @@ def _ending(runs: Sequence[Record]) -> str:
 
 def _endings(rows: list[Row]) -> str:
     header, labels = row_labels(rows)
+    has_bf16_true = any(arm.precision == BF16_TRUE for row in rows for arm in row.cells)
+    precisions = EVERY_PRECISION if has_bf16_true else PRECISIONS
     lines = [
         [
             row.workload.recipe,
             *labels(row)[1:],
             variant,
-            *(entry(row.at(variant, name), _ending).text for name in PRECISIONS),
+            *(entry(row.at(variant, name), _ending).text for name in precisions),
         ]
         for row in rows
         for variant in dict.fromkeys(arm.variant for arm in row.cells)
     ]
-    return plain_table([["recipe", *header[1:], "variant", *PRECISIONS], *lines])
+    return plain_table([["recipe", *header[1:], "variant", *precisions], *lines])
 
 
 def section_summary(section: Section) -> str:

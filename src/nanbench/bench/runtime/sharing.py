@@ -81,6 +81,6 @@ class GradientSharing:
             users = self._ranks.total(*(weight.grad is not None for weight in self._masters))
             used = [weight for weight, count in zip(self._masters, users, strict=True) if count]
             own = [torch.zeros_like(weight) if weight.grad is None else weight.grad for weight in used]
-            sums = dict(zip(used, summed_as_one(own), strict=True))
+            sums = dict(zip(used, summed_as_one([each.float() for each in own]), strict=True))
         for weight, total in sums.items():
             weight.grad = torch.empty_like(weight).copy_(total)  # the fused optimiser wants the weight's layout

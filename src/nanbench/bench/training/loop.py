@@ -230,16 +230,16 @@ class Trainer:
             "history": asdict(self.history),
         }
 
-    def _fp32_weights(self, state: dict[str, Any]) -> list[torch.Tensor]:
-        """A checkpoint has an fp32 copy of each weight that it held in half, and those need not be half here."""
+    def _widest_weights(self, state: dict[str, Any]) -> list[torch.Tensor]:
+        """Returns a checkpoint's weights, with its fp32 copy in place of a half one wherever it kept copies."""
         copies = iter(state["master"])
         saved = [state["model"][name] for name, _ in self.model.named_parameters()]
-        return [weight if weight.dtype == torch.float32 else next(copies) for weight in saved]
+        return [weight if weight.dtype == torch.float32 else next(copies, weight) for weight in saved]
 
     def restore(self, state: dict[str, Any]) -> None:
         self.history = History(**state["history"])
         self._enter_stage()
         self.model.load_state_dict(state["model"])
-        self.updater.master.set_weights(self._fp32_weights(state))
+        self.updater.master.set_weights(self._widest_weights(state))
         load_state(self.updater.optimiser, state["optimiser"])
         self.updater.scaler = LossScaler(**state["scaler"])

@@ -1,4 +1,4 @@
-"""torch's fused Adam, told on the device whether to step, and the loss scale between an update's phases."""
+"""Adam, told on the device whether to step, and the loss scale between an update's phases."""
 
 from typing import Any
 
@@ -6,10 +6,24 @@ import torch
 from torch import Tensor
 
 from nanbench.bench.config.schema import Optimiser
+from nanbench.errors import InputError
 from nanbench.precision.scaling import LossScaler
 
 
-def make_optimiser(weights: list[Tensor], settings: Optimiser) -> torch.optim.Optimizer:
+def make_optimiser(weights: list[Tensor], settings: Optimiser, rounding: str, seed: int) -> torch.optim.Optimizer:
+    """Returns torch's fused Adam, or a library's for a rounding that torch lacks."""
+    try:
+        if rounding == "kahan":
+            from nanbench.bench.training.kahan import KahanAdam
+
+            return KahanAdam(weights, settings)
+        if rounding == "stochastic":
+            from nanbench.bench.training.stochastic_rounding import StochasticAdam
+
+            return StochasticAdam(weights, settings, seed)
+    except ModuleNotFoundError as error:
+        advice = "Install nanbench with its extra [rounding]."
+        raise InputError(f'The rounding "{rounding}" needs the package {error.name}. {advice}') from None
     kind = torch.optim.AdamW if settings.kind == "adamw" else torch.optim.Adam
     return kind(weights, settings.learning_rate, settings.betas, settings.epsilon, settings.weight_decay, fused=True)
 

@@ -32,7 +32,7 @@ def post_mortem(trainer: Trainer, held_out: Iterable[Batch], out: Path) -> Diagn
             return _diagnose_update(trainer, trainer.failure, out)
         return diagnosis
     except (RuntimeError, MemoryError) as error:
-        return not_run(trainer.cell.precision, "loss", Trial.stopped_by(error).obstacle or str(error))
+        return not_run(trainer.cell.number_format, "loss", Trial.stopped_by(error).obstacle or str(error))
 
 
 def _diagnose_update(trainer: Trainer, failure: Failure, out: Path) -> Diagnosis:
@@ -59,11 +59,13 @@ def _diagnose_evaluation(trainer: Trainer, held_out: Iterable[Batch], out: Path)
 def _diagnose_first_failing(trainer: Trainer, attempts: list[Attempt], scale: float, out: Path) -> Diagnosis:
     cell = trainer.cell
     model = trainer.model
-    whole_model = cell.config.half == "whole-model"
+    precision = cell.number_format
     seed_torch(trainer.device, "held out")
-    failing = (each for each in attempts if not Rerun(model, *each, cell.precision, scale, whole_model).trial().passed)
+    failing = (
+        each for each in attempts if not Rerun(model, *each, precision, scale, cell.is_whole_model).trial().passed
+    )
     loss_fn, batch = next(failing, attempts[0])
-    incident = Incident.of(model, batch, random_state(), cell.precision, scale)
+    incident = Incident.of(model, batch, random_state(), precision, scale)
     try:
         diagnosis = incident.diagnose(model, loss_fn)
     except Exception as error:  # the incident is saved even so

@@ -10,6 +10,7 @@ import torch
 
 from nanbench.bench.claims import CLAIM_FILE, Claim, require_own
 from nanbench.bench.config.cell import Cell, digest
+from nanbench.bench.config.protocol import BF16_TRUE
 from nanbench.bench.corpora.clip import SPLITS
 from nanbench.bench.corpora.store import Corpus
 from nanbench.bench.data.batching import Examples
@@ -27,6 +28,7 @@ from nanbench.bench.training.loop import Trainer
 from nanbench.bench.training.post_mortem import post_mortem
 from nanbench.bench.training.pretrained import shared_state
 from nanbench.bench.training.watched import mended_by_watch
+from nanbench.bench.training.weight_use import WeightCensus
 from nanbench.errors import InputError
 from nanbench.findings.diagnosis import INCIDENT_FILE
 
@@ -105,6 +107,7 @@ def run_cell(
     examples = {split: targets.examples(split, video=model.needs_video) for split in SPLITS}
 
     checker = Checker(trainer, examples, corpus.summary["fingerprint"], out)
+    census = WeightCensus(trainer.updater) if cell.precision == BF16_TRUE else None
     if origin and start:
         _start_fork(trainer, start, origin)
     elif (
@@ -127,6 +130,7 @@ def run_cell(
 
     _remove_earlier_results(out)
     history = trainer.history
+    weight_use = census.take() if census else None
     if divergence:
         ending = _Ending("diverged", divergence, checker.last_finite)
     else:
@@ -164,6 +168,7 @@ def run_cell(
         held_out_curve=history.checks,
         diagnosis=diagnosis,
         findings=findings,
+        weight_use=weight_use,
         **rounded(_progress(history)),
         other_busy_cores=other_cores,
         peak_memory_mb=peak_memory,

@@ -39,7 +39,7 @@ class Result:
 
 
 def forward_context(cell: Cell, device: torch.device, *, emulated: bool = True) -> AbstractContextManager[None]:
-    return arithmetic(cell.precision, whole_model=cell.config.half == "whole-model", device=device, emulated=emulated)
+    return arithmetic(cell.number_format, whole_model=cell.is_whole_model, device=device, emulated=emulated)
 
 
 def _loss_scaler(cell: Cell) -> LossScaler:
@@ -55,7 +55,7 @@ class Updater:
         self, cell: Cell, model: System, device: torch.device, ranks: Ranks = ALONE, *, emulated: bool = True
     ) -> None:
         self.cell, self.model, self.device, self.ranks, self._emulated = cell, model, device, ranks, emulated
-        self.master = MasterWeights(model)
+        self.master = MasterWeights(model, copied=cell.rounding == "master")
         self.scaler = _loss_scaler(cell)
         self._sharing = GradientSharing(model, self.master.weights, ranks)
         self._buffers = list(model.buffers())
@@ -66,7 +66,7 @@ class Updater:
 
     def start_stage(self, settings: Optimiser) -> None:
         self.settings = settings
-        self.optimiser = make_optimiser(self.master.weights, settings)
+        self.optimiser = make_optimiser(self.master.weights, settings, self.cell.rounding, self.cell.seed)
 
     def update(self, batches: list[Batch], step: Step, rate: float, seed: int, *, sampled: bool = False) -> Result:
         """`batches` are this rank's share. Every rank gets the same result. A `sampled` update reads the peaks too."""
@@ -157,5 +157,5 @@ class Updater:
 
     @torch.no_grad()
     def _state_norm(self) -> Tensor:
-        """The fp32 weights are read, so that the check takes the same few operations in every precision."""
+        """The master weights are read, so that the check takes the same few operations in every precision."""
         return torch.stack(torch._foreach_norm(self.master.weights)).sum()

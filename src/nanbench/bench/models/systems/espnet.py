@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from nanbench.bench.config.espnet_configs import ESPNET_PARTS, initial_weights
 from nanbench.bench.config.systems import EspnetSettings
@@ -59,6 +59,12 @@ def _build(config: dict[str, Any], vocabulary: int) -> Any:
     return model
 
 
+def _features_as_weights(layers: nn.Module, inputs: tuple[Any, ...]) -> tuple[Any, ...]:
+    """ESPnet's front end gives fp32 features, also to a model whose weights are half."""
+    features, *rest = inputs
+    return (features.to(next(layers.parameters()).dtype), *rest)
+
+
 class Model(HybridSystem):
     Config = EspnetSettings
 
@@ -68,6 +74,8 @@ class Model(HybridSystem):
         if config.faster_kernels:
             use_faster_kernels(self.espnet)
         self.has_ctc, self.has_decoder = self.espnet.ctc is not None, self.espnet.decoder is not None
+        first_layers = self.espnet.preencoder or self.espnet.encoder
+        first_layers.register_forward_pre_hook(_features_as_weights)
 
     def measure_data(self, batches: Iterable[Batch]) -> None:
         if isinstance(self.espnet.normalize, _GlobalNormaliser):
