@@ -10,7 +10,7 @@ from keeping import keep
 from nanbench.bench.config.cell import Cell
 from nanbench.bench.config.recipes import recipe_files
 from nanbench.bench.records import RECORD_FILE, Record
-from nanbench.bench.report.captions import source
+from nanbench.bench.report.captions import data_note, hardware_note
 from nanbench.bench.report.words import recipe_title
 from nanbench.commands.shared import default_to_one_thread
 from nanbench.findings.ledger import FINDINGS_FILE, Findings
@@ -51,7 +51,8 @@ def false_alarms(out: Path) -> None:
     runs = [nominal_run(recipe, out) for recipe in recipe_files()]
     lines = [[f"{recipe_title(run.recipe)}, fixed, in fp16", str(run.updates), found] for run, found in runs]
     lines.append(["whisper-tiny, fine-tuned on LibriSpeech in bf16", "50", whisper_run(out)])
-    note = source([run for run, _ in runs], runs[0][0].protocol)
+    records = [run for run, _ in runs]
+    note = f"{data_note(records)} {hardware_note(records, records[0].protocol)}"
     keep("watch-false-alarms", [["healthy run", "updates", "findings"], *lines], f"{note} This table was made on")
 
 

@@ -1,49 +1,73 @@
-"""The atlas: every measured checkpoint in one table, and its headroom by layer in one picture."""
+"""The atlas: every measured checkpoint in its tables, and its headroom by layer in one picture."""
 
 import math
 
 from matplotlib.figure import Figure
 
-from nanbench.bench.report.formats import markdown_blocks, markdown_table, markdown_text
+from nanbench.bench.config.protocol import PRECISIONS
 from nanbench.bench.report.plots import COLOURS
 from nanbench.bench.report.pretrained import Arm, Pretrained
+from nanbench.bench.report.table import Table
 
 HALVES = ("bf16", "fp16")
+ATTENTIONS = ("eager", "fused")
 PANELS_ACROSS = 4
+FEWEST_CLIPS = 8  # behind a published cosine
 
 
 def short_name(measured: Pretrained) -> str:
     return measured.model.rpartition("/")[2]
 
 
-def row(measured: Pretrained, *, mended: bool) -> list[str]:
-    def both(texts: list[str]) -> str:
-        return " / ".join(filter(None, texts))
+def _finite_text(measured: Pretrained, precision: str) -> str:
+    """Says with which kinds of attention an output was not finite."""
+    readings = {attention: measured.readings.get(Arm(precision, attention).name) for attention in ATTENTIONS}
+    failing = [attention for attention, reading in readings.items() if reading and reading.nonfinite]
+    if not failing:
+        return "finite"
+    return "NaN" if len(failing) == len(ATTENTIONS) else f"NaN if {failing[0]}"
 
-    arms = {half: [Arm(half, attention, mended) for attention in ("eager", "fused")] for half in HALVES}
-    tightest, clips = measured.tightest(mended=mended), measured.gradients.clips if measured.gradients else []
+
+def _overview_line(measured: Pretrained) -> list[str]:
+    layers = [measured.tightest(mended=mended) for mended in (False, True)]
     return [
-        f"mended ({len(measured.idle_biases or ())} biases)" if mended else short_name(measured),
-        "" if mended else f"{measured.utterances}, {len(clips)}",
-        f"{tightest.bits:.1f}" if tightest else "",
-        measured.wer_text(Arm("fp32", mended=mended), interval=False),
-        *(both([measured.wer_text(arm, interval=False) for arm in arms[half]]) for half in HALVES),
-        *(both([measured.cosine_text(arm) for arm in arms[half]]) for half in HALVES),
+        short_name(measured),
+        str(measured.utterances),
+        *(f"{layer.bits:.1f}" if layer else "" for layer in layers),
+        *(_finite_text(measured, half) for half in HALVES),
+        f"{measured.stuck_share:.0%}",
     ]
 
 
-def table(checkpoints: list[Pretrained]) -> str:
-    header = ["checkpoint", "n", "bits", "WER fp32", "WER bf16", "WER fp16", "cosine bf16", "cosine fp16"]
-    rows = [row(each, mended=mended) for each in checkpoints for mended in (False, True)[: 1 + bool(each.idle_biases)]]
-    sources = sorted({f"{each.corpus}, on {each.hardware}" for each in checkpoints})
-    emulated = " Half precision is emulated." * any(each.emulated for each in checkpoints)
+def overview(checkpoints: list[Pretrained]) -> Table:
+    header = ["checkpoint", "utterances", "bits left", "mended", *HALVES, "stuck in bf16"]
     caption = (
-        "A pair is eager / fused attention. n: the test utterances read, and the clips behind the gradients. "
-        "bits: the doublings left to fp16's limit with eager attention; below 0 it overflows. WER is in percent, and "
-        "of so few utterances that it shows a failure, but ranks nothing. The cosine is the whole gradient's with "
-        f"fp32's. Corpus: {'; '.join(sources)}.{emulated} Nothing here is random, so there are no seeds."
+        '"Bits left" are the doublings to fp16\'s limit with eager attention; below 0 it overflows. "Mended" is the '
+        'same without the biases that cannot change the output. "Stuck" is the share of the weights that a step of '
+        "1e-5 cannot move."
     )
-    return markdown_blocks(markdown_table([header, *rows]), f"{markdown_text(caption)}\n")
+    return Table("The atlas", header, list(map(_overview_line, checkpoints)), caption)
+
+
+def cosines(checkpoints: list[Pretrained]) -> Table:
+    lines = []
+    for measured in checkpoints:
+        if measured.gradients is None or len(measured.gradients.clips) < FEWEST_CLIPS:
+            continue
+        for mended in (False, True) if measured.idle_biases else (False,):
+            name = f"{short_name(measured)}, mended" if mended else short_name(measured)
+            lines.append([name, *(measured.cosine_text(Arm(half, mended=mended)) for half in HALVES)])
+    caption = f"The gradient's cosine with fp32's, under eager attention: the median and range of {FEWEST_CLIPS} clips."
+    return Table("Cosines", ["checkpoint", *HALVES], lines, caption)
+
+
+def wers(by_name: dict[str, Pretrained]) -> Table:
+    lines = [
+        [name, str(measured.utterances), *(measured.wer_text(Arm(precision)) for precision in PRECISIONS)]
+        for name, measured in by_name.items()
+    ]
+    caption = "WER in percent, with its 95% interval. The mended checkpoint is what --save-mended wrote."
+    return Table("WER", ["checkpoint", "utterances", *PRECISIONS], lines, caption)
 
 
 def picture(checkpoints: list[Pretrained]) -> Figure:

@@ -3,8 +3,9 @@
 from dataclasses import dataclass
 from pathlib import Path
 
-from nanbench.bench.analysis.grouping import Row, Section
+from nanbench.bench.analysis.grouping import Row, Section, grouped
 from nanbench.bench.analysis.reading import Measured
+from nanbench.bench.config.protocol import BF16_TRUE
 from nanbench.bench.records import Record
 from nanbench.bench.report.benchmark import Benchmark
 from nanbench.bench.report.chapters import Report
@@ -14,41 +15,48 @@ from nanbench.bench.report.pretrained import Pretrained
 FINETUNING = "w2v2_finetune"
 
 
-def _is_of_real_size_suite(run: Record) -> bool:
-    return bool(run.config.get("drift")) or (run.recipe, run.corpus) == (FINETUNING, "grid")
+def _experiment_of(run: Record) -> str:
+    if run.slope:
+        return "scaling"
+    if run.config.get("drift"):
+        return "drift"
+    if (run.recipe, run.corpus) == (FINETUNING, "grid") and run.precision != BF16_TRUE:
+        return "finetuning"
+    return "main"
+
+
+def _checkpoints(folder: Path) -> dict[str, Pretrained]:
+    return {path.stem: Pretrained.read(path) for path in sorted(folder.glob("*.json"))}
 
 
 @dataclass(frozen=True)
 class Evidence:
+    """It sorts the published files by their experiment."""
+
     main: Report
     finetuning: Report  # on GRID, with more remedies than the main experiment has
     drift: list[Record]
+    scaling: list[Record]
     checks: list[GpuChecks]
     benchmarks: list[Benchmark]
     atlas: dict[str, Pretrained]  # every arm, on a few utterances
-    whole: dict[str, Pretrained]  # a few arms, on the whole test split
+    whole: dict[str, Pretrained]  # a few arms, on many utterances
 
     @classmethod
     def read(cls, folder: Path) -> "Evidence":
-        atlas, whole = (
-            {path.stem: Pretrained.read(path) for path in sorted(folder.glob(f"{name}/*.json"))}
-            for name in ("atlas", "pretrained")
-        )
-        checks = list(map(GpuChecks.read, sorted(folder.glob(f"checks/*/{CHECKS_FILE}"))))
-        benchmarks = list(map(Benchmark.read, sorted(folder.glob("benchmarks/*.json"))))
-        found = Measured.read([path for name in ("records", "speed", "memory") if (path := folder / name).exists()])
-        found = found.as_own()
+        places = [folder / name for name in ("records", "speed", "memory")]
+        found = Measured.read(list(filter(Path.exists, places))).as_own()
         teachers = {run.teacher.key for run in found.records if run.teacher}
-        main = [run for run in found.records if not (_is_of_real_size_suite(run) or run.key in teachers)]
-        others = list(filter(_is_of_real_size_suite, found.records))
+        runs = grouped((run for run in found.records if run.key not in teachers), _experiment_of)
         return cls(
-            Report.of(Measured(main, found.speeds, found.memories)),
-            Report.of(Measured([run for run in others if run.recipe == FINETUNING], [], [])),
-            [run for run in others if run.recipe != FINETUNING],
-            checks,
-            benchmarks,
-            atlas,
-            whole,
+            main=Report.of(Measured(runs["main"], found.speeds, found.memories)),
+            finetuning=Report.of(Measured(runs["finetuning"], [], [])),
+            drift=runs["drift"],
+            scaling=runs.get("scaling", []),
+            checks=list(map(GpuChecks.read, sorted(folder.glob(f"checks/*/{CHECKS_FILE}")))),
+            benchmarks=list(map(Benchmark.read, sorted(folder.glob("benchmarks/*.json")))),
+            atlas=_checkpoints(folder / "atlas"),
+            whole=_checkpoints(folder / "pretrained"),
         )
 
     @property

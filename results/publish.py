@@ -5,12 +5,13 @@ import re
 import shutil
 import sys
 import textwrap
+from functools import partial
 from pathlib import Path
 
 import real_size
 from evidence import Evidence
-from findings import ending, findings_paragraphs, findings_table
 from jinja2 import Environment, FileSystemLoader, StrictUndefined
+from scaling import Scaling
 
 from nanbench.bench.analysis.memory import MEMORY_FILE, Memory
 from nanbench.bench.analysis.speed import SPEED_FILE, Speed
@@ -21,9 +22,12 @@ from nanbench.bench.records import RECORD_FILE, Record
 from nanbench.bench.report.benchmark import BENCHMARK_FILE, Benchmark
 from nanbench.bench.report.cause_tables import cause_table
 from nanbench.bench.report.chapters import THREE_TABLES
+from nanbench.bench.report.citation import BIBTEX
 from nanbench.bench.report.csv_files import csv_files
+from nanbench.bench.report.findings import ending, findings_paragraphs, findings_table
 from nanbench.bench.report.formats import markdown_blocks, markdown_text
 from nanbench.bench.report.gpu_checks import CHECKS_FILE, GpuChecks
+from nanbench.bench.report.plots import Plot
 from nanbench.bench.report.web import web_page
 from nanbench.errors import InputError
 from nanbench.files import read_json, write_json, write_text
@@ -60,18 +64,22 @@ def _place_for(record: Record, usual: Path) -> Path:
     return usual.with_name(usual.name.removesuffix(f"{record.key}.json") + f"{mark[:6]}-{record.key}.json")
 
 
-def _pages(evidence: Evidence) -> Environment:
+def _pages(evidence: Evidence, scaling: Scaling) -> Environment:
     """The pages' own sentences are in parts/. tests/bench/report/test_claims.py holds them to the records."""
     pages = Environment(
         loader=FileSystemLoader(RESULTS / "parts"), undefined=StrictUndefined, keep_trailing_newline=True
     )
     pages.filters["text"] = lambda value: markdown_text(str(value))
+    chapters = evidence.main.on_one_page
     pages.globals |= {
-        "measured": {each.name: each.markdown for each in evidence.benchmarks},
-        "chapters": evidence.main.chapters,
-        "findings": findings_table(evidence),
+        "chapters": chapters,
+        "hardware": evidence.main.shared_hardware,
+        "findings": findings_table(evidence.emulated).without_hardware(),
         "ending": lambda *cell: ending(evidence.runs(*cell)),
-        "picture": next(plot for plot in evidence.main.chapters["causes"].plots if plot.name.startswith("w2v2-conf")),
+        "bf16_true_wer": partial(real_size.bf16_true_wer, evidence),
+        "picture": next(plot for plot in chapters["causes"].plots if plot.name.startswith("w2v2-conf")),
+        "scaling": scaling,
+        "bibtex": BIBTEX,
     }
     return pages
 
@@ -105,24 +113,33 @@ def fill(page: Path, blocks: dict[str, str], top: Path) -> None:
     write_text(top / page, _MARKED.sub(filled, (RESULTS.parent / page).read_text()))
 
 
-def generate(top: Path, web: Path | None = None) -> None:
-    """Writes every generated file under `top`, at the place that it has in the checkout."""
-    evidence, out = Evidence.read(RESULTS), top / "results"
-    main, pages = evidence.main, _pages(evidence)
-    shutil.rmtree(out / "tables", ignore_errors=True)
+def _table_files(evidence: Evidence, scaling: Scaling, plots: list[Plot]) -> dict[str, str]:
+    """Returns the files of results/tables/, by name."""
+    main = evidence.main
+    files = {name: text for name, text in csv_files(main.measured, main.sections).items() if text.strip()}
+    files |= {f"{name}.tex": main.chapters[name].latex for name in (*THREE_TABLES, "remedies", "bf16_true")}
+    files |= {plot.name: plot.svg for plot in plots}
+    files |= {plot.name: plot.svg for chapter in main.chapters.values() for plot in chapter.plots}
+    return files | real_size.layer_pages(evidence) | {"scaling.csv": scaling.csv}
 
-    real, real_plots, files = real_size.page_parts(evidence)
-    files |= {name: text for name, text in csv_files(main.measured, main.sections).items() if text.strip()}
-    files |= {f"{name}.tex": main.chapters[name].latex for name in (*THREE_TABLES, "remedies")}
-    plots = [*real_plots, *(plot for chapter in main.chapters.values() for plot in chapter.plots)]
-    for name, text in (files | {plot.name: plot.svg for plot in plots}).items():
+
+def generate(top: Path) -> None:
+    """Writes every generated file under `top`, at the place that it has in the checkout."""
+    evidence = Evidence.read(RESULTS)
+    scaling = Scaling(evidence.scaling, RESULTS)
+    pages = _pages(evidence, scaling)
+    out = top / "results"
+    plots = {"headroom_plot": real_size.headroom_plot(evidence), "scaling_plot": scaling.plot}
+    files = _table_files(evidence, scaling, list(plots.values()))
+    shutil.rmtree(out / "tables", ignore_errors=True)
+    for name, text in files.items():
         write_text(out / "tables" / name, text)
-    write_text(out / "real-size.md", pages.get_template("real-size.md").render(real))
+
+    write_text(out / "real-size.md", pages.get_template("real-size.md").render(real_size.page_parts(evidence) | plots))
     write_text(out / "README.md", pages.get_template("results.md").render())
-    paragraphs = findings_paragraphs(findings_table(evidence))
+    write_text(out / "report.html", web_page(evidence.main))
+    paragraphs = findings_paragraphs(findings_table(evidence.emulated))
     write_text(out / "verdicts.txt", "\n".join(f"{textwrap.fill(text, 100)}\n" for text in paragraphs))
-    if web:
-        write_text(web, web_page(main))
 
     measured = {each.name: each.markdown for each in evidence.benchmarks}
     for recipe in (name for name in recipe_files() if (RESULTS.parent / "recipes" / name).is_dir()):
@@ -136,12 +153,11 @@ def generate(top: Path, web: Path | None = None) -> None:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("records", nargs="*", type=Path, help="records, or folders of cells such as out/cells/grid")
-    parser.add_argument("--web", action="store_true", help="also write results/report.html, which is not committed")
     options = parser.parse_args()
     try:
         for place in options.records:
             add(place)
-        generate(RESULTS.parent, RESULTS / "report.html" if options.web else None)
+        generate(RESULTS.parent)
     except InputError as error:
         sys.exit(f"nanbench: {error}")
 

@@ -1,59 +1,72 @@
-"""The tables of the `real_size` suite: fine-tuning a published checkpoint, and the drift of a key bias."""
+"""What fills real-size.md: the atlas, fine-tuning a published checkpoint, the scaling law, and a key bias's drift."""
 
 from functools import partial
-from statistics import fmean
+from statistics import fmean, median
+from typing import Any
 
 import atlas
-from evidence import Evidence
+from evidence import FINETUNING, Evidence
 
-from nanbench.bench.analysis.grouping import Section, grouped, sections
-from nanbench.bench.config.protocol import PRECISIONS
+from nanbench.bench.analysis.grouping import grouped
+from nanbench.bench.analysis.statistics import wers
+from nanbench.bench.config.protocol import BF16_TRUE, PRECISIONS, PROTOCOL
 from nanbench.bench.records import Record
-from nanbench.bench.report.captions import source
-from nanbench.bench.report.formats import markdown_blocks, markdown_table, markdown_text
+from nanbench.bench.report.captions import data_note, hardware_note
+from nanbench.bench.report.formats import markdown_text
 from nanbench.bench.report.plots import Plot, as_svg
-from nanbench.bench.report.pretrained import Arm
 from nanbench.bench.report.table import Table
 
-BASE = "wav2vec2-base-960h"
 
-
-def drift_table(section: Section) -> str:
-    def final(runs: list[Record], name: str) -> str:
-        values = [value for run in runs if (value := run.curves[name][-1]) is not None]
-        return f"{fmean(values):.2g} ({min(values):.2g}–{max(values):.2g})"
-
+def drift_table(runs: list[Record]) -> Table:
     lines = []
-    for epsilon, some in sorted(grouped(section.runs, lambda run: run.config["optimiser"]["epsilon"]).items()):
-        by_precision = grouped(some, lambda run: run.precision)
-        for precision in filter(by_precision.__contains__, PRECISIONS):
-            runs = by_precision[precision]
-            lines.append([f"{epsilon:g}", precision, final(runs, "key_bias_drift"), final(runs, "query_bias_drift")])
-    legend = f"The RMS change in {section.runs[0].budget} updates: the mean over seeds, and its range."
-    header = ["Adam's epsilon", "precision", "key bias", "query bias"]
-    return Table("Drift", header, lines, f"{legend} {source(section.runs, section.protocol)}").markdown
+    for epsilon, some in sorted(grouped(runs, lambda run: run.config["optimiser"]["epsilon"]).items()):
+        for precision in PRECISIONS:
+            seeds = [run for run in some if run.precision == precision]
+            drifts = [_final_text(seeds, curve) for curve in ("key_bias_drift", "query_bias_drift")]
+            lines.append([f"{epsilon:g}", precision, *drifts])
+    caption = f"The RMS change in {runs[0].budget} updates: the mean over seeds, and its range. {data_note(runs)}"
+    return Table("Drift", ["Adam's epsilon", "precision", "key bias", "query bias"], lines, caption)
 
 
-def page_parts(evidence: Evidence) -> tuple[dict[str, str], list[Plot], dict[str, str]]:
-    """What fills real-size.md, its pictures, and by file name the page of each checkpoint."""
+def _final_text(runs: list[Record], curve: str) -> str:
+    values = [run.curves[curve][-1] or 0 for run in runs]
+    return f"{fmean(values):.2g} ({min(values):.2g}–{max(values):.2g})"
+
+
+def bf16_true_runs(evidence: Evidence, variant: str, rate: float) -> list[Record]:
+    """Returns those that fine-tune the published checkpoint."""
+    runs = [run for row in evidence.rows(FINETUNING) for run in row.at(variant, BF16_TRUE)]
+    return [run for run in runs if f"{run.peak_rate:g}" == f"{rate:g}"]
+
+
+def bf16_true_wer(evidence: Evidence, variant: str, rate: float) -> str:
+    return f"{median(wers(bf16_true_runs(evidence, variant, rate))):.0f}%"
+
+
+def headroom_plot(evidence: Evidence) -> Plot:
+    legend = "Headroom by layer. In the shaded band fp16 overflows."
+    return Plot("atlas.svg", legend, as_svg(partial(atlas.picture, list(evidence.atlas.values()))))
+
+
+def page_parts(evidence: Evidence) -> dict[str, Any]:
     checkpoints = list(evidence.atlas.values())
-    by_layer = Plot(
-        "atlas.svg",
-        "Headroom by layer. In the shaded band fp16 overflows.",
-        as_svg(partial(atlas.picture, checkpoints)),
-    )
-    whole = [
-        [name, str(each.utterances), *(each.wer_text(Arm(precision)) for precision in PRECISIONS), each.hardware]
-        for name, each in evidence.whole.items()
-    ]
-    parts = {
-        "atlas": markdown_blocks(atlas.table(checkpoints), by_layer.markdown("tables/")),
+    in_bf16_true = [run for run in evidence.main.measured.records if run.precision == BF16_TRUE]
+    runs = [*evidence.finetuning.measured.records, *evidence.drift, *evidence.scaling, *in_bf16_true]
+    return {
+        "hardware": hardware_note(runs, PROTOCOL),
+        "overview": atlas.overview(checkpoints),
+        "cosines": atlas.cosines(checkpoints),
+        "wers": atlas.wers(evidence.whole),
         "links": ", ".join(f"[{name}](tables/{name}.md)" for name in evidence.atlas),
-        "whole": markdown_table([["checkpoint", "utterances", *PRECISIONS, "hardware"], *whole]),
-        "finetuning": markdown_blocks(*(table.markdown for table in evidence.finetuning.chapters["remedies"].tables)),
-        "cosine": evidence.atlas[BASE].cosine_text(Arm("bf16")),
-        "mended_cosine": evidence.atlas[BASE].cosine_text(Arm("bf16", mended=True)),
-        "drift": markdown_blocks(*map(drift_table, sections(evidence.drift))),
+        "finetuning": evidence.finetuning.chapters["remedies"].tables[0].without_hardware(),
+        "drift": drift_table(evidence.drift),
     }
-    pages = {f"{name}.md": f"# {markdown_text(each.model)}\n\n{each.page()}" for name, each in evidence.atlas.items()}
-    return parts, [by_layer], pages
+
+
+def layer_pages(evidence: Evidence) -> dict[str, str]:
+    """Returns each checkpoint's page, by its file name."""
+    pages = {}
+    for name, measured in evidence.atlas.items():
+        title = markdown_text(measured.model)
+        pages[f"{name}.md"] = f"# {title}\n\n{markdown_text(measured.caption)}\n\n{measured.layers_table()}"
+    return pages

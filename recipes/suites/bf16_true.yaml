@@ -1,4 +1,4 @@
-about: Training with bf16 weights alone, and its remedies. About 1.5 core-hours, and a download of 380 MB.
+about: Training with bf16 weights alone, and its remedies. About 1.2 core-hours, and a download of 380 MB.
 reuse_published: true
 groups:
   # A published checkpoint, at the two usual rates of 2e-5 and 1e-4.
@@ -9,7 +9,7 @@ groups:
     stress: [0.2, 1]
     seeds: &three [0, 1, 2]
     tries_remedies: false
-    set: {model.faster_kernels: true, held_out_every: 40, decoding.utterances: 45, decoding.validation_utterances: 4}
+    set: {batches.seconds: 3, held_out_every: 40, decoding.utterances: 30, decoding.validation_utterances: 4}
     resources: {memory_gb: 6}
 
   # A small model from scratch, at its nominal rate.

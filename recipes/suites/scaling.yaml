@@ -27,3 +27,6 @@ groups:
   # These change what the law leaves out: the batch, and upstream's weight decay.
   - {<<: *other, set: {<<: *rising, batches.enlarge: 2}}
   - {<<: *other, set: {<<: *rising, optimiser.kind: adamw, optimiser.weight_decay: 0.01}}
+
+  # The same seed in fp32, until well after the overflow.
+  - {<<: *other, precisions: [fp32], seeds: [0], set: {<<: *rising, stop_at: 2000}}

@@ -30,7 +30,10 @@ def test_the_verdict_comes_first_everywhere(tmp_path, cli, cause, body):
     page = json.loads(re.search(r'id="data">(.*?)</script>', (tmp_path / "report.html").read_text())[1])
     assert (run.stored["verdict"] or {}).get("cause") == cause
     if cause:
-        assert run.err.startswith(page["verdict"]) and cli("explain", tmp_path).startswith(page["verdict"])
+        heading = page["verdict"]["heading"].removeprefix("Verdict:")
+        facts = " ".join(f"{label} {text}" for label, text in page["verdict"]["facts"])
+        for printed in (run.err, cli("explain", tmp_path)):
+            assert " ".join(printed.split()).startswith(f"nanbench's verdict:{heading} {facts}")
 
 
 def test_an_overflow_after_the_loss_has_blown_up_is_divergence_and_is_not_mended(tmp_path):

@@ -77,35 +77,48 @@ class Diagnosis:
             place = "the model's top level or the loss function"
         return " in ".join(filter(None, (operation_words(self.op), place)))
 
-    def report(self, heading: str, samples: Sequence[object] | None = None, model: str | None = None) -> str:
-        """`samples` are their names, where those are known. `model` says which, in a run that has several."""
-        fp32 = {True: "fails too, so precision is not the cause", False: "passes, so precision is the cause"}
+    def _in_fp32(self) -> str | None:
+        if not self.phase:
+            return None
+        if self.fails_in_fp32 is None:
+            return "not known"
+        if not self.fails_in_fp32:
+            return "passes, so precision is the cause"
         if self.phase == "state" and self.remedies:
-            fp32[True] = "fails too, as the damage is done; the step that did it may not"
+            return "fails too, as the damage is done; the step that did it may not"
+        return "fails too, so precision is not the cause"
+
+    def facts(self, samples: Sequence[object] | None = None, model: str | None = None) -> list[tuple[str, str]]:
+        """`samples` are their names, where those are known. `model` says which, in a run that has several."""
         rows = [
             ("model", model),
             ("where", self._where()),
             ("line", self.location),
             ("why", self.explanation),
             ("samples", ", ".join(map(str, self.samples if samples is None else samples))),
-            (
-                "in fp32",
-                self.phase and ("not known" if self.fails_in_fp32 is None else fp32[self.fails_in_fp32]),
-            ),
+            ("in fp32", self._in_fp32()),
             *((f"remedy {number}", remedy) for number, remedy in enumerate(self.remedies, 1)),
-            (
-                "remedies",
-                None
-                if self.remedies or not self.phase
-                else "None that was tried works. The code or the data must change.",
-            ),
-            ("advice", self.advice),
         ]
-        lines = [heading, *(labelled(label, text) for label, text in rows if text)]
-        if self.cures and isinstance(edit := self.cures[0], EditSource):
-            lines += ["  Remedy 1, which was tried on this step:", *(f"    {line}" for line in edit.diff)]
-        elif self.cures and self.cures[0].line:  # unwrapped, so that it can be pasted
-            lines += ["  To apply remedy 1:", f"    {self.cures[0].line}"]
+        if self.phase and not self.remedies:
+            rows.append(("remedies", "None that was tried works. The code or the data must change."))
+        rows.append(("advice", self.advice))
+        return [(label, text) for label, text in rows if text]
+
+    @property
+    def change(self) -> tuple[str, Sequence[str]] | None:
+        """This is the code of the first remedy, after the words that introduce it."""
+        first = next(iter(self.cures), None)
+        if isinstance(first, EditSource):
+            return "Remedy 1, which was tried on this step:", first.diff
+        if first and first.line:
+            return "To apply remedy 1:", [first.line]
+        return None
+
+    def report(self, heading: str, samples: Sequence[object] | None = None, model: str | None = None) -> str:
+        lines = [heading, *(labelled(label, text) for label, text in self.facts(samples, model))]
+        if self.change:
+            about, code = self.change
+            lines += [f"  {about}", *(f"    {line}" for line in code)]  # unwrapped, so that it can be pasted
         return "\n".join(lines)
 
 

@@ -96,12 +96,18 @@ class Finding:
             return f"a non-finite value reached the {self.diagnosis.spoilt}"
         return _FAILURES[self.stage] if self.is_failure else _WARNINGS[self.kind]
 
+    @property
+    def shown_diagnosis(self) -> Diagnosis:
+        """Where a mend gives its own line to paste, the remedy's would only repeat it."""
+        if "\n" not in (self.mended or ""):
+            return self.diagnosis
+        edits = [remedy for remedy in self.diagnosis.cures[:1] if isinstance(remedy, EditSource)]
+        return replace(self.diagnosis, cures=[*edits])
+
     def __str__(self) -> str:
-        where = f"step {self.step}" + ("" if self.rank is None else f", rank {self.rank}")
-        has_line_to_paste = "\n" in (self.mended or "")
-        edits = [cure for cure in self.diagnosis.cures[:1] if isinstance(cure, EditSource)]
-        diagnosis = replace(self.diagnosis, cures=[*edits]) if has_line_to_paste else self.diagnosis
-        report = diagnosis.report(
-            f"nanbench, {where}, in {diagnosis.precision}: {self.heading}.", self.samples, self.model
-        )
-        return "\n".join([report, *([mend_text(self.mended)] if self.mended else [])])
+        where = f"step {self.step}"
+        if self.rank is not None:
+            where += f", rank {self.rank}"
+        heading = f"nanbench, {where}, in {self.diagnosis.precision}: {self.heading}."
+        report = self.shown_diagnosis.report(heading, self.samples, self.model)
+        return f"{report}\n{mend_text(self.mended)}" if self.mended else report

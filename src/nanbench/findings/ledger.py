@@ -81,11 +81,19 @@ class Findings:
         verdict = self.verdict and asdict(self.verdict)
         write_json(path, {"format": FORMAT, "verdict": verdict, **vars(self), "findings": findings, "changes": changes})
 
+    @property
+    def remarks(self) -> list[str]:
+        """These are the sentences that belong to no one finding."""
+        sentences = list(self.notes)
+        if not self.findings:
+            sentences.insert(0, "No step failed." if self.watched else "No training was seen, so nothing is known.")
+        if self.recovered is not None:
+            sentences.append(RECOVERY[self.recovered])
+        return sentences
+
     def __str__(self) -> str:
-        none = "No step failed." if self.watched else "No training was seen, so nothing is known."
-        recovery = [] if self.recovered is None else [RECOVERY[self.recovered]]
-        parts = [*filter(None, [self.verdict]), *(list(map(str, self.findings)) or [none]), *self.notes, *recovery]
-        return "\n\n".join(map(str, parts))
+        parts = [self.verdict, *self.findings, *self.remarks]
+        return "\n\n".join(str(part) for part in parts if part)
 
 
 class Ledger:

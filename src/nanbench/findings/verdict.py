@@ -28,9 +28,17 @@ class Verdict:
     next_step: str
     findings: list[int]
 
+    @property
+    def heading(self) -> str:
+        return _HEADINGS[self.cause]
+
+    @property
+    def facts(self) -> list[tuple[str, str]]:
+        return [("evidence", " ".join(self.evidence)), ("next", self.next_step)]
+
     def __str__(self) -> str:
-        rows = [labelled("evidence", " ".join(self.evidence)), labelled("next", self.next_step)]
-        return "\n".join([f"nanbench's verdict: {_HEADINGS[self.cause]}.", *rows])
+        rows = [labelled(label, text) for label, text in self.facts]
+        return "\n".join([f"nanbench's verdict: {self.heading}.", *rows])
 
 
 def cause_of(finding: Finding) -> Cause:

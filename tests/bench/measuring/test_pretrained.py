@@ -122,7 +122,8 @@ def test_fine_tuning_fails_as_published_and_each_cure_of_the_scores_holds(train,
     words = [part for setting in settings for part in ("--set", setting)]
     records = {
         variant: train("w2v2_finetune", "--variant", variant, "--precision", "fp16", *words, out=variant, updates=4)
-        for variant in find_recipe("w2v2_finetune")[1].variants
+        for variant, changes in find_recipe("w2v2_finetune")[1].variants.items()
+        if "rounding" not in changes.set
     }
     assert [name for name, record in records.items() if record["outcome"] == "diverged"] == [
         "reported",

@@ -60,17 +60,38 @@ def test_a_users_text_stays_text_in_the_web_page_which_fetches_nothing(report):
 
 
 def test_each_cell_of_the_web_page_has_its_worst_outcome_and_leads_to_its_runs(report):
-    page = report(*seeds("reported", "fp16", None, 20), *seeds("fixed", "fp16", 90, 20), run("fixed", "bf16"))[
-        "report.html"
-    ]
-    cells = set(re.findall(r'<td class="(\w+)"><a href="#runs=([^"]*)', page))
+    files = report(*seeds("reported", "fp16", None, 20), *seeds("fixed", "fp16", 90, 20), run("fixed", "bf16"))
+    page = files["report.html"]
+    data = json.loads(re.search(r'id="data">(.*?)</script>', page)[1])
+    cells = {
+        (outcome, *(data["runs"][name]["key"] for name in data["cells"][cell]["runs"]))
+        for outcome, cell in re.findall(r'class="(\w+)"><a href="#cell=(\w+)', page)
+    }
     assert cells == {
-        ("nan", "reported-fp16-0,reported-fp16-1"),
-        ("collapsed", "fixed-fp16-0,fixed-fp16-1"),
+        ("nan", "reported-fp16-0", "reported-fp16-1"),
+        ("collapsed", "fixed-fp16-0", "fixed-fp16-1"),
         ("trained", "fixed-bf16-0"),
     }
-    views = json.loads(re.search(r'id="data">(.*?)</script>', page)[1])
-    assert {view["key"] for view in views} == {key for _, keys in cells for key in keys.split(",")}
+    assert {view["key"] for view in data["runs"].values()} == {key for _, *keys in cells for key in keys}
+
+
+def test_bf16_true_has_a_table_of_its_own_and_leaves_the_three_as_they_are(report):
+    usual = seeds("reported", "bf16", 10, 12, 20)
+    before = report(*usual)
+    use = {"weight_use": {"unchanged_share": 0.9, "bytes_each": 8}}
+    after = report(*usual, *seeds("reported", "bf16-true", 40, 41, 45, **use), *seeds("kahan", "bf16-true", 10, 11, 15))
+    for name in ("main.csv", "wer.csv", "nan_incidence.csv", "wer.md", "nan_incidence.md", "throughput.md"):
+        assert after[name] == before[name]
+    assert "remedies.md" not in after and len(rows(after["bf16_true.csv"])) == 6
+    assert re.search(r"11.0 \(10.0–15.0\) \| -30.0 .*\n.*41.0 \(40.0–45.0\) \|  \| 90% \| 8 \|", after["bf16_true.md"])
+
+
+@pytest.mark.parametrize(("other", "times"), [({}, 1), ({"hardware": "A100", "gpu": {}}, 0)])
+def test_a_page_says_its_hardware_once_unless_its_tables_differ_in_it(report, other, times):
+    page = report(*seeds("reported", "fp16", None, 20), run("fixed", **other))["README.md"]
+    top, _, tables = page.partition("\n## ")
+    assert top.count("Hardware:") == times
+    assert tables.count("Hardware:") == (0 if times else tables.count("Seeds:"))
 
 
 def test_a_report_takes_its_list_from_stdin_and_loads_no_torch(tmp_path):

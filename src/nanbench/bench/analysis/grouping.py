@@ -89,7 +89,12 @@ class Section:
 
     @property
     def runs(self) -> list[Record]:
-        return list({id(run): run for row in self.rows for run in row.runs}.values())
+        return runs_of(self.rows)
+
+
+def runs_of(rows: Iterable[Row]) -> list[Record]:
+    """Returns each run once, though it may stand for two cells."""
+    return list({id(run): run for row in rows for run in row.runs}.values())
 
 
 def sections(records: Iterable[Record]) -> list[Section]:

@@ -55,9 +55,3 @@ def _held_in_fp32(run: Record) -> set[str]:
 
 def tightest(run: Record) -> Margin | None:
     return _tightest(run.peaks, _held_in_fp32(run))
-
-
-def headroom_curve(run: Record) -> list[float | None]:
-    freed = _held_in_fp32(run)
-    points = (dict(zip(run.curves, values, strict=True)) for values in zip(*run.curves.values(), strict=False))
-    return [margin.bits if (margin := _tightest(point, freed)) else None for point in points]

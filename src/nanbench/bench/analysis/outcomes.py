@@ -12,7 +12,6 @@ _NOTHING_HEARD = 100  # percent WER
 COLLAPSE_RULE = (
     "A collapsed run stayed finite, with a WER more than halfway from its system's nominal fp32 WER to 100%."
 )
-RULE = f"A run ends in NaN, collapses, or has trained. {COLLAPSE_RULE}"
 
 
 class Outcome(StrEnum):

@@ -7,7 +7,10 @@ from typing import NamedTuple
 
 from nanbench.bench.analysis.grouping import SIX_ARMS, Arm, Row, grouped, rows_of
 from nanbench.bench.analysis.speed import IDLE_CORES, Speed
+from nanbench.bench.config.protocol import BASELINES, BF16_TRUE, TF32
 from nanbench.bench.records import Record
+
+TIMED_ARMS = [Arm(variant, precision) for variant in BASELINES for precision in ("fp32", TF32, "bf16", "fp16")]
 
 
 class Pace(NamedTuple):
@@ -32,15 +35,19 @@ class Throughput:
 
 def is_of_the_six_cells(speed: Speed) -> bool:
     arms = [Arm(timing.variant, timing.precision) for timing in speed.timings]
-    return arms[:1] == SIX_ARMS[:1] and set(arms) <= set(SIX_ARMS)
+    return arms[:1] == SIX_ARMS[:1] and set(arms) <= set(TIMED_ARMS)
 
 
 def throughputs(records: Sequence[Record], speeds: Sequence[Speed]) -> list[Throughput]:
     """A recipe that was not timed in turns has the speeds of its runs. An emulated speed is left out."""
     timed = list(map(_in_turns, filter(is_of_the_six_cells, speeds)))
     known = {(each.recipe, each.size) for each in timed}
-    left = [run for run in records if (run.recipe, run.size) not in known and not run.is_sweep]
+    left = [run for run in records if (run.recipe, run.size) not in known and _may_stand_in(run)]
     return [*timed, *(each for runs in grouped(left, lambda run: run.hardware).values() for each in _of_runs(runs))]
+
+
+def _may_stand_in(run: Record) -> bool:
+    return not run.is_sweep and run.precision != BF16_TRUE
 
 
 def _in_turns(speed: Speed) -> Throughput:

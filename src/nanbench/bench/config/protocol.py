@@ -8,6 +8,7 @@ PROTOCOL = 3
 PRECISIONS = ("fp32", "bf16", "fp16")  # the columns of the three tables
 BF16_TRUE = "bf16-true"  # the optimizer steps the bf16 weights themselves
 EVERY_PRECISION = (*PRECISIONS, BF16_TRUE)
+TF32 = "tf32"  # fp32 with a GPU's shortcut, which is only ever timed
 BASELINES = ("reported", "fixed")  # the variants that every table has
 
 # Under autocast these use each weight once in a pass, and have no recurrent layer. A test holds them to it.

@@ -2,7 +2,7 @@
 
 import math
 import re
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass
 from itertools import product
@@ -17,7 +17,7 @@ from nanbench.bench.corpora.store import Corpus
 from nanbench.bench.measuring.checkpoint import Checkpoint
 from nanbench.bench.privacy import public
 from nanbench.bench.progress import progress
-from nanbench.bench.report.pretrained import Arm, Gradients, Layer, Pretrained, Reading
+from nanbench.bench.report.pretrained import SMALL_STEP, Arm, Gradients, Layer, Pretrained, Reading
 from nanbench.bench.runtime import devices, machine
 from nanbench.bench.scoring.wer import WordErrors, unit_for
 from nanbench.diagnosis.gradients import Gradient, cosine, gradient_of
@@ -109,26 +109,45 @@ class _Measurement:
             readings=readings, layers=layers[False], mended_layers=layers[True], utterances=len(chosen), seconds=seconds
         )
 
-    def _gradient(self, arm: Arm, clips: list[int]) -> Gradient | None:
-        steps = [
-            self._checkpoint.step(self._test.sound(index), self._test.texts[index], arm.precision) for index in clips
-        ]
+    def _gradient(self, arm: Arm, clip: int) -> Gradient | None:
+        step = self._checkpoint.step(self._test.sound(clip), self._test.texts[clip], arm.precision)
         with self._checkpoint.changed(arm.attention, self.remedy if arm.mended else None):
-            return gradient_of(steps)
+            return gradient_of([step])
+
+    def _cosines(self, arms: list[Arm], clip: int) -> Iterator[float | None]:
+        """Compares each with fp32's gradient as published, which mending leaves as it is."""
+        true = self._gradient(Arm("fp32"), clip)
+        for arm in arms:
+            value = cosine(self._gradient(arm, clip), true) if true else math.nan
+            yield None if math.isnan(value) else value
 
     def compare_gradients(self, arms: list[Arm], count: int) -> None:
-        """Each against fp32's as published, which mending leaves as it is."""
+        """Goes on from the clips and arms that are stored, and keeps each clip's cosines as they come."""
         clips = _short_clips(self._test, count)
-        names, found = [self._test.ids[index] for index in clips], self.stored.gradients
-        cosines = dict(found.cosines) if found and found.clips == names else {}
-        wanted = [arm for arm in arms if arm.precision != "fp32" and arm.name not in cosines]
-        if not (wanted and clips and (true := self._gradient(Arm("fp32"), clips))):
-            return
-        with progress(f"{self.stored.model}: gradients", len(wanted)) as show:
-            for done, arm in enumerate(wanted, 1):
-                cosines[arm.name] = None if math.isnan(value := cosine(self._gradient(arm, clips), true)) else value
-                self.keep(gradients=Gradients(clips=names, cosines=cosines))
-                show(done, "")
+        names = [self._test.ids[index] for index in clips]
+        stored = self.stored.gradients
+        goes_on = stored is not None and stored.clips == names[: len(stored.clips)]
+        by_clip = {name: list(values) for name, values in stored.by_clip.items()} if stored and goes_on else {}
+        with progress(f"{self.stored.model}: gradients", len(clips)) as show:
+            for place, clip in enumerate(clips):
+                wanted = [arm for arm in arms if arm.precision != "fp32" and len(by_clip.get(arm.name, [])) == place]
+                if not wanted:
+                    continue
+                for arm, value in zip(wanted, self._cosines(wanted, clip), strict=True):
+                    by_clip.setdefault(arm.name, []).append(value)
+                self.keep(gradients=Gradients.of(names[: max(map(len, by_clip.values()))], by_clip))
+                show(place + 1, "clips")
+
+
+@torch.no_grad()
+def stuck_share(model: torch.nn.Module) -> float:
+    """Returns the share of the weights that, in bf16, a small step changes in neither direction."""
+    stuck = 0
+    for weight in model.parameters():
+        half = weight.bfloat16()
+        up, down = ((half.float() + step).bfloat16() for step in (SMALL_STEP, -SMALL_STEP))
+        stuck += int(((up == half) & (down == half)).sum())
+    return stuck / sum(weight.numel() for weight in model.parameters())
 
 
 def measure(name: str, corpus: Corpus, scope: Scope, path: Path, save_mended: Path | None = None) -> Pretrained:
@@ -150,6 +169,7 @@ def measure(name: str, corpus: Corpus, scope: Scope, path: Path, save_mended: Pa
         hardware=machine.hardware(device),
         emulated=device.type == "cpu",
         gpu=devices.set_gpu_arithmetic(Gpu(), device),
+        stuck_share=stuck_share(checkpoint.model),
         versions=machine.versions(),
         commit=machine.commit(),
     )
@@ -157,7 +177,7 @@ def measure(name: str, corpus: Corpus, scope: Scope, path: Path, save_mended: Pa
     stored = stored.model_copy(update={"revision": stored.revision or fresh.revision})
     if stored.model_dump(include=_IDENTITY) != fresh.model_dump(include=_IDENTITY) or stored.utterances > len(chosen):
         raise InputError(f"{path}: is of another model, data or machine, or of more utterances. Choose another --out.")
-    current = {name: getattr(fresh, name) for name in ("format", "protocol", "versions", "commit")}
+    current = {name: getattr(fresh, name) for name in ("format", "protocol", "stuck_share", "versions", "commit")}
     measurement = _Measurement(checkpoint, test, stored.model_copy(update=current), path)
 
     with devices.enough_memory(f"{name} does not fit this machine with its gradients. --clips 0 leaves them out."):

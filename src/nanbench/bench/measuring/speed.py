@@ -15,6 +15,7 @@ import torch
 
 from nanbench.bench.analysis.speed import Speed, Timing
 from nanbench.bench.config.cell import Cell
+from nanbench.bench.config.protocol import PRECISIONS, TF32
 from nanbench.bench.corpora.clip import SAMPLE_RATE
 from nanbench.bench.corpora.store import Corpus
 from nanbench.bench.data.loading import on_device
@@ -41,6 +42,7 @@ class _Runner:
 
     def seconds(self, turn: int) -> float:
         """Times one update, for each second of speech."""
+        devices.set_gpu_arithmetic(self._updater.cell.config.gpu, self._updater.device)
         batch = self._batches[turn % len(self._batches)]
         speech, started = int(batch["samples"].sum()) / SAMPLE_RATE, time.perf_counter()
         self.finite &= self._updater.update([batch], self._step, _RATE, turn).failure is None
@@ -49,13 +51,17 @@ class _Runner:
         return (time.perf_counter() - started) / speech
 
 
+def _timed_precision(cell: Cell) -> str:
+    return TF32 if cell.precision == "fp32" and cell.config.gpu.tf32 else cell.precision
+
+
 def _against(baseline: Sample, side: Sample, step: Step, device: torch.device, seconds: float) -> Timing:
     def two_updates() -> list[float]:
         return list(map(_Runner(side, step, device).seconds, range(len(side.batches))))
 
     memory, other_work = measured_peak_bytes(two_updates, device) / 2**20, machine.OtherWork()
     ratios, costs, finite, ending = [], [], True, time.monotonic() + 2 * seconds
-    with progress(f"{side.cell.recipe} {side.cell.variant} in {side.cell.precision}", BLOCKS) as show:
+    with progress(f"{side.cell.recipe} {side.cell.variant} in {_timed_precision(side.cell)}", BLOCKS) as show:
         for block in range(BLOCKS):
             order = 1 if block % 2 else -1
             theirs, ours = [_Runner(each, step, device) for each in (baseline, side)[::order]][::order]
@@ -75,9 +81,9 @@ def _against(baseline: Sample, side: Sample, step: Step, device: torch.device, s
                 break
     return Timing(
         variant=side.cell.variant,
-        precision=side.cell.precision,
+        precision=_timed_precision(side.cell),
         emulated=False,
-        native=devices.has_arithmetic(device, side.cell.precision),
+        native=devices.has_arithmetic(device, side.cell.number_format),
         finite=finite,
         audio_seconds_per_second=1 / median(costs),
         peak_memory_mb=memory,
@@ -107,7 +113,9 @@ def measure_speed(cells: Sequence[Cell], corpus: Corpus | None, path: Path, seco
     if path.exists():
         stored = Speed.read(path)
         done = [(timing.variant, timing.precision) for timing in stored.timings]
-        is_start = done == [(cell.variant, cell.precision) for cell in cells[: len(done)]] and len(done) < len(cells)
+        is_start = done == [(cell.variant, _timed_precision(cell)) for cell in cells[: len(done)]] and len(done) < len(
+            cells
+        )
         speed = stored if is_start and stored.model_copy(update={"timings": []}) == speed else speed
     for cell in cells[len(speed.timings) :]:
         with devices.enough_memory(
@@ -124,10 +132,17 @@ def measure_speed(cells: Sequence[Cell], corpus: Corpus | None, path: Path, seco
 def contestants(
     recipe: str, size: str, variants: Sequence[str], precisions: Sequence[str], overrides: dict[str, object]
 ) -> list[Cell]:
-    """Every variant in every precision. By default, in each that the device has."""
-    precisions = precisions or devices.precisions_of(devices.find_device())
-    return [
+    """Returns every variant in every precision. By default, those are the ones that the device has.
+
+    Beside the usual three, a GPU also times TF32. Strict fp32 alone would overstate the gain of half precision.
+    """
+    device = devices.find_device()
+    precisions = precisions or devices.precisions_of(device)
+    cells = [
         Cell.of(recipe, variant, precision, size, overrides=overrides)
         for precision in precisions
         for variant in variants
     ]
+    if tuple(precisions) == PRECISIONS and devices.has_tf32(device) and not cells[0].config.gpu.tf32:
+        cells += [Cell.of(recipe, variant, size=size, overrides=overrides | {"gpu.tf32": True}) for variant in variants]
+    return cells

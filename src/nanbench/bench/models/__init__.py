@@ -1,4 +1,4 @@
-"""The speech systems, and the layers that they share."""
+"""Shared layers, and a module for each system. They know nothing of the training loop."""
 
 import logging
 

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 
-from nanbench.bench.analysis.grouping import Row, Section, grouped, machines
+from nanbench.bench.analysis.grouping import Row, machines, runs_of
 from nanbench.bench.config.protocol import PROTOCOL
 from nanbench.bench.corpora.catalogue import REENCODED_GRID
 from nanbench.bench.records import Record
@@ -13,23 +13,29 @@ FORK_MARK = "†"
 QUOTE_MARK = "§"
 
 
-def source(runs: Sequence[Record], protocol: int) -> str:
-    copies = grouped(runs, lambda run: (run.corpus, run.data.identity)).values()
-    corpora = [
-        _corpus(run) for run in {(each[0].corpus, each[0].data.fingerprint): each[0] for each in copies}.values()
-    ]
-    sizes, seeds = (", ".join(map(str, sorted({getattr(run, name) for run in runs}))) for name in ("size", "seed"))
-    sentences = [
-        f"Corpus: {'; '.join(dict.fromkeys(corpora))}. Size: {sizes}. Seeds: {seeds}. Hardware: {machines(runs)}."
-    ]
+def data_note(runs: Sequence[Record]) -> str:
+    """Says what these runs were trained on, at what size, and with which seeds."""
+    corpora = dict.fromkeys(map(_corpus, runs))
+    sizes = ", ".join(sorted({run.size for run in runs}))
+    seeds = ", ".join(map(str, sorted({run.seed for run in runs})))
+    sentences = [f"Corpus: {'; '.join(corpora)}. Size: {sizes}. Seeds: {seeds}."]
     if any(run.is_quoted for run in runs):
         sentences.insert(0, authorship(runs))
-    if any(run.emulated for run in runs):
-        sentences.append("bf16 and fp16 are emulated on a CPU.")
     if any(run.counts_characters for run in runs):
         sentences.append(BY_CHARACTER)
-    corrected = f", which protocol {PROTOCOL} corrects" * (protocol < PROTOCOL)
-    return " ".join([*sentences, f"Protocol {protocol}{corrected}."])
+    return " ".join(sentences)
+
+
+def hardware_note(runs: Sequence[Record], protocol: int) -> str:
+    """Says where these runs were trained, and under which protocol. A page says that once for all its tables."""
+    sentences = [f"Hardware: {machines(runs)}."]
+    if any(run.emulated for run in runs):
+        sentences.append("bf16 and fp16 are emulated on a CPU.")
+    if protocol < PROTOCOL:
+        sentences.append(f"Protocol {protocol}, which protocol {PROTOCOL} corrects.")
+    else:
+        sentences.append(f"Protocol {protocol}.")
+    return " ".join(sentences)
 
 
 def authorship(runs: Sequence[Record]) -> str:
@@ -46,9 +52,9 @@ def marks(runs: Sequence[Record]) -> str:
     return FORK_MARK * bool(runs[0].parent) + QUOTE_MARK * any(run.is_quoted for run in runs)
 
 
-def caption(legend: str, rows: Sequence[Row], section: Section) -> str:
-    runs = [run for row in rows for run in row.runs]
-    return " ".join([legend, *_warnings(rows, runs), source(runs, section.protocol)])
+def caption(legend: str, rows: Sequence[Row]) -> str:
+    runs = runs_of(rows)
+    return " ".join([legend, *_warnings(rows, runs), data_note(runs)])
 
 
 def _corpus(run: Record) -> str:

@@ -6,26 +6,24 @@ from nanbench.bench.analysis.grouping import Row, Section
 from nanbench.bench.analysis.margins import tightest
 from nanbench.bench.analysis.outcomes import is_due_to_precision
 from nanbench.bench.records import Record
-from nanbench.bench.report.captions import caption
 from nanbench.bench.report.table import Entry, Table
 from nanbench.bench.report.tables import entry, incidence_text, row_labels
 from nanbench.bench.report.words import origins, span_text
 
 
 def cause_table(rows: Sequence[Row], section: Section) -> Table:
-    header, labels = row_labels(rows)
+    shown = [row for row in rows if any(run.outcome == "diverged" for run in row.runs)]
+    header, labels = row_labels(shown)
     lines: list[list[Entry | str]] = []
-    shown = []
-    for row in rows:
+    for row in shown:
         for arm, runs in row.cells.items():
             failed = [run for run in runs if run.outcome == "diverged"]
             if failed:
-                shown.append(row)
                 facts = _facts(failed, row.at(arm.variant, "fp32"))
                 lines.append([*labels(row), " ".join(arm), entry(runs, incidence_text), *facts])
     names = ["cell", "NaN", "after updates", "first appears in", "had learned", "seed trains in fp32"]
     legend = "Where the first failing step turned non-finite. The last two columns count the runs that ended in NaN."
-    return Table("Causes", [*header, *names], lines, caption(legend, shown, section))
+    return Table.of_rows("Causes", [*header, *names], lines, legend, shown, section)
 
 
 def _facts(failed: list[Record], in_fp32: list[Record]) -> list[str]:
@@ -47,4 +45,4 @@ def margin_table(section: Section) -> Table:
         if (margins := [margin for run in runs if (margin := tightest(run))])
     ]
     legend = "The value that came nearest to what fp16 can hold, on the sampled updates. A bit is one doubling."
-    return Table("Margins", [*header, "cell", "nearest to the limit"], lines, caption(legend, section.rows, section))
+    return Table.of_rows("Margins", [*header, "cell", "nearest to the limit"], lines, legend, section.rows, section)

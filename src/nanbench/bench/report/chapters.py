@@ -1,14 +1,15 @@
 """A whole report, as chapters of tables and pictures in the order in which they are read."""
 
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass, replace
-from itertools import zip_longest
+from dataclasses import dataclass
+from itertools import chain, zip_longest
 
 from nanbench.bench.analysis.grouping import Section, sections
 from nanbench.bench.analysis.reading import Measured
 from nanbench.bench.analysis.speed import speed_tables
 from nanbench.bench.analysis.throughput import is_of_the_six_cells
-from nanbench.bench.report import tables
+from nanbench.bench.report import bf16_true, findings, tables
+from nanbench.bench.report.captions import hardware_note
 from nanbench.bench.report.cause_tables import cause_table, margin_table
 from nanbench.bench.report.formats import markdown_blocks, markdown_table, markdown_text
 from nanbench.bench.report.plots import Plot
@@ -16,22 +17,33 @@ from nanbench.bench.report.remedy_table import remedy_tables
 from nanbench.bench.report.run_plots import failure_plot
 from nanbench.bench.report.sweep_plots import sweep_plot
 from nanbench.bench.report.table import Table
+from nanbench.bench.report.throughput_tables import throughput_tables
 
 THREE_TABLES = ("nan_incidence", "wer", "throughput")
 
 
 @dataclass(frozen=True)
 class Chapter:
+    """These are the tables and pictures under one heading."""
+
     title: str
     tables: Sequence[Table] = ()
     plots: Sequence[Plot] = ()
 
+    def without_hardware(self) -> "Chapter":
+        bare_tables = [table.without_hardware() for table in self.tables]
+        return Chapter(self.title, bare_tables, [plot.without_hardware() for plot in self.plots])
+
     def markdown(self, folder: str = "") -> str:
-        """Without its own heading. `folder` is where its pictures are. Neighbours with one caption share it."""
+        """Leaves out its own heading. `folder` is where its pictures are. Neighbours with one caption share it."""
         blocks = []
-        for each, following in zip_longest(self.tables, self.tables[1:]):
-            blocks += [f"### {markdown_text(each.title)}\n"] * (each.title != self.title)
-            blocks += [markdown_table(each.texts) if following and following.caption == each.caption else each.markdown]
+        for table, following in zip_longest(self.tables, self.tables[1:]):
+            if table.title != self.title:
+                blocks.append(f"### {markdown_text(table.title)}\n")
+            if following and following.whole_caption == table.whole_caption:
+                blocks.append(markdown_table(table.texts))
+            else:
+                blocks.append(table.markdown)
         return markdown_blocks(*blocks, *(plot.markdown(folder) for plot in self.plots))
 
     @property
@@ -41,6 +53,8 @@ class Chapter:
 
 @dataclass(frozen=True)
 class Report:
+    """This is all that some records show, before it is written in any format."""
+
     measured: Measured
     sections: list[Section]
     chapters: dict[str, Chapter]  # by the name of its files
@@ -48,31 +62,46 @@ class Report:
     @classmethod
     def of(cls, measured: Measured) -> "Report":
         parts = sections(measured.records)
-        compared, filled = [part for part in parts if tables.baseline_rows(part)], [part for part in parts if part.rows]
-        others = speed_tables([speed for speed in measured.speeds if not is_of_the_six_cells(speed)])
-        failures = (failure_plot(row, part) for part in parts for row in part.rows)
+        remedies = [table for part in parts for table in remedy_tables(part, measured.speeds)]
+        failures = [failure_plot(row, part) for part in parts for row in part.rows]
         chapters = {
-            "nan_incidence": _chapter("NaN incidence", map(tables.incidence_table, compared)),
-            "wer": _chapter("Word error rate", map(tables.wer_table, compared)),
-            "throughput": _chapter("Throughput", tables.throughput_tables(measured)),
-            "differences": _chapter("Differences in WER", map(tables.difference_table, compared)),
-            "remedies": _chapter("Remedies", (each for part in parts for each in remedy_tables(part, measured.speeds))),
-            "speed": _chapter(
-                "Other timings", (Table("Other timings", top, rest, words) for words, (top, *rest) in others)
-            ),
-            "causes": replace(
-                _chapter("Causes", (cause_table(part.rows, part) for part in filled)),
-                plots=list(filter(None, failures)),
-            ),
-            "sweep": Chapter("The sweep", plots=list(filter(None, map(sweep_plot, parts)))),
-            "margins": _chapter("Margins", map(margin_table, filled)),
+            "findings": _chapter(findings.TITLE, map(findings.findings_table, parts)),
+            "nan_incidence": _chapter("NaN incidence", chain(*map(tables.incidence_tables, parts))),
+            "wer": _chapter("Word error rate", chain(*map(tables.wer_tables, parts))),
+            "throughput": _chapter("Throughput", throughput_tables(measured)),
+            "differences": _chapter("Differences in WER", map(tables.difference_table, parts)),
+            "remedies": _chapter("Remedies", remedies),
+            "bf16_true": _chapter(bf16_true.TITLE, map(bf16_true.bf16_true_table, parts)),
+            "speed": _chapter("Other timings", _other_timings(measured)),
+            "causes": _chapter("Causes", (cause_table(part.rows, part) for part in parts), failures),
+            "sweep": _chapter("The sweep", (), map(sweep_plot, parts)),
+            "margins": _chapter("Margins", map(margin_table, parts)),
         }
         return cls(measured, parts, chapters)
 
     @property
+    def shared_hardware(self) -> str:
+        """It is empty where the tables differ in their arithmetic or protocol, so that each must say its own."""
+        if len(self.sections) != 1:
+            return ""
+        return hardware_note(self.measured.records, self.sections[0].protocol)
+
+    @property
+    def on_one_page(self) -> dict[str, Chapter]:
+        """These are the chapters for a page that says `shared_hardware` once."""
+        if not self.shared_hardware:
+            return self.chapters
+        return {name: chapter.without_hardware() for name, chapter in self.chapters.items()}
+
+    @property
     def shown(self) -> dict[str, Chapter]:
-        return {name: each for name, each in self.chapters.items() if each.tables or each.plots}
+        return {name: chapter for name, chapter in self.on_one_page.items() if chapter.tables or chapter.plots}
 
 
-def _chapter(title: str, found: Iterable[Table]) -> Chapter:
-    return Chapter(title, [table for table in found if table.lines])
+def _other_timings(measured: Measured) -> list[Table]:
+    others = [speed for speed in measured.speeds if not is_of_the_six_cells(speed)]
+    return [Table("Other timings", header, lines, caption) for caption, (header, *lines) in speed_tables(others)]
+
+
+def _chapter(title: str, found: Iterable[Table], plots: Iterable[Plot | None] = ()) -> Chapter:
+    return Chapter(title, [table for table in found if table.lines], list(filter(None, plots)))

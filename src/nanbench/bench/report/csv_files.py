@@ -5,15 +5,16 @@ from statistics import median
 from typing import Any
 
 from nanbench.bench.analysis.comparisons import comparisons
-from nanbench.bench.analysis.grouping import SIX_ARMS, Arm, Row, Section, grouped, machines
+from nanbench.bench.analysis.grouping import Arm, Row, Section, grouped, machines
 from nanbench.bench.analysis.outcomes import Outcome, is_due_to_precision, outcome_of, outcomes, wer_of
 from nanbench.bench.analysis.ranking import rankings
 from nanbench.bench.analysis.reading import Measured
 from nanbench.bench.analysis.statistics import wer_over_seeds, wers, wilson_interval
-from nanbench.bench.analysis.throughput import throughputs
+from nanbench.bench.analysis.throughput import TIMED_ARMS, throughputs
+from nanbench.bench.config.protocol import BF16_TRUE
 from nanbench.bench.records import Record
 from nanbench.bench.report.formats import csv_table
-from nanbench.bench.report.tables import paper_gigabytes
+from nanbench.bench.report.throughput_tables import paper_gigabytes
 from nanbench.bench.scoring.wer import WordErrors
 
 Line = dict[str, Any]
@@ -22,10 +23,13 @@ Line = dict[str, Any]
 def csv_files(measured: Measured, parts: list[Section]) -> dict[str, str]:
     """By file name."""
     cells = [(_labels(part, row, arm), runs) for part in parts for row in part.rows for arm, runs in row.cells.items()]
+    usual_cells = [(labels, runs) for labels, runs in cells if labels["precision"] != BF16_TRUE]
+    every_run = [line for part in parts for line in _each_run(part)]
     lines = {
-        "main": [line for part in parts for line in _main(part)],
-        "nan_incidence": [labels | _incidence(runs) for labels, runs in cells],
-        "wer": [labels | line for labels, runs in cells for line in _wers(runs)],
+        "main": [line for line in every_run if line["precision"] != BF16_TRUE],
+        "bf16_true": [line for line in every_run if line["precision"] == BF16_TRUE],
+        "nan_incidence": [labels | _incidence(runs) for labels, runs in usual_cells],
+        "wer": [labels | line for labels, runs in usual_cells for line in _wers(runs)],
         "throughput": list(_throughput(measured)),
         "speed": [line for speed in measured.speeds for line in speed.rows()],
         "differences": [line for part in parts for line in _differences(part)],
@@ -59,12 +63,13 @@ def _labels(part: Section, row: Row, arm: Arm) -> Line:
     }
 
 
-def _main(part: Section) -> Iterator[Line]:
+def _each_run(part: Section) -> Iterator[Line]:
     for row in part.rows:
         for arm, runs in row.cells.items():
             for run in runs:
                 is_blamed = is_due_to_precision(run, row.at(arm.variant, "fp32"))
-                yield _labels(part, row, arm) | _run(run) | {"due_to_precision": is_blamed}
+                weight_use = run.weight_use.model_dump() if run.weight_use else {}
+                yield _labels(part, row, arm) | _run(run) | {"due_to_precision": is_blamed} | weight_use
 
 
 def _run(run: Record) -> Line:
@@ -103,7 +108,7 @@ def _wers(runs: list[Record]) -> Iterator[Line]:
 
 def _throughput(measured: Measured) -> Iterator[Line]:
     for timed in throughputs(measured.records, measured.speeds):
-        for arm in filter(timed.cells.__contains__, SIX_ARMS):
+        for arm in filter(timed.cells.__contains__, TIMED_ARMS):
             pace = timed.cells[arm]
             yield {
                 "recipe": timed.recipe,

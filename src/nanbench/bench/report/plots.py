@@ -2,8 +2,8 @@
 
 import io
 from collections.abc import Callable
-from dataclasses import dataclass
-from typing import Any
+from dataclasses import dataclass, replace
+from typing import Any, Self
 
 import matplotlib
 from matplotlib.figure import Figure
@@ -27,13 +27,23 @@ _STYLE: Any = {
 
 @dataclass(frozen=True)
 class Plot:
+    """This is a picture, with the name of its file. As in a table, the hardware stands apart from the legend."""
+
     name: str
     legend: str
     svg: str
+    hardware: str = ""
+
+    def without_hardware(self) -> Self:
+        return replace(self, hardware="")
+
+    @property
+    def whole_caption(self) -> str:
+        return f"{self.legend} {self.hardware}".strip()
 
     def markdown(self, folder: str = "") -> str:
         summary = markdown_text(self.legend.partition(". ")[0])
-        return f"![{summary}]({folder}{self.name})\n\n{markdown_text(self.legend)}\n"
+        return f"![{summary}]({folder}{self.name})\n\n{markdown_text(self.whole_caption)}\n"
 
 
 def plain_log_scale(axis: Any) -> None:

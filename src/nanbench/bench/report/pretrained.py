@@ -1,6 +1,7 @@
 """pretrained.json, and the page of one published checkpoint."""
 
 from itertools import product
+from statistics import median
 from typing import Any, Literal, NamedTuple
 
 from pydantic import PositiveFloat
@@ -12,7 +13,9 @@ from nanbench.bench.report.formats import markdown_blocks, markdown_table, markd
 from nanbench.bench.scoring.wer import BY_CHARACTER, Unit, WordErrors
 
 # Format 1 is this with CTC models alone, as published and with eager attention, and without gradients.
-FORMAT = 2
+# Format 2 has no `by_clip`, and its cosines are those of all clips' summed gradient.
+FORMAT = 3
+SMALL_STEP = 1e-5  # a usual rate of fine-tuning, which is about Adam's step
 
 
 class Arm(NamedTuple):
@@ -51,7 +54,18 @@ class Layer(Part):
 
 class Gradients(Part):
     clips: list[str]
-    cosines: dict[str, float | None]  # by arm; None where the step is not finite
+    cosines: dict[str, float | None]  # by arm, the median over the clips; None where a step is not finite
+    by_clip: dict[str, list[float | None]] = {}
+
+    @classmethod
+    def of(cls, clips: list[str], by_clip: dict[str, list[float | None]]) -> "Gradients":
+        cosines = {name: _median(values) for name, values in by_clip.items()}
+        return cls(clips=clips, cosines=cosines, by_clip=by_clip)
+
+
+def _median(cosines: list[float | None]) -> float | None:
+    finite = [cosine for cosine in cosines if cosine is not None]
+    return median(finite) if len(finite) == len(cosines) else None
 
 
 class Pretrained(Stored):
@@ -75,6 +89,7 @@ class Pretrained(Stored):
     idle_biases: list[str] | None = None  # which mending drops; None if they were not looked for
     mended_layers: list[Layer] = []
     gradients: Gradients | None = None
+    stuck_share: float | None = None  # of the weights, which a small step cannot move in bf16
     versions: dict[str, str] = {}
     commit: str | None = None
 
@@ -100,7 +115,11 @@ class Pretrained(Stored):
     def cosine_text(self, arm: Arm) -> str:
         if not self.gradients or arm.name not in self.gradients.cosines:
             return ""
-        return "NaN" if (cosine := self.gradients.cosines[arm.name]) is None else f"{cosine:.3f}"
+        cosine = self.gradients.cosines[arm.name]
+        if cosine is None:
+            return "NaN"
+        each = sorted(filter(None, self.gradients.by_clip.get(arm.name, [])))
+        return f"{cosine:.3f} ({each[0]:.3f} to {each[-1]:.3f})" if len(each) > 1 else f"{cosine:.3f}"
 
     @property
     def caption(self) -> str:
@@ -133,10 +152,15 @@ class Pretrained(Stored):
         ]
         if self.idle_biases is not None:
             nearest.append(f"Mending drops {len(self.idle_biases)} biases that the output does not depend on.")
+        if self.stuck_share is not None:
+            nearest.append(f"In bf16, a step of {SMALL_STEP:g} cannot move {self.stuck_share:.0%} of the weights.")
         notes = nearest and f"{markdown_text(' '.join(nearest))}\n"
         return markdown_blocks(f"{markdown_text(self.caption)}\n", markdown_table([header, *lines]), notes or "")
 
     def page(self) -> str:
+        return markdown_blocks(self.summary(), self.layers_table())
+
+    def layers_table(self) -> str:
         mended = {layer.layer: f"{layer.bits:.1f}" for layer in self.mended_layers}
         lines = [
             [
@@ -155,4 +179,4 @@ class Pretrained(Stored):
             "and the doublings left to 65,504.\n"
         )
         table = markdown_table([line[: 6 if mended else 5] for line in (header, *lines)])
-        return markdown_blocks(self.summary(), table and legend, table)
+        return markdown_blocks(table and legend, table)

@@ -7,7 +7,7 @@ from nanbench.bench.analysis.outcomes import Outcome, outcomes
 from nanbench.bench.analysis.ranking import Cost, Ranking, Trial, rankings
 from nanbench.bench.analysis.speed import Speed
 from nanbench.bench.analysis.statistics import Difference
-from nanbench.bench.report.captions import caption, marks
+from nanbench.bench.report.captions import marks
 from nanbench.bench.report.table import Entry, Table
 from nanbench.bench.report.tables import wer_text
 from nanbench.bench.report.words import (
@@ -22,19 +22,27 @@ from nanbench.bench.report.words import (
 _HEADER = ["remedy", "changes", "NaN", "collapsed", "trained", "WER, %", "against fixed", "largest score", "time"]
 _LEGEND = (
     "In fp16 unless another precision is named. Ranked by runs that trained, then by NaNs, then by median WER; "
-    'neighbours may differ by chance. "Changes" is what a remedy alters besides rounding. "Against fixed" is the '
-    "paired difference in WER, with its 95% interval, if it passes Holm's correction. "
-    '"Time" is that of a whole run, as a multiple of reported, on a device with half arithmetic.'
+    'neighbours may differ by chance. "Changes" is what a remedy alters besides rounding.'
 )
+_COLUMN_LEGENDS = {
+    "against fixed": '"Against fixed" is the paired difference in WER, with its 95% interval, if it passes '
+    "Holm's correction.",
+    "time": '"Time" is that of a whole run, as a multiple of reported, on a device with half arithmetic.',
+}
 
 
 def trial_title(trial: Trial) -> str:
     recipe, (variant, precision) = trial.row.workload.recipe, trial.arm
     name = variant_title(recipe, variant)
-    words = [f"fixed: {name}" if variant == "fixed" and name != variant else name]
-    words += [f"in {precision}"] * (precision != "fp16")
-    words += [f"with {settings_text(recipe, trial.added)}"] * bool(trial.added)
-    words += [f"again ({trial.row.repeat})"] * (trial.row.repeat > 1)
+    if variant == "fixed" and name != variant:
+        name = f"fixed: {name}"
+    words = [name]
+    if precision != "fp16":
+        words.append(f"in {precision}")
+    if trial.added:
+        words.append(f"with {settings_text(recipe, trial.added)}")
+    if trial.row.repeat > 1:
+        words.append(f"again ({trial.row.repeat})")
     return ", ".join(words) + marks(trial.runs)
 
 
@@ -58,9 +66,14 @@ def remedy_table(ranking: Ranking, section: Section, speeds: Sequence[Speed]) ->
     differences = ranking.against_the_fix()
     costs = [ranking.cost(trial, speeds) for trial in ranking.trials]
     lines = [_line(trial, differences.get(place), costs[place]) for place, trial in enumerate(ranking.trials)]
+    filled = [place for place in range(len(_HEADER)) if any(line[place] for line in lines)]
+    header = [_HEADER[place] for place in filled]
+    lines = [[line[place] for place in filled] for line in lines]
+    sentences = [_LEGEND, *(words for name, words in _COLUMN_LEGENDS.items() if name in header)]
     machines = sorted({cost.hardware for cost in costs if cost})
-    legend = _LEGEND + f" Timed on: {'; '.join(machines)}." * bool(machines)
-    return Table(title, _HEADER, lines, caption(legend, rows, section))
+    if machines:
+        sentences.append(f"Timed on: {'; '.join(machines)}.")
+    return Table.of_rows(title, header, lines, " ".join(sentences), rows, section)
 
 
 def remedy_tables(section: Section, speeds: Sequence[Speed]) -> Iterator[Table]:

@@ -10,7 +10,7 @@ from nanbench.bench.analysis.grouping import Arm, Row, Section
 from nanbench.bench.analysis.margins import limit_of, tightest
 from nanbench.bench.config.cell import digest
 from nanbench.bench.records import Record, slug_of
-from nanbench.bench.report.captions import source
+from nanbench.bench.report.captions import data_note, hardware_note
 from nanbench.bench.report.plots import COLOURS, Plot, as_svg, plain_log_scale
 from nanbench.bench.report.words import recipe_title, row_text
 
@@ -32,9 +32,11 @@ def failure_plot(row: Row, section: Section) -> Plot | None:
         return None
     title = f"{recipe_title(row.workload.recipe)}, {row_text(row)}"
     runs = [run for arm in _COLOURS for run in row.at(*arm)]
-    legend = f"{title}. Each line is one seed. {source(runs, section.protocol)}"
-    name = f"{slug_of(row.workload.recipe)[:40]}-{digest([legend, row.workload])[:6]}.svg"
-    return Plot(name, legend, as_svg(partial(_figure, row, min(margins).name)))
+    legend = f"{title}. Each line is one seed. {data_note(runs)}"
+    mark = digest([title, section.arithmetic, section.protocol, row.workload])
+    name = f"{slug_of(row.workload.recipe)[:40]}-{mark[:6]}.svg"
+    picture = as_svg(partial(_figure, row, min(margins).name))
+    return Plot(name, legend, picture, hardware_note(runs, section.protocol))
 
 
 def _figure(row: Row, gauge: str) -> Figure:

@@ -10,7 +10,7 @@ from nanbench.bench.analysis.statistics import wers
 from nanbench.bench.analysis.sweeps import hard_stress
 from nanbench.bench.config.protocol import BF16_TRUE, EVERY_PRECISION, PRECISIONS
 from nanbench.bench.records import Record
-from nanbench.bench.report.captions import caption
+from nanbench.bench.report.captions import caption, hardware_note
 from nanbench.bench.report.formats import markdown_blocks, plain_table
 from nanbench.bench.report.tables import entry, row_labels
 
@@ -45,7 +45,8 @@ def _endings(rows: list[Row]) -> str:
 def section_summary(section: Section) -> str:
     blocks = []
     if section.rows:
-        blocks += [_endings(section.rows), textwrap.fill(caption("", section.rows, section).strip(), _WIDTH) + "\n"]
+        source = f"{caption('', section.rows)} {hardware_note(section.runs, section.protocol)}"
+        blocks += [_endings(section.rows), textwrap.fill(source.strip(), _WIDTH) + "\n"]
     peaks = {
         recipe: hard_stress(runs) for recipe, runs in sorted(grouped(section.sweep, lambda run: run.recipe).items())
     }

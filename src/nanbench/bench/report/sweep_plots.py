@@ -11,7 +11,7 @@ from nanbench.bench.analysis.grouping import Arm, Section, grouped
 from nanbench.bench.analysis.outcomes import wer_of
 from nanbench.bench.analysis.sweeps import RULE, hard_stress, highest_good_wer
 from nanbench.bench.records import Record, slug_of
-from nanbench.bench.report.captions import source
+from nanbench.bench.report.captions import data_note, hardware_note
 from nanbench.bench.report.plots import COLOURS, Plot, as_svg, plain_log_scale
 from nanbench.bench.report.words import recipe_title
 
@@ -23,9 +23,10 @@ _OTHER_COLOURS = ("#0072b2", "#e69f00", "#56b4e9", "#d55e00")
 def sweep_plot(section: Section) -> Plot | None:
     if not any(not run.is_nominal for run in section.sweep):
         return None
-    legend = f"The sweep of the peak rate. Each mark is one run. {RULE} {source(section.sweep, section.protocol)}"
+    legend = f"The sweep of the peak rate. Each mark is one run. {RULE} {data_note(section.sweep)}"
     name = f"sweep-{slug_of(section.arithmetic)}-p{section.protocol}.svg"
-    return Plot(name, legend, as_svg(partial(_figure, section.sweep)))
+    picture = as_svg(partial(_figure, section.sweep))
+    return Plot(name, legend, picture, hardware_note(section.sweep, section.protocol))
 
 
 def _figure(runs: list[Record]) -> Figure:

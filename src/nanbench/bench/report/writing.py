@@ -4,7 +4,7 @@ from pathlib import Path
 
 from nanbench.bench.report.chapters import THREE_TABLES, Report
 from nanbench.bench.report.csv_files import csv_files
-from nanbench.bench.report.formats import markdown_blocks
+from nanbench.bench.report.formats import markdown_blocks, markdown_text
 from nanbench.bench.report.summary import section_summary
 from nanbench.bench.report.web import web_page
 from nanbench.files import write_text
@@ -16,15 +16,17 @@ def write_report(report: Report, out: Path) -> str:
     for name, chapter in report.chapters.items():
         files[f"{name}.md"] = markdown_blocks(f"## {chapter.title}\n", chapter.markdown() or "No run has any.\n")
         files |= {f"{name}.tex": chapter.latex} | {plot.name: plot.svg for plot in chapter.plots}
-    pages = [files[f"{name}.md"] for name in report.shown if name != "margins"]
+    pages = [f"## {each.title}\n\n{each.markdown()}" for name, each in report.shown.items() if name != "margins"]
+    hardware = markdown_text(report.shared_hardware)
     summary = "\n".join(map(section_summary, report.sections))
     files |= {
-        "README.md": markdown_blocks("# Results\n", *pages),
+        "README.md": markdown_blocks("# Results\n", hardware and f"{hardware}\n", *pages),
         "report.html": web_page(report),
         "summary.txt": summary,
     }
     for name, text in files.items():
-        is_empty = (stem := Path(name).stem) in report.chapters.keys() - {*report.shown, *THREE_TABLES}
+        stem = Path(name).stem
+        is_empty = stem in report.chapters.keys() - {*report.shown, *THREE_TABLES}
         if is_empty and not (name == f"{stem}.csv" and text.strip()):
             (out / name).unlink(missing_ok=True)  # or an earlier report's would pass for this one's
         else:

@@ -44,6 +44,11 @@ def has_arithmetic(device: torch.device, precision: str) -> bool:
     return any(map(cpu_has, _CPU_FEATURES[precision]))
 
 
+def has_tf32(device: torch.device) -> bool:
+    """It came with Ampere, as bf16 did."""
+    return device.type == "cuda" and torch.cuda.is_bf16_supported(False)
+
+
 def cpu_has(feature: str) -> bool:
     """A torch that cannot tell, as on an older node, says no."""
     return hasattr(torch.cpu, "get_capabilities") and bool(torch.cpu.get_capabilities().get(feature))

@@ -5,7 +5,7 @@ import io
 import sys
 from collections.abc import Iterable, Iterator
 from pathlib import Path
-from typing import Any
+from typing import Any, Self
 
 import torch
 from torch import Tensor, nn
@@ -76,6 +76,16 @@ class Model(HybridSystem):
         self.has_ctc, self.has_decoder = self.espnet.ctc is not None, self.espnet.decoder is not None
         first_layers = self.espnet.preencoder or self.espnet.encoder
         first_layers.register_forward_pre_hook(_features_as_weights)
+
+    def to(self, *args: Any, **kwargs: Any) -> Self:
+        """Leaves a front end without weights in fp32, as its mel filters meet an fp32 spectrum."""
+        front_end = self.espnet.frontend
+        if front_end is None or list(front_end.parameters()):
+            return super().to(*args, **kwargs)
+        self.espnet.frontend = None
+        super().to(*args, **kwargs)
+        self.espnet.frontend = front_end.to(next(self.parameters()).device)
+        return self
 
     def measure_data(self, batches: Iterable[Batch]) -> None:
         if isinstance(self.espnet.normalize, _GlobalNormaliser):

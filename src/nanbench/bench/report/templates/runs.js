@@ -1,65 +1,105 @@
-const SHOWN = 200;
+// The list of runs, and the dialog that shows a cell or a run. The address says which, so the browser's Back works.
+const {runs, cells, fp16Limit} = JSON.parse(document.getElementById("data").textContent);
 const search = document.querySelector("input");
-const runs = JSON.parse(document.getElementById("data").textContent);
+const dialog = document.querySelector("dialog");
+const listAll = document.getElementById("all-runs");
+const OWN_COLOUR = "#d55e00";
+const OTHER_COLOUR = "#0072b2";
+const FIRST_RUNS = 25;
+const SHORTEST_KEY = 6;
+let cameFromPage = false;
 
-function add(parent, tag, text = "", attributes = {}) {
-  const inSvg = tag === "svg" || parent instanceof SVGElement;
-  const child = inSvg ? document.createElementNS("http://www.w3.org/2000/svg", tag) : document.createElement(tag);
-  child.textContent = text;
-  for (const [name, value] of Object.entries(attributes)) child.setAttribute(name, value);
-  return parent.appendChild(child);
+function matches(run, term) {
+  const seed = term.match(/^seed\s*(\d+)$/);
+  if (seed) return run.seed === Number(seed[1]);
+  if (term.length >= SHORTEST_KEY && run.key.startsWith(term)) return true;
+  return [run.system, run.recipe, run.workload, run.arm, run.ending].join(" ").toLowerCase().includes(term);
 }
 
-function chart(parent, title, points, before) {
-  if (!points.length) return;
-  const values = [...points, ...before].map(point => point[1]), low = Math.min(...values), high = Math.max(...values);
-  const isLog = low > 0 && high > 30 * low, warp = isLog ? Math.log : value => value;
-  const last = Math.max(1, ...[...points, ...before].map(point => point[0]));
-  const x = update => 55 + 190 * update / last;
-  const y = value => high === low ? 65 : 110 - 90 * (warp(value) - warp(low)) / (warp(high) - warp(low));
-  const path = some => some.map(([update, value]) => `${x(update)},${y(value)}`).join(" ");
-  const svg = add(parent, "svg", "", {viewBox: "0 0 255 135", role: "img", "aria-label": title});
-  add(svg, "text", title + (isLog ? " (log scale)" : ""), {x: 55, y: 11});
-  add(svg, "path", "", {d: "M55 18V114H247", fill: "none", stroke: "#999"});
-  add(svg, "text", `update ${last}`, {x: 247, y: 128, "text-anchor": "end"});
-  for (const value of new Set([low, high])) {
-    add(svg, "text", Math.abs(value) < 1e6 ? value : value.toExponential(1), {x: 51, y: y(value) + 3, "text-anchor": "end"});
+function listRuns(most) {
+  const terms = search.value.toLowerCase().match(/seed\s*\d+|[^\s,]+/g) ?? [];
+  const found = Object.entries(runs).filter(([, run]) => terms.every(term => term === "seed" || matches(run, term)));
+  document.querySelector("output").textContent = found.length === 1 ? "1 run" : `${found.length} runs`;
+  const list = document.getElementById("runs");
+  list.replaceChildren();
+  for (const [name, run] of found.slice(0, most)) {
+    const link = add(add(list, "li"), "a", "", {href: `#run=${name}`});
+    for (const text of [run.system, run.workload, run.arm, `seed ${run.seed}`]) add(link, "span", text);
+    add(link, "span", run.ending, {class: run.outcome});
   }
-  add(svg, "polyline", "", {points: path(before), fill: "none", stroke: "#999", "stroke-dasharray": "3 2"});
-  add(svg, "polyline", "", {points: path(points), fill: "none", stroke: "#0072b2"});
-  for (const [u, v] of points) add(svg, "circle", "", {cx: x(u), cy: y(v), r: 1.5, fill: "#0072b2"});
+  listAll.hidden = found.length <= most;
 }
 
-function fill(details, run) {
-  const facts = add(details, "dl");
-  for (const [name, text] of Object.entries(run.facts)) add(facts, "dt", name), add(facts, "dd", text);
-  const parent = runs.find(other => other.key === run.parent);
-  for (const [title, points] of Object.entries(run.curves)) chart(details, title, points, parent?.curves[title] ?? []);
+function drawCurves(parent, groups) {
+  const charts = add(parent, "div", "", {class: "charts"});
+  const drawn = groups.flatMap(group => group.runs.map(run => ({run, colour: group.colour})));
+  const lastUpdate = Math.max(...drawn.map(({run}) => run.nanAt ?? 1));
+  for (const title of new Set(drawn.flatMap(({run}) => Object.keys(run.curves)))) {
+    const lines = drawn.map(({run, colour}) => ({points: run.curves[title] ?? [], colour, nanAt: run.nanAt}));
+    const limit = /(score|activation)$/.test(title) ? {value: fp16Limit, label: "fp16's limit"} : null;
+    addChart(charts, {title, lines, limit, lastUpdate});
+  }
 }
 
-function list() {
-  const words = search.value.toLowerCase().split(/\s+/);
-  const matches = (run, word) => word.split(",").some(part => [...run.row, run.key].join(" ").toLowerCase().includes(part));
-  const found = runs.filter(run => words.every(word => matches(run, word)));
-  const parent = document.getElementById("runs");
+function describe(parent, colour, text) {
+  const line = add(parent, "p");
+  add(line, "span", "", {class: "swatch", style: `background: ${colour}`});
+  line.append(text);
+}
+
+function showCell(parent, cell) {
+  const own = cell.runs.map(name => runs[name]);
+  const others = cell.others.map(name => runs[name]);
+  const where = cell.origins ? ` The NaN first appears in ${cell.origins}.` : "";
+  describe(parent, OWN_COLOUR, `${cell.arm}: ${cell.ending}.${where}`);
+  if (others.length) describe(parent, OTHER_COLOUR, `${cell.otherArm}: ${cell.otherEnding}.`);
+  drawCurves(parent, [{runs: others, colour: OTHER_COLOUR}, {runs: own, colour: OWN_COLOUR}]);
+  for (const run of own) {
+    const details = add(parent, "details");
+    const summary = add(details, "summary", `seed ${run.seed} `);
+    add(summary, "span", run.ending, {class: run.outcome});
+    addFacts(details, Object.entries(run.facts));
+  }
+  return cell.title;
+}
+
+function showRun(parent, run) {
+  describe(parent, OWN_COLOUR, `${run.arm}, seed ${run.seed}: ${run.ending}.`);
+  drawCurves(parent, [{runs: [run], colour: OWN_COLOUR}]);
+  addFacts(parent, Object.entries(run.facts));
+  return `${run.system}, ${run.workload}`;
+}
+
+function followAddress() {
+  const asked = new URLSearchParams(location.hash.slice(1));
+  const cell = cells[asked.get("cell")];
+  const run = runs[asked.get("run")];
+  if (!cell && !run) return dialog.close();
+  const parent = document.getElementById("shown");
+  const heading = document.getElementById("shown-title");
   parent.replaceChildren();
-  document.querySelector("output").textContent = `${found.length} runs` + (found.length > SHOWN ? `; the first ${SHOWN} are listed` : "");
-  for (const run of found.slice(0, SHOWN)) {
-    const details = add(parent, "details"), summary = add(details, "summary");
-    for (const text of run.row) add(summary, "span", text);
-    summary.lastChild.className = run.row.at(-1);
-    details.addEventListener("toggle", () => fill(details, run), {once: true});
-  }
-  parent.firstChild?.setAttribute("open", "");
+  if (!dialog.open) dialog.showModal();
+  heading.textContent = cell ? showCell(parent, cell) : showRun(parent, run);
+  heading.focus();
 }
 
-function follow() {
-  const keys = new URLSearchParams(location.hash.slice(1)).get("runs");
-  if (keys) search.value = keys;
-  list();
-  if (keys) search.scrollIntoView();
+function leaveDialog(event) {
+  event.preventDefault();
+  if (cameFromPage) return history.back();
+  history.replaceState(null, "", location.pathname + location.search);
+  dialog.close();
 }
 
-search.addEventListener("input", list);
-addEventListener("hashchange", follow);
-follow();
+search.addEventListener("input", () => listRuns(FIRST_RUNS));
+listAll.addEventListener("click", () => {
+  listRuns(Infinity);
+  document.querySelectorAll("#runs a")[FIRST_RUNS].focus();
+});
+document.getElementById("back").addEventListener("click", leaveDialog);
+dialog.addEventListener("cancel", leaveDialog);
+addEventListener("hashchange", () => {
+  cameFromPage = true;
+  followAddress();
+});
+listRuns(FIRST_RUNS);
+followAddress();
