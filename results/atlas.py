@@ -25,7 +25,9 @@ def _finite_text(measured: Pretrained, precision: str) -> str:
     failing = [attention for attention, reading in readings.items() if reading and reading.nonfinite]
     if not failing:
         return "finite"
-    return "NaN" if len(failing) == len(ATTENTIONS) else f"NaN if {failing[0]}"
+    if len(failing) == len(ATTENTIONS):
+        return "NaN"
+    return f"NaN if {failing[0]}"
 
 
 def _overview_line(measured: Pretrained) -> list[str]:
@@ -77,7 +79,8 @@ def picture(checkpoints: list[Pretrained]) -> Figure:
     for axes, measured in zip(panels, checkpoints, strict=False):
         axes.axhspan(-3, 0, color="#f6dcd0", linewidth=0)
         for mended, label, variant in ((True, "mended", "fixed"), (False, "as published", "reported")):
-            if bits := [layer.bits for layer in measured.layers_of(mended=mended)]:
+            bits = [layer.bits for layer in measured.layers_of(mended=mended)]
+            if bits:
                 axes.plot(bits, color=COLOURS[variant], linewidth=2.4 if mended else 1, label=label)
         axes.set(ylim=(-3, 16), xticks=[])
         axes.set_title(short_name(measured), fontsize=8)

@@ -93,7 +93,8 @@ def _recipe_block(evidence: Evidence, recipe: str) -> str:
 
 def _against_upstream(evidence: Evidence, recipe: str) -> str:
     (table,) = (each.lines for each in evidence.benchmarks if each.name == "upstream-layers")
-    if not (differences := [float(value) for line in table if line[0] == recipe for value in line[2:4]]):
+    differences = [float(value) for line in table if line[0] == recipe for value in line[2:4]]
+    if not differences:
         return ""
     return (
         "In fp32, our layers' outputs and gradients [differ from "
@@ -106,7 +107,8 @@ def fill(page: Path, blocks: dict[str, str], top: Path) -> None:
     """Between each pair of marks in a page that is otherwise written by hand. A mark without a name takes `""`."""
 
     def filled(mark: re.Match[str]) -> str:
-        if (name := mark[2] or "") not in blocks:
+        name = mark[2] or ""
+        if name not in blocks:
             raise InputError(f"{page}: nothing named {name} is published. Run that benchmark, and publish it.")
         return mark[1] + blocks[name]
 

@@ -4,7 +4,8 @@ import difflib
 from collections.abc import Iterable
 
 # Where this variable is set, a refusal ends with this line, by which the workflow knows not to submit the job again.
-IN_WORKFLOW, REFUSED = "NANBENCH_IN_WORKFLOW", "This job is not tried again in this run."
+IN_WORKFLOW = "NANBENCH_IN_WORKFLOW"
+REFUSED = "This job is not tried again in this run."
 
 
 class InputError(ValueError):
@@ -15,7 +16,9 @@ def suggestion(name: str, valid: Iterable[str]) -> str:
     """A sentence that offers the nearest valid name, or all of them when none is near."""
     names = sorted(valid)
     nearest = difflib.get_close_matches(name.lower(), names, n=1, cutoff=0.5)
-    return f'Did you mean "{nearest[0]}"?' if nearest else f"Choose from: {', '.join(names)}."
+    if nearest:
+        return f'Did you mean "{nearest[0]}"?'
+    return f"Choose from: {', '.join(names)}."
 
 
 def require_known(kind: str, name: str, valid: Iterable[str], where: object = "") -> None:

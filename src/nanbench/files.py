@@ -75,7 +75,8 @@ def split_lines(path: Path) -> list[str]:
 def read_lines(path: Path) -> Iterator[tuple[int, str]]:
     """The lines that are not blank, stripped, each with its number."""
     for number, line in enumerate(split_lines(path), 1):
-        if stripped := line.strip():
+        stripped = line.strip()
+        if stripped:
             yield number, stripped
 
 

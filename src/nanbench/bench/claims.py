@@ -48,7 +48,9 @@ def local_record(path: Path) -> Record:
     record = Record.read(path)
     claim = Claim.on(path.parent) if path.name == RECORD_FILE else None
     own = claim.model_dump(include={"overrides", "config"}) if claim else {}
-    return record.model_copy(update=own) if public(own) == record.model_dump(include=set(own)) else record
+    if public(own) == record.model_dump(include=set(own)):
+        return record.model_copy(update=own)
+    return record
 
 
 def work_in(folder: Path, patterns: tuple[str, ...] = _LIVE) -> Path | None:
@@ -60,7 +62,8 @@ def _is_left_by(folder: Path, cell: Cell) -> bool:
     from nanbench.tensor_files import load
 
     with suppress(InputError):
-        return bool((kept := work_in(folder, ("checkpoints/update-*.pt",))) and load(kept).get("key") == cell.key)
+        kept = work_in(folder, ("checkpoints/update-*.pt",))
+        return bool(kept and load(kept).get("key") == cell.key)
     return False
 
 
@@ -68,7 +71,8 @@ def has_other_code(folder: Path, cell: Cell) -> bool:
     """Whether the user's own files have changed since the work in this folder was done."""
     if cell.code is None or (work := work_in(folder)) is None:
         return False
-    if (claim := Claim.on(folder)) and claim.code:
+    claim = Claim.on(folder)
+    if claim and claim.code:
         return claim.code != cell.code
     # Without a digest only dates can tell. Such a run loaded no initial weights.
     return any(path.suffix != ".py" or path.stat().st_mtime > work.stat().st_mtime for path in cell.own_files)
@@ -83,9 +87,11 @@ def accept_code(folder: Path, cell: Cell) -> None:
 
 
 def require_own(folder: Path, cell: Cell, fingerprint: str, checkpoint: Path) -> None:
-    if (work := work_in(folder, _WRITTEN)) is None:
+    work = work_in(folder, _WRITTEN)
+    if work is None:
         return
-    claim, elsewhere = Claim.on(folder), "Choose another --out, or move that folder away."
+    claim = Claim.on(folder)
+    elsewhere = "Choose another --out, or move that folder away."
     if (folder / RECORD_FILE).exists():
         run = Record.read(folder / RECORD_FILE)
         if (run.key, run.data.fingerprint) != (cell.key, fingerprint):

@@ -26,7 +26,8 @@ def _without_folders(value: Any) -> Any:
 
 def _location(location: str) -> str:
     """Of FILE:LINE. A library's own folders stay, and so does the recipe's."""
-    if (path := Path(location).absolute()).is_relative_to(PACKAGE):
+    path = Path(location).absolute()
+    if path.is_relative_to(PACKAGE):
         return str(path.relative_to(PACKAGE.parent))
     if re.match(r"(nanbench|torch|espnet2?|transformers)/", location):
         return location
@@ -39,6 +40,7 @@ def public(stored: dict[str, Any]) -> dict[str, Any]:
     values = stored | {
         key: _without_folders(stored[key]) for key in ("overrides", "config", "diagnosis", "model") if key in stored
     }
-    if location := (stored.get("diagnosis") or {}).get("location"):
+    location = (stored.get("diagnosis") or {}).get("location")
+    if location:
         values["diagnosis"]["location"] = _location(location)
     return values

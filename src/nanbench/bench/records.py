@@ -32,7 +32,8 @@ class Stored(Part):
 
     @classmethod
     def read(cls, path: Path) -> Self:
-        require_format(path, stored := read_json(path), cls.model_fields["format"].default)
+        stored = read_json(path)
+        require_format(path, stored, cls.model_fields["format"].default)
         return validated(cls, stored, path)
 
     def write(self, path: Path) -> None:
@@ -200,7 +201,9 @@ class Record(Stored):
     @property
     def span(self) -> Span | None:
         check = self.held_out
-        return Span.of(self.recipe, check.baseline_loss, pretraining=check.pretraining) if check else None
+        if not check:
+            return None
+        return Span.of(self.recipe, check.baseline_loss, pretraining=check.pretraining)
 
     @property
     def has_learned(self) -> bool:

@@ -80,10 +80,8 @@ class ScalesByHand:
                 isinstance(factor, Tensor) and factor.numel() == 1 and not factor.requires_grad
             )
             if is_factor and isinstance(loss, Tensor) and loss.numel() == 1 and loss.requires_grad:
-                node.unscaled, node.factor = (
-                    loss.detach().clone(),
-                    factor.clone() if isinstance(factor, Tensor) else factor,
-                )
+                node.unscaled = loss.detach().clone()
+                node.factor = factor.clone() if isinstance(factor, Tensor) else factor
 
     def find(self, last: Node) -> Node | None:
         """Among the last few calls before the backward pass, the one that may scale the loss."""

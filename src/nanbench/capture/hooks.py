@@ -104,7 +104,9 @@ class Hooks:
                     model, **{name: kwargs[name] for name in kwargs.keys() - {"model"}}
                 )
             compiled = stock(*args, **kwargs)
-            return compiled if isinstance(compiled, nn.Module) else self._opaque(compiled, is_compiled=True)
+            if isinstance(compiled, nn.Module):
+                return compiled
+            return self._opaque(compiled, is_compiled=True)
 
         return compile_opaquely
 

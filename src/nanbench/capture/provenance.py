@@ -42,14 +42,16 @@ class TensorOrigin:
     def first_at_fault(self) -> "TensorOrigin | None":
         if self.total is None:
             return self
-        return (
-            None if is_finite(self.total) else next(filter(None, map(TensorOrigin.first_at_fault, self.earlier)), self)
-        )
+        if is_finite(self.total):
+            return None
+        return next(filter(None, map(TensorOrigin.first_at_fault, self.earlier)), self)
 
 
 def _storage(tensor: Tensor) -> Any:
     is_plain = type(tensor) in (Tensor, torch.nn.Parameter) and tensor.layout == torch.strided
-    return tensor.untyped_storage() if is_plain and private.has_storage(tensor) else None
+    if is_plain and private.has_storage(tensor):
+        return tensor.untyped_storage()
+    return None
 
 
 def _is_on_host(tensor: Tensor) -> bool:
@@ -65,7 +67,9 @@ class Provenance:
         self._from_half: WeakSet[Any] = WeakSet()
 
     def made(self, tensor: Tensor) -> TensorOrigin | None:
-        return None if not self._made or (storage := _storage(tensor)) is None else self._made.get(storage)
+        if not self._made or (storage := _storage(tensor)) is None:
+            return None
+        return self._made.get(storage)
 
     def first_at_fault(self, tensors: list[Tensor]) -> TensorOrigin | None:
         """Gives the call of the script's that made one of these non-finite. It waits only if the script wrote one."""
@@ -76,7 +80,9 @@ class Provenance:
         return bool(self._from_half) and _storage(tensor) in self._from_half
 
     def drawn(self, tensor: Tensor) -> BatchSource | None:
-        return None if not self._drawn or (storage := _storage(tensor)) is None else self._drawn.get(storage)
+        if not self._drawn or (storage := _storage(tensor)) is None:
+            return None
+        return self._drawn.get(storage)
 
     def note_batch(self, batch: Any, drawn: BatchSource) -> None:
         self._drawn.update({storage: drawn for storage in map(_storage, tensors_in(batch)) if storage is not None})
@@ -90,11 +96,13 @@ class Provenance:
         is_mid_step: bool,
     ) -> None:
         """`again` is None for a call that wrote into its operand."""
-        given, drawn = [_storage(operand) for operand in operands], next(filter(None, map(self.drawn, operands)), None)
+        given = [_storage(operand) for operand in operands]
+        drawn = next(filter(None, map(self.drawn, operands)), None)
         if drawn and any(word in name for word in _REORDERING):
             drawn = replace(drawn, is_in_order=False)
         for output in outputs:
-            if (storage := _storage(output)) is None or (again and any(storage is other for other in given)):
+            storage = _storage(output)
+            if storage is None or (again and any(storage is other for other in given)):
                 continue
             is_rounded = output.dtype in HALF_DTYPES and not any(word in name for word in _MOVING)
             if (is_rounded and operands) or any(map(self.is_from_half, operands)):
@@ -109,7 +117,8 @@ class Provenance:
     def _note_values(
         self, name: str, again: Callable[[], Any] | None, operands: list[Tensor], output: Tensor, is_mid_step: bool
     ) -> None:
-        storage, total = output.untyped_storage(), real_view(output).sum(dtype=torch.float32)
+        storage = output.untyped_storage()
+        total = real_view(output).sum(dtype=torch.float32)
         overwrites = again is None and output.numel() * output.element_size() == storage.nbytes()
         if not _is_on_host(output):
             earlier = tuple(
@@ -124,7 +133,8 @@ class Provenance:
                 self._made.pop(storage, None)
         else:
             bad = [operand for operand in operands if is_real_or_complex(operand) and not is_finite(operand.detach())]
-            if inherited := next(filter(None, map(self.made, bad)), None):
+            inherited = next(filter(None, map(self.made, bad)), None)
+            if inherited:
                 self._made[storage] = inherited
             elif not bad or (again is None and all(_storage(each) is storage for each in bad)):
                 self._made[storage] = TensorOrigin(name, users_line(), is_mid_step, again)

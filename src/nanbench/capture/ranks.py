@@ -37,15 +37,16 @@ class Ranks:
         return None
 
     def anywhere(self, is_so: bool) -> bool:
-        dist.all_reduce(flag := torch.tensor(float(is_so), device=self.device), dist.ReduceOp.MAX, self.group)
+        flag = torch.tensor(float(is_so), device=self.device)
+        dist.all_reduce(flag, dist.ReduceOp.MAX, self.group)
         return bool(flag)
 
     def everyones(self, value: Any) -> list[Any]:
         """Of plain data, by rank."""
         own = torch.tensor(list(json.dumps(value).encode()), dtype=torch.uint8, device=self.device)
-        dist.all_reduce(longest := torch.tensor(len(own), device=self.device), dist.ReduceOp.MAX, self.group)
+        longest = torch.tensor(len(own), device=self.device)
+        dist.all_reduce(longest, dist.ReduceOp.MAX, self.group)
         padded = nn.functional.pad(own, (0, int(longest) - len(own)), value=ord(" "))
-        dist.all_gather(
-            texts := [torch.empty_like(padded) for _ in range(dist.get_world_size(self.group))], padded, self.group
-        )
+        texts = [torch.empty_like(padded) for _ in range(dist.get_world_size(self.group))]
+        dist.all_gather(texts, padded, self.group)
         return [json.loads(bytes(text.tolist())) for text in texts]

@@ -161,10 +161,13 @@ class Recorder(TorchFunctionMode):
         return is_in_autocast and not takes_values and any(map(is_real_or_complex, operands))
 
     def _observing(self, *, modules: bool) -> AbstractContextManager[None]:
-        return nullcontext() if self._is_loading or self.is_stopped else self.monitor.observing(modules=modules)
+        if self._is_loading or self.is_stopped:
+            return nullcontext()
+        return self.monitor.observing(modules=modules)
 
     def _note(self, name: str, func: Any, args: Any, kwargs: Any, result: Any) -> None:
-        if outputs := outputs_of(name, args, result):
+        outputs = outputs_of(name, args, result)
+        if outputs:
             again = None if _is_in_place(name) else functools.partial(func, *args, **kwargs)
             is_mid_step = self.tape.has_called and not self._is_loading
             self.tape.provenance.note_call(name, again, tensors_in((args, kwargs)), outputs, is_mid_step)

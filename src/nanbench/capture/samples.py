@@ -75,7 +75,8 @@ def names_of(
 
 
 def _by_value(rows: Sequence[int], inputs: list[tuple[Tensor, BatchSource]]) -> list[Any]:
-    samples, found = list(inputs[0][1].fetched()), []
+    samples = list(inputs[0][1].fetched())
+    found = []
     for row in rows:
         fitting = [
             index

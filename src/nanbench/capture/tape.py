@@ -54,7 +54,9 @@ class AutocastState(NamedTuple):
     @property
     def device(self) -> str | None:
         """This is the device whose switch turns the casts off."""
-        return "cuda" if self.dtypes[1] else "cpu" if self.dtypes[0] and not self.emulated else None
+        if self.dtypes[1]:
+            return "cuda"
+        return "cpu" if self.dtypes[0] and not self.emulated else None
 
     @contextmanager
     def entered(self) -> Iterator[None]:
@@ -333,7 +335,8 @@ def _bytes_copied(tensor: Tensor, opaque: bool) -> int:
 
 
 def _expire(node: ref[Node]) -> None:
-    if alive := node():
+    alive = node()
+    if alive:
         alive.expire()
 
 

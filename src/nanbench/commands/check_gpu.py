@@ -15,7 +15,8 @@ def run(options: Namespace) -> int:
     from nanbench.bench.runtime.devices import find_device
     from nanbench.bench.runtime.machine import hardware, versions
 
-    if (device := find_device()).type != "cuda":
+    device = find_device()
+    if device.type != "cuda":
         raise InputError("torch sees no GPU here, so there is nothing to check.")
     default_to_one_thread()
     print(hardware(device), *(f"{name} {version}" for name, version in versions().items()), sep=", ")

@@ -35,7 +35,8 @@ def _explained(path: Path) -> Explained:
     if (path / FINDINGS_FILE).is_file():
         return _of_findings(path / FINDINGS_FILE)
     if path.is_dir():
-        if (inside := sorted(path.glob(f"*/{INCIDENT_FILE}"))) and not (path / "incident").is_dir():
+        inside = sorted(path.glob(f"*/{INCIDENT_FILE}"))
+        if inside and not (path / "incident").is_dir():
             return _of_incidents(inside)
         is_ours = any((path / name).exists() for name in (INCIDENT_FILE, "incident", "record.json"))
         if not is_ours and event_files(path) and not files_of(path):
@@ -47,15 +48,19 @@ def _explained(path: Path) -> Explained:
         return _of_checkpoint(path)
     if path.suffix.lower() == ".json" and _is_ours(path):
         # A published record carries its diagnosis, and has no incident beside it.
-        if "findings" in (stored := read_json(path)) and "watched" in stored:
+        stored = read_json(path)
+        if "findings" in stored and "watched" in stored:
             return _of_findings(path)
         diagnosis = stored.get("diagnosis")
-        return (str(Diagnosis.from_dict(diagnosis, path)), diagnosis) if diagnosis else _of_incident(path)
+        if diagnosis:
+            return (str(Diagnosis.from_dict(diagnosis, path)), diagnosis)
+        return _of_incident(path)
     return _of_log(path)
 
 
 def _of_log(path: Path) -> Explained:
-    found = judge(log := read_log(path))
+    log = read_log(path)
+    found = judge(log)
     return log_report(log, found), log_data(log, found)
 
 
@@ -72,7 +77,8 @@ def _of_findings(path: Path) -> Explained:
 
 
 def _of_checkpoint(path: Path) -> Explained:
-    if not (files := files_of(path)):
+    files = files_of(path)
+    if not files:
         raise InputError(
             f"{path}: has no findings, incident, checkpoint or event file. To have a log read, name its file."
         )
@@ -84,7 +90,8 @@ def _of_checkpoint(path: Path) -> Explained:
 
 def _of_incident(path: Path) -> Explained:
     folder, about = read_incident(path)
-    if stored := about.get("diagnosis"):
+    stored = about.get("diagnosis")
+    if stored:
         return str(Diagnosis.from_dict(stored, folder)), stored
     return (
         f"At step {about.get('step')} a non-finite value reached the {about.get('spoilt')} "
@@ -100,9 +107,11 @@ def _of_incidents(paths: list[Path]) -> Explained:
 
     def order(path: Path) -> tuple[int, bool, bool]:
         about = read_incident(path)[1]
-        did_not_repeat = isinstance(stored := about.get("diagnosis"), dict) and not stored.get("phase")
+        stored = about.get("diagnosis")
+        did_not_repeat = isinstance(stored, dict) and not stored.get("phase")
+        step = about.get("step")
         return (
-            step if isinstance(step := about.get("step"), int) else 0,
+            step if isinstance(step, int) else 0,
             did_not_repeat,
             about.get("spoilt") == "gradients",
         )

@@ -17,7 +17,8 @@ def run(options: Namespace) -> None:
     from nanbench.bench.corpora.store import Corpus
     from nanbench.bench.runtime.export import export
 
-    corpus, out = Corpus(options.data), options.out
+    corpus = Corpus(options.data)
+    out = options.out
     others = [path for path in out.glob("*") if path.name != ".lock"]
     if (others and not (out / "lib/nanbench").is_dir()) or (out / "data").resolve() == options.data.resolve():
         raise InputError(f"{out}: holds files that an export could overwrite. Choose a new folder.")

@@ -29,12 +29,11 @@ def run(options: Namespace) -> None:
 
     if (options.utterances is not None and options.utterances < 1) or options.clips < 0:
         raise InputError("--utterances must be at least 1, and --clips at least 0.")
-    if (mended := options.save_mended) and any(mended.glob("[!.]*")) and not (mended / MENDED_FILE).exists():
+    mended = options.save_mended
+    if mended and any(mended.glob("[!.]*")) and not (mended / MENDED_FILE).exists():
         raise InputError(f"{mended}: holds files that the mended checkpoint could overwrite. Choose a new folder.")
-    corpus, scope = (
-        Corpus(options.data),
-        Scope(options.utterances, options.clips, options.precisions, options.attention),
-    )
+    corpus = Corpus(options.data)
+    scope = Scope(options.utterances, options.clips, options.precisions, options.attention)
     default_to_one_thread()
     with writing_to(options.out):
         page = measure(options.model, corpus, scope, options.out / "pretrained.json", mended).page()

@@ -17,10 +17,13 @@ def run(options: Namespace) -> None:
     from nanbench.bench.scoring.transcripts import read_transcripts
     from nanbench.bench.scoring.wer import BY_CHARACTER, Unit, WordErrors, unit_for
 
-    said, heard = read_transcripts(options.reference, heard=False), read_transcripts(options.hypothesis, heard=True)
-    if blank := [name for name, text in said.items() if text is None]:
+    said = read_transcripts(options.reference, heard=False)
+    heard = read_transcripts(options.hypothesis, heard=True)
+    blank = [name for name, text in said.items() if text is None]
+    if blank:
         raise InputError(f'{options.reference}: the text of "{blank[0]}" is missing, or is a mark such as NaN or null.')
-    if strangers := [name for name in heard if name not in said]:
+    strangers = [name for name in heard if name not in said]
+    if strangers:
         raise InputError(
             f'{options.hypothesis}: {len(strangers)} id(s) are not in {options.reference}, such as "{strangers[0]}". '
             "Each line must start with an utterance's id, then white space."
@@ -30,7 +33,8 @@ def run(options: Namespace) -> None:
     errors = WordErrors.between(references, hypotheses, unit)
     if errors.wer is None:
         raise InputError(f"{options.reference}: holds no words. Each line is an id, then white space, then the words.")
-    (low, high), missing = errors.interval(), sum(heard.get(name) is None for name in said)
+    (low, high) = errors.interval()
+    missing = sum(heard.get(name) is None for name in said)
     if options.json:
         counts = {"errors": errors.errors, "words": errors.words, "utterances": errors.utterances, "missing": missing}
         print(json.dumps({"wer": errors.wer, "unit": unit, "interval": [low, high], **counts}))

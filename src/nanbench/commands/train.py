@@ -109,7 +109,8 @@ def run(options: Namespace) -> None:
     from nanbench.bench.training.run import claim_folder, require_trainable, run_cell
 
     require_trainable(corpus)
-    ranks, folder = Ranks.of(cell.config), options.targets or options.out / "targets"
+    ranks = Ranks.of(cell.config)
+    folder = options.targets or options.out / "targets"
     if origin and cell.targets_key and not options.targets:
         folder = origin.targets_for(cell) or folder
     default_to_one_thread()
@@ -120,7 +121,8 @@ def run(options: Namespace) -> None:
             held.enter_context(writing_to(options.out))
         if options.keep_stale and has_other_code(options.out, cell):
             accept_code(options.out, cell)
-        if ended := claim_folder(cell, corpus, options.out, ranks):
+        ended = claim_folder(cell, corpus, options.out, ranks)
+        if ended:
             if ranks.leads:
                 print(f"{_ending(cell, ended)} (it had ended already)")
             return

@@ -20,7 +20,8 @@ def add_arguments(parser: ArgumentParser) -> None:
 
 
 def run(options: Namespace) -> NoReturn:
-    if not (command := options.words[options.words[:1] == ["--"] :]):
+    command = options.words[options.words[:1] == ["--"] :]
+    if not command:
         raise InputError("Give the training command after --, as in: nanbench watch -- python train.py")
     board = str(options.tensorboard.absolute()) if options.tensorboard else None
     launch(

@@ -22,7 +22,9 @@ _FAR_ABOVE = 5  # times the first loss
 _LONE = 4  # times the later gradients
 _BLOCKS_APART = 6
 _MOST_LINES = 256
-_SPIKE, _HIGHER_RATE, _GROWN = 10, 3, 1.5
+_SPIKE = 10
+_HIGHER_RATE = 3
+_GROWN = 1.5
 Sign = Literal["blow_up", "spike", "rate", "weights", "frozen"]
 
 
@@ -38,7 +40,9 @@ class Diverged(FiniteFailure):
     checkpoint: str | None
 
     def explanation(self) -> str:
-        good, now, first = self.good, self.now, self.first
+        good = self.good
+        now = self.now
+        first = self.first
         course = f"The loss began at {number(first)}, was {number(good.loss)} at update {good.step}, " + (
             f"and rose to {number(now.loss)}." if self.sign == "blow_up" else f"and is {number(now.loss)} now."
         )
@@ -126,8 +130,10 @@ class Divergence(Detector):
             self.run.ask_for_sample(shadowed=True)
 
     def _judge(self, blocks: list[Measures]) -> None:
-        history, last = self.run.history, blocks[-_BLOCKS_APART:]
-        best, first = history.best, history.first_loss
+        history = self.run.history
+        last = blocks[-_BLOCKS_APART:]
+        best = history.best
+        first = history.first_loss
         if best is None or len(blocks) <= _BLOCKS_APART:
             return
         if all(block.norm == 0 and block.loss > first / 2 > 0 for block in last):
@@ -137,9 +143,12 @@ class Divergence(Detector):
         if not (first - best.loss > abs(first) / 5 and all(block.loss > bound for block in last)):
             return
         onset = max((place for place, block in enumerate(blocks) if block.loss <= bound), default=0)
-        calm, around, after = blocks[: max(1, onset)], blocks[onset : onset + 2], blocks[onset + 1]
+        calm = blocks[: max(1, onset)]
+        around = blocks[onset : onset + 2]
+        after = blocks[onset + 1]
         spike = max(around, key=lambda block: block.norm if math.isfinite(block.norm) else 0)
-        good, now = min(blocks[: onset + 1][-32:], key=lambda block: block.loss), last[-1]
+        good = min(blocks[: onset + 1][-32:], key=lambda block: block.loss)
+        now = last[-1]
         is_gradual = after.loss - blocks[max(0, onset - 1)].loss < 0.6 * (max(block.loss for block in last) - good.loss)
         is_same_data = 0.77 < now.size / (good.size or 1) < 1.3
         has_rate_jumped = after.rate > _HIGHER_RATE * blocks[max(0, onset - 1)].rate

@@ -73,4 +73,6 @@ class FiniteFailure(Failure):
 
 
 def number(value: float) -> str:
-    return f"{value:,.0f}" if 100 <= abs(value) < 1e7 else f"{value:.3g}"
+    if 100 <= abs(value) < 1e7:
+        return f"{value:,.0f}"
+    return f"{value:.3g}"

@@ -19,8 +19,11 @@ from nanbench.tracing.operations import Operation, Place
 
 FP16_LIMIT = 65504
 # Healthy logits stay in the tens. The second is four doublings from the limit.
-_LARGE_LOGIT, _LARGE_IN_FP16 = 300, 4096
-_GROWN, _STILL_RISING, _FITTED = 4, 1.1, 4
+_LARGE_LOGIT = 300
+_LARGE_IN_FP16 = 4096
+_GROWN = 4
+_STILL_RISING = 1.1
+_FITTED = 4
 _CAN_ENLARGE = PRODUCTS | {"add", "add_", "mul", "mul_", "to", "batch_norm", "cudnn_batch_norm"}
 
 
@@ -61,7 +64,9 @@ class Climb:
         if len(points) < 2:
             return None
         slope = linear_regression(*zip(*points, strict=True)).slope
-        return max(0.0, math.log2(FP16_LIMIT) - points[-1][1]) / slope if slope > 0 else None
+        if slope > 0:
+            return max(0.0, math.log2(FP16_LIMIT) - points[-1][1]) / slope
+        return None
 
     def words(self) -> str:
         points = self.values.points
@@ -78,7 +83,8 @@ class Growing(FiniteFailure):
     climb: Climb
 
     def explanation(self) -> str:
-        climb, updates = self.climb, self.climb.overflow_in()
+        climb = self.climb
+        updates = self.climb.overflow_in()
         sentences = [climb.words(), *["A healthy one stays under about 100."] * climb.is_attention]
         if updates is None:
             return " ".join([*sentences, "It has room in this dtype, but a run can collapse with no NaN."])
@@ -102,7 +108,8 @@ class Growth(Detector):
         self._seen: dict[object, _Seen] = {}
 
     def observe(self, operation: Operation) -> None:
-        if found := self._finder.find(operation):
+        found = self._finder.find(operation)
+        if found:
             self._note(found.place, scalar(found.logits.max()), found.in_fp16, [found.logits.detach()])
         elif operation.call.name in _CAN_ENLARGE and operation.module is not None:
             for output in (each for each in operation.outputs if each.dtype == torch.float16):
@@ -144,4 +151,6 @@ class Growth(Detector):
         """Tells the climb that led to a failure at its place."""
         near = [each for each in self.climbs.values() if each.place.key == (id(module), diagnosis.location)]
         grown = [each for each in near if each.has_grown and each.highest > 1 / 4]
-        return max(grown, key=lambda each: each.is_attention).words() if grown else None
+        if not grown:
+            return None
+        return max(grown, key=lambda each: each.is_attention).words()

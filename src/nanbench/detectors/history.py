@@ -6,7 +6,9 @@ from statistics import median
 from typing import NamedTuple
 
 BLOCK = 16  # updates
-_MOST_POINTS, _MOST_BLOCKS, _FIRST = 1024, 512, 4
+_MOST_POINTS = 1024
+_MOST_BLOCKS = 512
+_FIRST = 4
 _RISEN = 3  # times the lowest loss
 _COLLAPSED = 256
 
@@ -73,9 +75,9 @@ class History:
     @property
     def lowest(self) -> Measures:
         """This is the best block, or in a short run the best update."""
-        return (
-            self.best if self.best and self.count > len(self.recent) else min(self.recent, key=lambda each: each.loss)
-        )
+        if self.best and self.count > len(self.recent):
+            return self.best
+        return min(self.recent, key=lambda each: each.loss)
 
     @property
     def latest_loss(self) -> float:
@@ -110,5 +112,6 @@ class History:
         if self.has_new_block:
             steps, losses, norms, *others = zip(*list(self.recent)[-BLOCK:], strict=True)
             largest = max(filter(math.isfinite, norms), default=math.nan)
-            self.blocks.append(block := Measures(steps[0], median(losses), largest, *map(median, others)))
+            block = Measures(steps[0], median(losses), largest, *map(median, others))
+            self.blocks.append(block)
             self.best = block if self.best is None or block.loss < self.best.loss else self.best

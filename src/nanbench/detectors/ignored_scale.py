@@ -32,7 +32,9 @@ class TinyGradients(Failure):
                 diagnosis = ignored_scale(rerun, self.scale)
         except Exception:  # it cannot be run again, and small gradients alone prove nothing
             return None
-        return DiagnosedFailure("backward", diagnosis, replay.models, self.kind) if diagnosis else None
+        if not diagnosis:
+            return None
+        return DiagnosedFailure("backward", diagnosis, replay.models, self.kind)
 
 
 @dataclass(frozen=True)

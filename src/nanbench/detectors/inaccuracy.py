@@ -22,7 +22,10 @@ from nanbench.tracing.observer import Observer
 from nanbench.tracing.operations import Operation, Place
 
 # Relative errors. Rounding alone leaves a deep model in bf16 a few percent from fp32.
-_PARTED, _STILL_APART, _AT_THE_END, _JUMP = 0.1, 0.04, 0.15, 3
+_PARTED = 0.1
+_STILL_APART = 0.04
+_AT_THE_END = 0.15
+_JUMP = 3
 _COARSE = 0.1  # an absolute error, which matters to a phase, a logit or a count
 _MASKED = -9e3
 _TO_INTEGERS = ("round", "floor", "ceil", "trunc", "sign")
@@ -72,7 +75,9 @@ def _trial_of_accuracy(rerun: Rerun) -> Trial:
     detector = Inaccuracy(Run(is_shadowed=True))
     observed = Observer(detector.observe, shadowed=True).observing()(rerun.loss_fn)
     trial = replace(rerun, loss_fn=observed, backward=False).trial()
-    return Trial("failed") if trial.passed and detector.has_parted else trial
+    if trial.passed and detector.has_parted:
+        return Trial("failed")
+    return trial
 
 
 @dataclass(frozen=True)
@@ -128,7 +133,8 @@ class _Mark(NamedTuple):
 
 def _errors(real: Tensor, twin: Tensor) -> tuple[float, float, float]:
     """The relative error, the largest absolute one, and the largest value. Masks are left out."""
-    twin = twin.masked_fill(unused := ~(twin.isfinite() & (twin > _MASKED)), 0)
+    unused = ~(twin.isfinite() & (twin > _MASKED))
+    twin = twin.masked_fill(unused, 0)
     gap = (real - twin).masked_fill_(unused, 0).abs_().nan_to_num_(math.inf, math.inf)
     distance, length, error, size = torch.stack([gap.norm(), twin.norm(), gap.max(), twin.abs().max()]).tolist()
     return (distance / length if length else 0), error, size
@@ -148,16 +154,16 @@ class Inaccuracy(Detector):
 
     def _mark_of(self, tensor: Tensor) -> _Mark:
         mark = self._marks.get(tensor.untyped_storage(), _Mark())
-        return mark._replace(is_learned=True) if tensor.requires_grad else mark
+        if tensor.requires_grad:
+            return mark._replace(is_learned=True)
+        return mark
 
     def observe(self, operation: Operation) -> None:
         if not self.run.is_shadowed:
             return
         marks = [self._mark_of(each) for each in operation.call.operands if is_real_or_complex(each)] or [_Mark()]
-        is_learned, coarse = (
-            any(mark.is_learned for mark in marks),
-            next(filter(None, (mark.coarse for mark in marks)), None),
-        )
+        is_learned = any(mark.is_learned for mark in marks)
+        coarse = next(filter(None, (mark.coarse for mark in marks)), None)
         if -1 in operation.twins and coarse and not is_learned and operation.result.dtype != torch.bool:
             self._of_integers(operation.result, operation.twins[-1], coarse)
         for place, output in enumerate(operation.call.outputs(operation.result)):
@@ -196,7 +202,8 @@ class Inaccuracy(Detector):
             self.mismatch = RoundedInteger(coarse.place, coarse.dtype, int(real[differs][0]), int(twin[differs][0]))
 
     def sampled(self, loss: Tensor | None) -> None:
-        end, self._end = self._end, _Mark()
+        end = self._end
+        self._end = _Mark()
         self._marks.clear()
         if self.mismatch:
             self.run.tell(self.mismatch)

@@ -58,7 +58,9 @@ def _stuck_share(start: Tensor, now: Tensor, asked: Tensor) -> float:
     """Among those that fp32 would have moved by at least one step of their own dtype."""
     due = asked > start.float().abs().clamp(min=torch.finfo(start.dtype).tiny) * torch.finfo(start.dtype).eps
     count, stuck = torch.stack([due.sum(), (due & (now == start)).sum()]).tolist()
-    return stuck / count if count >= max(_FEWEST, len(start) / 4) else 0
+    if count >= max(_FEWEST, len(start) / 4):
+        return stuck / count
+    return 0
 
 
 @dataclass
@@ -73,7 +75,8 @@ class _Average:
 class RoundedUpdates(Detector):
     def __init__(self, run: Run) -> None:
         super().__init__(run)
-        self._starts, self._rates = WeakIdKeyDictionary(), WeakIdKeyDictionary()
+        self._starts = WeakIdKeyDictionary()
+        self._rates = WeakIdKeyDictionary()
         self._averages: weakref.WeakKeyDictionary[object, _Average] = weakref.WeakKeyDictionary()
         self._is_told = False
 
@@ -98,7 +101,8 @@ class RoundedUpdates(Detector):
         gradient = _sample(weight.grad).float().abs()
         # Adam and its like move each weight by about the rate, whatever the gradient's size.
         asked = summed_rate * (gradient if isinstance(step.optimizer, torch.optim.SGD) else gradient.sign() / 2)
-        if (share := _stuck_share(self._starts[weight], _sample(weight), asked)) > _STUCK:
+        share = _stuck_share(self._starts[weight], _sample(weight), asked)
+        if share > _STUCK:
             self._tell(
                 RoundedAway(
                     Place(step.location, f"{type(step.optimizer).__name__}.step", weight=weight),
@@ -114,21 +118,28 @@ class RoundedUpdates(Detector):
             return
         for place, output in enumerate(operation.call.outputs(operation.result)):
             if output.dtype in HALF_DTYPES and place in operation.twins and output.numel() >= _FEWEST:
-                storage, now = output.untyped_storage(), _sample(output)
+                storage = output.untyped_storage()
+                now = _sample(output)
                 asked = (_sample(operation.twins[place]) - now).abs()
                 known = self._averages.get(storage)
                 if known is None or known.step == self.run.step or known.start.shape != now.shape:
                     self._averages[storage] = _Average(operation.place, self.run.step, now, asked)
                 else:
-                    known.place, known.now, known.asked = operation.place, now, asked
+                    known.place = operation.place
+                    known.now = now
+                    known.asked = asked
 
     def sampled(self, loss: Tensor | None) -> None:
         for average in list(self._averages.values()):
-            updates, now, average.now = self.run.step - average.step, average.now, None
+            updates = self.run.step - average.step
+            now = average.now
+            average.now = None
             if now is not None and updates >= _FIRST_CHECK and not self._is_told:
-                if (share := _stuck_share(average.start, now, average.asked * updates)) > _STUCK_AVERAGE:
+                share = _stuck_share(average.start, now, average.asked * updates)
+                if share > _STUCK_AVERAGE:
                     self._tell(AverageRoundedAway(average.place, now.dtype, share, updates))
-                average.start, average.step = now, self.run.step
+                average.start = now
+                average.step = self.run.step
 
     def _tell(self, notice: RoundedAway) -> None:
         self._is_told = True

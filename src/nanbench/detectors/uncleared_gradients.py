@@ -15,7 +15,8 @@ from nanbench.detectors.observations import Stepped, weights_of
 from nanbench.tracing.operations import Place
 from nanbench.tracing.state import values_of
 
-_STEPS_CHECKED, _SKIPS_IN_A_ROW = 4, 2
+_STEPS_CHECKED = 4
+_SKIPS_IN_A_ROW = 2
 
 
 @dataclass(frozen=True)
@@ -52,7 +53,8 @@ class UnclearedGradients(Detector):
         self._has_cleared = False
         self._cleared_at: str | None = None
         self._left: set[int] = set()  # non-finite at the start of every backward pass since the last step
-        self._skips, self._is_first_pass = 0, True
+        self._skips = 0
+        self._is_first_pass = True
         self._never_cleared: WeakKeyDictionary[object, int] = WeakKeyDictionary()  # by optimizer, its steps so far
 
     def hear(self, event: events.Event) -> None:
@@ -62,7 +64,8 @@ class UnclearedGradients(Detector):
 
     def before_backward(self, weights: list[Tensor], gradients_left: list[Tensor]) -> None:
         if self._is_first_pass:
-            self._left, self._is_first_pass = set(map(id, gradients_left)), False
+            self._left = set(map(id, gradients_left))
+            self._is_first_pass = False
         for optimizer in list(self._never_cleared):
             own = set(map(id, weights_of(optimizer)))  # master weights are written, and need no clearing
             gradients = [weight.grad for weight in weights if id(weight) in own and weight.grad is not None]
@@ -71,7 +74,9 @@ class UnclearedGradients(Detector):
 
     def stepped(self, step: Stepped) -> None:
         is_left = bool(self._left) and not self._left.isdisjoint(map(id, weights_of(step.optimizer)))
-        self._skips, self._is_first_pass, self._left = self._skips + 1 if is_left else 0, True, set()
+        self._skips = self._skips + 1 if is_left else 0
+        self._is_first_pass = True
+        self._left = set()
         if self._skips == _SKIPS_IN_A_ROW and self._cleared_at:
             self.run.tell(NotCleared(Place(_condition_around(self._cleared_at), "zero_grad"), after_skip=True))
         if step.number == 1 and not self._has_cleared:

@@ -35,11 +35,13 @@ class ZeroedCtc(Detector):
     def observe(self, operation: Operation) -> None:
         if operation.call.name in ("ctc_loss", "cudnn_ctc_loss") and operation.call.by_name.get("zero_infinity"):
             losses = operation.result[0]
-            if 2 * (zeroed := int(losses.isinf().sum())) > len(losses):
+            zeroed = int(losses.isinf().sum())
+            if 2 * zeroed > len(losses):
                 self._found = CtcZeroed(operation.place, zeroed, len(losses))
 
     def sampled(self, loss: Tensor | None) -> None:
-        found, self._found = self._found, None
+        found = self._found
+        self._found = None
         self._in_a_row = self._in_a_row + 1 if found else 0
         if found and self._in_a_row == _SAMPLES_IN_A_ROW:
             self.run.tell(found)

@@ -21,7 +21,8 @@ def batch_size(batch: Any) -> int:
 
 def take(batch: Any, indices: Sequence[int], *, cut_padding: bool = False) -> Any:
     """These samples, in this order. With `cut_padding`, for models that need the longest to fill the batch."""
-    size, rows = batch_size(batch), list(indices)
+    size = batch_size(batch)
+    rows = list(indices)
     longest = {}
     if cut_padding:
         lengths = [tensor for tensor in tensors_in(batch) if tensor.shape == (size,) and not tensor.is_floating_point()]
@@ -31,6 +32,8 @@ def take(batch: Any, indices: Sequence[int], *, cut_padding: bool = False) -> An
         if not tensor.dim() or len(tensor) != size:
             return tensor
         axis = next((axis for axis in range(1, tensor.dim()) if tensor.shape[axis] in longest), None)
-        return tensor[rows] if axis is None else tensor[rows].narrow(axis, 0, longest[tensor.shape[axis]])
+        if axis is None:
+            return tensor[rows]
+        return tensor[rows].narrow(axis, 0, longest[tensor.shape[axis]])
 
     return map_tensors(pick, batch, lambda items: [items[row] for row in rows] if len(items) == size else items)

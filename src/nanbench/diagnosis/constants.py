@@ -38,7 +38,9 @@ class LostConstants:
 
     def behind(self, call: Call) -> LostConstant | None:
         storages = (each.untyped_storage() for each in call.operands if each.layout == torch.strided)
-        return next(filter(None, map(self._by_storage.get, storages)), None) if self._by_storage else None
+        if not self._by_storage:
+            return None
+        return next(filter(None, map(self._by_storage.get, storages)), None)
 
     def note(self, call: Call, outputs: list[Tensor]) -> None:
         lost = _lost_in(call, outputs) or (None if call.name in PRODUCTS else self.behind(call))

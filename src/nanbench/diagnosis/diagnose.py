@@ -33,7 +33,8 @@ def diagnose(
 
 
 def examine(rerun: Rerun, *, may_underflow: bool = False) -> Diagnosis:
-    if (ending := rerun.run(traced=True)).spoilt:
+    ending = rerun.run(traced=True)
+    if ending.spoilt:
         return investigate(rerun, ending)
     finite = f"The loss ({ending.loss:.4g}), the gradients and the buffers are finite."
     return (underflow(rerun) if ending.stands_still or may_underflow else None) or Diagnosis(
@@ -43,7 +44,9 @@ def examine(rerun: Rerun, *, may_underflow: bool = False) -> Diagnosis:
 
 def investigate(rerun: Rerun, ending: Ending) -> Diagnosis:
     """`ending` is that of a traced run which failed."""
-    origin, precision, loss_scale = ending.origin, rerun.precision, rerun.loss_scale
+    origin = ending.origin
+    precision = rerun.precision
+    loss_scale = rerun.loss_scale
     if ending.error:
         rerun = replace(rerun, symptom=symptom_of(ending.error))
     site = origin.site if origin else Site("backward" if ending.spoilt == "gradients" else "forward", "")

@@ -34,7 +34,9 @@ class Draws:
         if record and self._kept is None:
             self._kept = {}
             return _Holding(self._kept, is_recording=True)
-        return _Holding(self._kept, is_recording=False) if self._kept else nullcontext()
+        if self._kept:
+            return _Holding(self._kept, is_recording=False)
+        return nullcontext()
 
 
 class _Holding(TorchDispatchMode):

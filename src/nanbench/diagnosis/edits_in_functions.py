@@ -41,7 +41,9 @@ class LookAtBlock:
 
     def _on_call(self, frame: FrameType, *_: Any) -> Any:
         code = frame.f_code
-        return self._on_line if code.co_filename == self._block.file and not code.co_name.startswith("<") else None
+        if code.co_filename == self._block.file and not code.co_name.startswith("<"):
+            return self._on_line
+        return None
 
     def _on_line(self, frame: FrameType, event: str, _: Any) -> Any:
         assigned: set[str] = set()  # by the block, so they will be in fp32 already

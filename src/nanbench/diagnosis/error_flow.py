@@ -23,7 +23,9 @@ def _sample(tensor: Tensor) -> Tensor:
 def _error(own: Tensor | None, true: Tensor | None) -> float | None:
     if own is None or true is None or own.shape != true.shape:
         return None
-    return float((own - true).norm() / true.norm()) if true.any() else None
+    if not true.any():
+        return None
+    return float((own - true).norm() / true.norm())
 
 
 class Crossings:
@@ -50,7 +52,8 @@ class Crossings:
         crossing = tensors_in((first, second) if side == "in" else second)
         border = side, name, self._calls[side, name]
         self._calls[side, name] += 1
-        if (tensor := next((tensor for tensor in crossing if tensor.is_floating_point()), None)) is not None:
+        tensor = next((tensor for tensor in crossing if tensor.is_floating_point()), None)
+        if tensor is not None:
             self.values[border] = _sample(tensor)
             if tensor.requires_grad:
                 tensor.register_hook(lambda gradient: self.gradients.__setitem__(border, _sample(gradient) / scale))
@@ -66,7 +69,8 @@ def jumps(own: Crossings, true: Crossings) -> dict[str, float]:
     for opening, borders, these, those in passes:
         running: list[tuple[str, float]] = [("", 0)]  # each with the largest error that it has met
         for border in borders:
-            (name, before), error = running[-1], _error(these.get(border), those.get(border))
+            (name, before) = running[-1]
+            error = _error(these.get(border), those.get(border))
             if error is not None:
                 found[name] = max(found.get(name, 0), error - before)
             level = before if error is None else error

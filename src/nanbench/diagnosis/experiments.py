@@ -29,7 +29,9 @@ _STAND_INS_TRIED = 8
 def _trial_on(rerun: Rerun, indices: Sequence[int]) -> Trial:
     """There are always as many as before: a model may index its batch by position."""
     trial = replace(rerun, batch=take(rerun.batch, indices)).trial()
-    return replace(rerun, batch=take(rerun.batch, indices, cut_padding=True)).trial() if trial.obstacle else trial
+    if trial.obstacle:
+        return replace(rerun, batch=take(rerun.batch, indices, cut_padding=True)).trial()
+    return trial
 
 
 def guilty_samples(rerun: Rerun) -> list[int]:
@@ -51,7 +53,9 @@ def guilty_samples(rerun: Rerun) -> list[int]:
         return [index for half in halves if trial_with(half).failed for index in search(half)]
 
     guilty = search(everyone)
-    return guilty if guilty and trial_with([index for index in everyone if index not in guilty]).passed else []
+    if guilty and trial_with([index for index in everyone if index not in guilty]).passed:
+        return guilty
+    return []
 
 
 def fails_on_the_same_draws(rerun: Rerun) -> bool:
@@ -81,7 +85,9 @@ def twins(model: nn.Module, name: str) -> tuple[str, ...]:
     """This module, then those in its place in the other layers, which often share its fault."""
     pattern = re.sub(r"\b\d+\b", "*", name)
     others = [other for other, _ in model.named_modules() if re.sub(r"\b\d+\b", "*", other) == pattern]
-    return (name,) if pattern.endswith("*") else (name, *(other for other in others if other != name))
+    if pattern.endswith("*"):
+        return (name,)
+    return (name, *(other for other in others if other != name))
 
 
 def _fp32_choices(model: nn.Module, name: str) -> Iterator[InFp32]:
@@ -94,7 +100,8 @@ def _fp32_choices(model: nn.Module, name: str) -> Iterator[InFp32]:
 def _exact_remedies(rerun: Rerun, module: str) -> Iterator[Remedy]:
     """They keep the function and cost nothing. The module's own biases are named first."""
     with suppress(Exception):  # a model that refuses these experiments has no such remedy
-        if idle := idle_biases(rerun):
+        idle = idle_biases(rerun)
+        if idle:
             remedy = DropBias(tuple(sorted(idle.biases, key=lambda name: not name.startswith(f"{module}."))))
             yield from [remedy] if replace(rerun, remedy=remedy).trial().passed else []
 

@@ -17,7 +17,8 @@ from nanbench.errors import InputError
 from nanbench.remedies.kinds import InFp32
 
 _TRUE_ENOUGH = 0.999  # above this there is no source to look for
-_SOURCES_TRIED, _SHOWN = 3, 5
+_SOURCES_TRIED = 3
+_SHOWN = 5
 
 
 @dataclass(frozen=True)
@@ -103,12 +104,15 @@ def fidelity(
     """
     scale = (65536 if precision == "fp16" else 1) if loss_scale is None else loss_scale
     rerun = Rerun.of(model, loss_fn, batch, precision, scale, whole_model)
-    own_crossings, true_crossings = Crossings(), Crossings()
-    if (true := gradient_of([rerun.in_fp32], true_crossings)) is None:
+    own_crossings = Crossings()
+    true_crossings = Crossings()
+    true = gradient_of([rerun.in_fp32], true_crossings)
+    if true is None:
         raise InputError('The step is not finite even in fp32. Call nanbench.diagnose(…, precision="fp32") first.')
     if not true:
         raise InputError("No weight of the model gets a gradient from this loss, so there is nothing to compare.")
-    if (own := gradient_of([rerun], own_crossings)) is None:
+    own = gradient_of([rerun], own_crossings)
+    if own is None:
         return Fidelity(precision, math.nan, {}, None)
     modules = _by_module(overlaps(own, true))
     found = Fidelity(precision, modules[""].cosine, modules, _between_batches(rerun.in_fp32, true, other_batch))
@@ -117,6 +121,8 @@ def fidelity(
     best = found.cosine + (1 - found.cosine) / 10
     for name in suspects[:_SOURCES_TRIED]:
         with suppress(RuntimeError):
-            if (mended := cosine(gradient_of([replace(rerun, remedy=InFp32((name,)))]), true)) > best:
-                best, found = mended, replace(found, source=name, cosine_with_source_in_fp32=mended)
+            mended = cosine(gradient_of([replace(rerun, remedy=InFp32((name,)))]), true)
+            if mended > best:
+                best = mended
+                found = replace(found, source=name, cosine_with_source_in_fp32=mended)
     return found

@@ -17,7 +17,8 @@ from nanbench.torch_compat.private import TorchDispatchMode
 from nanbench.tracing.calls import Call
 from nanbench.tracing.state import is_finite
 
-_SCALE_STEP, _LOWEST_SCALE = 16, 2**-12
+_SCALE_STEP = 16
+_LOWEST_SCALE = 2**-12
 Gradient = dict[str, Tensor]  # by parameter, unscaled and in fp32
 
 
@@ -37,7 +38,9 @@ class _SameDraws(TorchDispatchMode):
             return func(*args, **call.kwargs)
         wide = {name: torch.float32 if name == "dtype" else value for name, value in call.kwargs.items()}
         result = func(*recast(args, HALF_DTYPES, torch.float32), **wide)
-        return call.written[0].copy_(result) if call.written else recast(result, {torch.float32}, half)
+        if call.written:
+            return call.written[0].copy_(result)
+        return recast(result, {torch.float32}, half)
 
 
 @contextmanager
@@ -121,4 +124,6 @@ def overlaps(own: Gradient, true: Gradient) -> dict[str, Overlap]:
 
 
 def cosine(own: Gradient | None, true: Gradient) -> float:
-    return math.nan if own is None else Overlap.total(overlaps(own, true).values()).cosine
+    if own is None:
+        return math.nan
+    return Overlap.total(overlaps(own, true).values()).cosine

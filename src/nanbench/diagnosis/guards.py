@@ -15,7 +15,8 @@ _ALONG_A_DIMENSION = ("gather", "index_select", "scatter", "index_add", "index_c
 
 def _indices(call: Call) -> Iterator[tuple[Tensor, int, int]]:
     """Each tensor of indices that the operation is given, with the range in which they must lie."""
-    given, name = call.by_name, call.name.rstrip("_")
+    given = call.by_name
+    name = call.name.rstrip("_")
     if name in ("index", "index_put", "index_put_impl"):
         sizes = iter(given["self"].shape)
         for index in given["indices"]:
@@ -29,7 +30,8 @@ def _indices(call: Call) -> Iterator[tuple[Tensor, int, int]]:
     elif name == "embedding":
         yield given["indices"], 0, len(given["weight"])
     elif name in ("nll_loss_forward", "nll_loss2d_forward"):
-        target, scores = given["target"], given["self"]
+        target = given["target"]
+        scores = given["self"]
         yield target[target != given["ignore_index"]], 0, scores.shape[min(1, scores.dim() - 1)]
 
 
@@ -54,7 +56,8 @@ def without_tf32() -> Iterator[None]:
     backends: Any = torch.backends
     with ExitStack() as restore:
         try:
-            products, convolutions = torch.get_float32_matmul_precision(), backends.cudnn.allow_tf32
+            products = torch.get_float32_matmul_precision()
+            convolutions = backends.cudnn.allow_tf32
         except RuntimeError:  # the script uses torch 2.9's switches, which may not be mixed with these
             for switch in (backends.cuda.matmul, backends.cudnn.conv, backends.cudnn.rnn):
                 restore.callback(setattr, switch, "fp32_precision", switch.fp32_precision)
@@ -77,4 +80,5 @@ def allow_recurrent_backward(model: nn.Module) -> None:
     """cuDNN refuses the backward pass of a layer in evaluation mode. Use it inside `left_as_found`."""
     for module in model.modules():
         if isinstance(module, nn.RNNBase) and not module.training:
-            module.training, module.dropout = True, 0.0
+            module.training = True
+            module.dropout = 0.0

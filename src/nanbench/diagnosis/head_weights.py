@@ -37,7 +37,8 @@ def head_weights(rerun: Rerun, place: Place) -> HeadWeights | None:
     for size in range(len(projections), 0, -1) if len(projections) <= _MOST_PROJECTIONS else ():
         for chosen in combinations(projections, size):
             owners = {name: own for projection in chosen for name, own in projection.items()}
-            if proven := _proven(rerun, place, HeadWeights(owners, heads, 1), logits):
+            proven = _proven(rerun, place, HeadWeights(owners, heads, 1), logits)
+            if proven:
                 return proven
     return None
 
@@ -116,7 +117,8 @@ def _own_weights(node: Any) -> list[nn.Parameter]:
     for operand, _ in node.next_functions:
         while operand is not None and len(inputs := [each for each, _ in operand.next_functions if each]) == 1:
             operand = inputs[0]
-        if isinstance(weight := getattr(operand, "variable", None), nn.Parameter):
+        weight = getattr(operand, "variable", None)
+        if isinstance(weight, nn.Parameter):
             found.append(weight)
     return found
 

@@ -79,11 +79,13 @@ def headroom(
     model: nn.Module, loss_fn: LossFunction, batch: Any, precision: str = "fp16", *, loss_scale: float = 65536
 ) -> Headroom:
     """Measures an fp32 pass against the range of `precision` under autocast. The model is left as it was found."""
-    model, meter = unwrapped(model), ForecastingMeter(dtype_of(precision))
+    model = unwrapped(model)
+    meter = ForecastingMeter(dtype_of(precision))
     with left_as_found(model), torch.enable_grad(), no_autocast(), warnings.catch_warnings():
         warnings.filterwarnings("ignore", "In CPU autocast")  # activation checkpointing meets our autocast to fp32
         allow_recurrent_backward(model)
-        batch = copied(convert(model, given := batch, weights_dtype(model), torch.float32))
+        given = batch
+        batch = copied(convert(model, given, weights_dtype(model), torch.float32))
         with eagerly(), really_in(torch.float32, keep_enabled=True), meter.measuring(model):
             with meter.forecasting():
                 loss = scalar_loss(loss_fn, model, batch)

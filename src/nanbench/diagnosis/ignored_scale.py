@@ -58,7 +58,8 @@ def _with_scale(rerun: Rerun, scale: float) -> tuple[float, list[_Passage]]:
     def loss_fn(model: Any, batch: Any) -> Tensor:
         loss = rerun.loss_fn(model, batch)
         for node in graph_nodes(loss):
-            if function := private.custom_function_of(node):
+            function = private.custom_function_of(node)
+            if function:
                 node.register_hook(
                     lambda outgoing, incoming, own=function: passages.append(
                         _Passage(own, _norm(incoming), _norm(outgoing))

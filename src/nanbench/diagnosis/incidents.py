@@ -26,7 +26,8 @@ from nanbench.torch_compat.wrappers import unwrapped
 from nanbench.tracing.snapshot import plain_tensors
 from nanbench.tracing.state import left_as_found, named_state, random_state, set_random_state
 
-INCIDENTS, _STEP_FILE = "incidents", "step.pt"
+INCIDENTS = "incidents"
+_STEP_FILE = "step.pt"
 
 
 @dataclass(frozen=True)
@@ -61,7 +62,8 @@ class Incident:
             for some in (model.named_buffers(), plain_tensors(model).items())
         )
         evaluating = [name for name, module in model.named_modules() if not module.training]
-        device, randomness = _device_of(model), dict(randomness or random_state())
+        device = _device_of(model)
+        randomness = dict(randomness or random_state())
         if device.type == "cuda" and "cudas" in randomness:
             randomness["cuda"] = randomness["cudas"][device.index or 0]
         on_host = [device.type != "cpu" and tensor.is_cpu for tensor in tensors_in(batch)]
@@ -80,13 +82,16 @@ class Incident:
     def diagnose(self, model: nn.Module, loss_fn: LossFunction, spoilt: str = "loss") -> Diagnosis:
         with self.rerun(model, loss_fn) as rerun:
             diagnosis = examine(rerun, may_underflow=spoilt == "stall")
-        return not_repeated(self.precision, spoilt) if diagnosis.ok else diagnosis
+        if diagnosis.ok:
+            return not_repeated(self.precision, spoilt)
+        return diagnosis
 
     @contextmanager
     def rerun(self, model: nn.Module, loss_fn: LossFunction) -> Iterator[Rerun]:
         model = unwrapped(model)
         own = named_state(model)
-        if strangers := sorted(own.keys() ^ self.state.keys()):
+        strangers = sorted(own.keys() ^ self.state.keys())
+        if strangers:
             raise InputError(f"The incident is of another model: only one of the two has {strangers[0]}.")
         for name, weight in model.named_parameters():
             if weight.shape != self.state[name].shape:
@@ -120,7 +125,8 @@ def _device_of(model: nn.Module) -> torch.device:
 
 def free_folder(parent: Path, step: int, most: int) -> Path | None:
     """The first incidents of each rank are kept, since later ones mostly follow from them. Earlier runs' count too."""
-    prefix = "step" if (rank := own_rank()) is None else f"rank{rank}-step"
+    rank = own_rank()
+    prefix = "step" if rank is None else f"rank{rank}-step"
     if len(list(parent.glob(f"{prefix}*/{INCIDENT_FILE}"))) >= most:
         return None
     folders = (parent / f"{prefix}{step}{f'-{again}' if again else ''}" for again in count())
@@ -155,11 +161,14 @@ def _packed(value: Any) -> tuple[str, Any]:
         if hasattr(value, "_fields"):
             return "named tuple", {name: _packed(item) for name, item in zip(value._fields, value, strict=True)}
         return "list" if isinstance(value, list) else "tuple", [_packed(item) for item in value]
-    if (fields := fields_of(value)) is not None:
+    fields = fields_of(value)
+    if fields is not None:
         return "fields", [(_packed(key), _packed(item)) for key, item in fields.items()]
     if hasattr(value, "dtype") and hasattr(value, "tolist"):  # NumPy's arrays and scalars
         is_array = value.ndim and value.dtype.kind in "biufc"
-        return ("array", torch.tensor(value.copy())) if is_array else _packed(value.tolist())
+        if is_array:
+            return ("array", torch.tensor(value.copy()))
+        return _packed(value.tolist())
     if not isinstance(value, os.PathLike | str):
         warnings.warn(f"The incident keeps the batch's {type(value).__name__} only as text.", stacklevel=1)
     return "plain", str(value)

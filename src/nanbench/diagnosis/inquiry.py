@@ -37,12 +37,15 @@ def _of_input(diagnosis: Diagnosis, name: str, constant: Constant, replay: Repla
     user = next(node for node in replay.nodes if any(source is constant for source in node.sources))
     explanation = diagnosis.explanation.replace(f"batch[{name!r}]", name)
     diagnosis = replace(diagnosis, explanation=explanation, location=user.location, samples=rows)
-    if made := constant.made and constant.made.first_at_fault():
+    made = constant.made and constant.made.first_at_fault()
+    if made:
         is_of_the_step = made.is_mid_step and not made.is_uninitialised
         return with_maker(replace(diagnosis, phase="forward", explanation="") if is_of_the_step else diagnosis, made)
-    if drawn := constant.drawn:  # a worker may have made it, so fetch it again here
+    drawn = constant.drawn
+    if drawn:  # a worker may have made it, so fetch it again here
         origins = (origin_of(lambda index=index: drawn.dataset[index], None) for index in drawn.indices)  # type: ignore[misc]
-        return with_origin(diagnosis, origin) if (origin := next(filter(None, origins), None)) else diagnosis
+        origin = next(filter(None, origins), None)
+        return with_origin(diagnosis, origin) if origin else diagnosis
     return diagnosis
 
 
@@ -132,11 +135,14 @@ def _plan(
     is_half_backward = replay.is_inside_autocast and rerun.precision != "fp32"
     if is_autocasts_fault and is_half_backward:
         return Plan(backward_outside=True)
-    if remedy := _proven(rerun, diagnosis, replay, may_change_weights):
+    remedy = _proven(rerun, diagnosis, replay, may_change_weights)
+    if remedy:
         return Plan(remedy, backward_outside=is_half_backward)
     is_rare = bool(diagnosis.samples) or any(isinstance(cure, LowerLossScale) for cure in diagnosis.cures)
     # An exception leaves no update to drop.
-    return Plan() if (is_rare or diagnosis.phase == "input") and diagnosis.spoilt != "exception" else None
+    if (is_rare or diagnosis.phase == "input") and diagnosis.spoilt != "exception":
+        return Plan()
+    return None
 
 
 def _stage(diagnosis: Diagnosis, replay: Replay) -> Stage:

@@ -50,7 +50,8 @@ def _candidate_biases(model: nn.Module) -> Iterator[str]:
 
 def _outputs(rerun: Rerun, evaluating: bool, change: Callable[[nn.Module], object]) -> list[Tensor]:
     """The loss, what the outermost modules return, and the buffers, which a batch norm writes a bias into."""
-    outputs, running = list[Tensor](), list[None]()
+    outputs: list[Tensor] = []
+    running: list[None] = []
 
     def leave(module: nn.Module, inputs: Any, output: Any) -> None:
         running.pop()
@@ -60,7 +61,8 @@ def _outputs(rerun: Rerun, evaluating: bool, change: Callable[[nn.Module], objec
     with forward.staged() as (model, batch), ExitStack() as stack:
         for module in model.modules() if evaluating else ():
             module.training = False  # `eval` calls `train`, which in a trainer that is a module runs the training
-        if callable(undo := change(model)):
+        undo = change(model)
+        if callable(undo):
             stack.callback(undo)
         for module in (part for part in model.modules() if not isinstance(part, torch.jit.ScriptModule)):
             stack.enter_context(module.register_forward_pre_hook(lambda *_: running.append(None)))
@@ -122,4 +124,5 @@ def idle_biases(rerun: Rerun) -> DropBias | None:
         halves = (biases[: len(biases) // 2], biases[len(biases) // 2 :]) if len(biases) > 1 else ()
         return [bias for half in halves for bias in proven(half)]
 
-    return DropBias(tuple(idle)) if (idle := proven(candidates)) else None
+    idle = proven(candidates)
+    return DropBias(tuple(idle)) if idle else None

@@ -50,7 +50,9 @@ def _with_room(judge: Judge) -> Judge:
 
         observed = Observer(note).observing(modules=False)(rerun.loss_fn)
         replace(rerun, loss_fn=observed, backward=False).trial()
-        return judge(rerun) if max(peaks) < torch.finfo(torch.float16).max / _ROOM else Trial("failed")
+        if max(peaks) < torch.finfo(torch.float16).max / _ROOM:
+            return judge(rerun)
+        return Trial("failed")
 
     return judge_with_room
 

@@ -45,7 +45,9 @@ def dtype_name(dtype: torch.dtype) -> str:
 def _number(value: float) -> str:
     if math.isnan(value):
         return "NaN"
-    return f"{value:,.0f}" if 1000 <= abs(value) < 1e7 else f"{value + 0:.3g}"
+    if 1000 <= abs(value) < 1e7:
+        return f"{value:,.0f}"
+    return f"{value + 0:.3g}"
 
 
 def _range(tensor: Tensor) -> str:
@@ -57,7 +59,9 @@ def _range(tensor: Tensor) -> str:
 
 def _ranges(call: Call) -> str:
     shown = [_range(tensor) for tensor in call.operands if is_real_or_complex(tensor) and tensor.numel()]
-    return f"its operands span {' and '.join(shown[:_SHOWN_OPERANDS])}" if shown else "it has no tensor operand"
+    if shown:
+        return f"its operands span {' and '.join(shown[:_SHOWN_OPERANDS])}"
+    return "it has no tensor operand"
 
 
 def is_masked_softmax(call: Call) -> bool:
@@ -81,7 +85,8 @@ def given(name: str, phase: str, bad: Tensor) -> Mechanism:
 def of_origin(call: Call, outputs: list[Tensor], born: list[Tensor], site: Site) -> Mechanism:
     """`call` has the operands as they were before the operation. `born` marks the elements to explain."""
     which = next(index for index, places in enumerate(born) if places.any())
-    output, places = outputs[which], born[which]
+    output = outputs[which]
+    places = born[which]
     is_derivative = site.phase == "backward" and not site.by_hand
     subject = f"The derivative of {site.op}" if is_derivative else "The cast" if call.name == "to" else call.name
     limit = f"{dtype_name(output.dtype)}'s limit of {_number(torch.finfo(output.dtype).max)}"
@@ -136,9 +141,11 @@ def of_runaway(call: Call, peak: float) -> Mechanism:
 def of_exception(call: Call, error: Exception) -> Mechanism | None:
     """Of an operation that refused a constant, as `masked_fill` does one that its dtype cannot hold."""
     dtypes = [tensor.dtype for tensor in call.operands if tensor.is_floating_point()]
-    if not (dtype := call.kwargs.get("dtype") or next(iter(dtypes), None)) or not dtype.is_floating_point:
+    dtype = call.kwargs.get("dtype") or next(iter(dtypes), None)
+    if not dtype or not dtype.is_floating_point:
         return None
-    limit, values = torch.finfo(dtype).max, [*call.args, *call.kwargs.values()]
+    limit = torch.finfo(dtype).max
+    values = [*call.args, *call.kwargs.values()]
     values += [float(tensor) for tensor in call.operands if not tensor.dim() and tensor.is_floating_point()]
     too_large = [value for value in values if isinstance(value, int | float) and limit < abs(value) < math.inf]
     if not (too_large and "overflow" in str(error)):
@@ -148,7 +155,8 @@ def of_exception(call: Call, error: Exception) -> Mechanism | None:
 
 
 def _hides_a_whole_row(call: Call) -> bool:
-    return (mask := call.by_name.get("mask")) is not None and bool((mask != 0).all(-1).any())
+    mask = call.by_name.get("mask")
+    return mask is not None and bool((mask != 0).all(-1).any())
 
 
 def _of_ctc(call: Call, subject: str, made: str) -> Mechanism | None:

@@ -25,15 +25,14 @@ def _step_again(optimizer: Any, weight: Tensor, dtype: torch.dtype) -> tuple[boo
 
     def healed(value: Any) -> Any:
         is_moment = isinstance(value, Tensor) and value.is_floating_point() and value.shape == weight.shape
-        return (
-            value.detach().to(dtype).nan_to_num(0, 0, 0)
-            if is_moment
-            else value.clone()
-            if isinstance(value, Tensor)
-            else value
-        )
+        if is_moment:
+            return value.detach().to(dtype).nan_to_num(0, 0, 0)
+        if isinstance(value, Tensor):
+            return value.clone()
+        return value
 
-    twin, copy = object.__new__(type(optimizer)), healed(weight).requires_grad_()
+    twin = object.__new__(type(optimizer))
+    copy = healed(weight).requires_grad_()
     copy.grad = healed(weight.grad)
     group = next(group for group in optimizer.param_groups if any(weight is other for other in group["params"]))
     plain = {name: False for name in ("foreach", "fused") if name in group}
@@ -55,11 +54,13 @@ def of_step(optimizer: Any, weight: Tensor, location: str | None) -> Diagnosis:
     origin = None
     fails_in_fp32 = None if weight.dtype in HALF_DTYPES else True
     with unnoticed(), suppress(Exception):  # an optimizer may keep its state where a copy cannot follow
-        if origin := _step_again(optimizer, weight, weight.dtype)[1]:
+        origin = _step_again(optimizer, weight, weight.dtype)[1]
+        if origin:
             fails_in_fp32 = not _step_again(optimizer, weight, torch.float32)[0]
     explanation = f"{kind} makes {name or 'a weight'} non-finite from a finite gradient."
     explanation += f" {origin.mechanism.sentence}" if origin else ""
-    advice, epsilon = None, optimizer.defaults.get("eps")
+    advice = None
+    epsilon = optimizer.defaults.get("eps")
     if isinstance(epsilon, int | float) and torch.tensor(float(epsilon)).to(weight.dtype) == 0:
         explanation += f" Its eps of {epsilon:g} is 0 in {dtype_name(weight.dtype)}."
         advice = (

@@ -17,24 +17,30 @@ def origin_of(call: Callable[[], Any], location: str | None) -> Origin | None:
         with Tracer() as tracer:
             result = call_as_if_from(location, call)
         origin = tracer.first_origin(tensors_in(result))
-        return origin if origin and origin.site.phase == "forward" else None
+        if origin and origin.site.phase == "forward":
+            return origin
+        return None
     return None
 
 
 def with_maker(diagnosis: Diagnosis, made: TensorOrigin) -> Diagnosis:
     """For a value that the script made outside any model."""
-    if origin := made.again and origin_of(made.again, made.location):
+    origin = made.again and origin_of(made.again, made.location)
+    if origin:
         return with_origin(diagnosis, origin)
-    why, advice = f"It was first seen in the result of {made.name}, on this line.", None
+    why = f"It was first seen in the result of {made.name}, on this line."
+    advice = None
     if made.is_uninitialised:
         diagnosis = replace(diagnosis, remedies=[], cures=[])  # there is nothing to restore
-        why, advice = f"It was made by torch.{made.name}, and nothing has written to it since.", "Initialise it."
+        why = f"It was made by torch.{made.name}, and nothing has written to it since."
+        advice = "Initialise it."
     explanation = f"{diagnosis.explanation} {why}".strip()
     return replace(diagnosis, op=made.name, location=made.location, explanation=explanation, advice=advice)
 
 
 def with_origin(diagnosis: Diagnosis, origin: Origin) -> Diagnosis:
-    explanation, advice = origin.mechanism.sentence, origin.mechanism.cure
+    explanation = origin.mechanism.sentence
+    advice = origin.mechanism.cure
     if diagnosis.explanation:
         explanation = f"{diagnosis.explanation} It was made on this line: {explanation}"
         advice = f"Look at the data that this line reads. {advice or ''}".strip()

@@ -12,19 +12,22 @@ _tick: ContextVar[Callable[[], None] | None] = ContextVar("tick", default=None)
 
 
 def count_pass() -> None:
-    if tick := _tick.get():
+    tick = _tick.get()
+    if tick:
         tick()
 
 
 @contextmanager
 def showing_progress(what: str) -> Iterator[None]:
     """Enter it before the script's own output is silenced."""
-    stream, passes = sys.stderr, count(1)
+    stream = sys.stderr
+    passes = count(1)
     started = spoke = time.monotonic()
 
     def tick() -> None:
         nonlocal spoke
-        number, now = next(passes), time.monotonic()
+        number = next(passes)
+        now = time.monotonic()
         if now - spoke >= QUIET_SECONDS:
             spoke = now
             print(f"nanbench: {what}: pass {number}, after {now - started:.0f} s.", file=stream, flush=True)

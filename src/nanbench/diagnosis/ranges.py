@@ -33,7 +33,8 @@ class RangeMeter(TorchDispatchMode):
 
     def __init__(self, dtype: torch.dtype) -> None:
         super().__init__()
-        self._dtype, self._sites = dtype, Sites()
+        self._dtype = dtype
+        self._sites = Sites()
         self._last_op = ""
         self._peaks: dict[str, tuple[float, str | None]] = {}
         self._gradients: dict[str, list[int]] = defaultdict(lambda: [0, 0])
@@ -45,7 +46,8 @@ class RangeMeter(TorchDispatchMode):
 
     def ranges(self) -> dict[str, ModuleRange]:
         """The tightest first."""
-        limit, ranges = torch.finfo(self._dtype).max, {}
+        limit = torch.finfo(self._dtype).max
+        ranges = {}
         for module, (peak, op) in sorted(self._peaks.items(), key=lambda item: -item[1][0]):
             small, nonzero = self._gradients[module]
             ranges[module] = ModuleRange(
@@ -81,7 +83,8 @@ class RangeMeter(TorchDispatchMode):
             self._peaks[site.module] = peak, site.op
 
     def _read_gradient(self, values: Tensor, site: Site) -> None:
-        counts, nonzero = self._gradients[site.module], int(values.count_nonzero())
+        counts = self._gradients[site.module]
+        nonzero = int(values.count_nonzero())
         counts[0] += nonzero - int((values.abs() >= torch.finfo(self._dtype).smallest_normal).sum())
         counts[1] += nonzero
 

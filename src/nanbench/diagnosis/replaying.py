@@ -29,7 +29,8 @@ from nanbench.tracing.state import random_state, set_random_state
 @contextmanager
 def unnoticed() -> Iterator[None]:
     """The script's output and random numbers stay what they would have been."""
-    randomness, disabled = random_state(), logging.root.manager.disable
+    randomness = random_state()
+    disabled = logging.root.manager.disable
     logging.disable()
     try:
         with redirect_stdout(io.StringIO()), redirect_stderr(io.StringIO()), warnings.catch_warnings():
@@ -54,14 +55,19 @@ class _HalfSpy(private.TorchDispatchMode):
     @property
     def precision(self) -> str:
         """cuDNN runs recurrent layers in fp16 even under bf16, so bf16 decides."""
-        return "bf16" if torch.bfloat16 in self.dtypes else "fp16" if torch.float16 in self.dtypes else "fp32"
+        if torch.bfloat16 in self.dtypes:
+            return "bf16"
+        return "fp16" if torch.float16 in self.dtypes else "fp32"
 
 
 class Replay:
     """Of one node and all that led to it. Without a `place`, the node is a call that raised."""
 
     def __init__(self, node: Node, place: int | None, models: Models, backward: AutocastState | None = None) -> None:
-        self.node, self.models, self._place, self._backward = node, models, place, backward
+        self.node = node
+        self.models = models
+        self._place = place
+        self._backward = backward
         self.nodes = node.ancestry()
         self.constants: dict[str, Constant] = {}
         for each in self.nodes:
@@ -190,11 +196,9 @@ class Replay:
         if self._place is None:
             return torch.zeros(())
         output = made[self.node][self._place]
-        return (
-            output.sum()
-            if output.numel() == 1
-            else output.masked_fill(~(output.isnan() | (output == math.inf)), 0).sum()
-        )
+        if output.numel() == 1:
+            return output.sum()
+        return output.masked_fill(~(output.isnan() | (output == math.inf)), 0).sum()
 
 
 def _run(node: Node, values: Iterator[Tensor], *, keeps_autocast: bool = True) -> list[Tensor]:

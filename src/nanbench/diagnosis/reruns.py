@@ -141,7 +141,8 @@ class Rerun:
             old = weights_dtype(model)
             new = dtype_of(self.precision) if self.whole_model else torch.float32 if old in HALF_DTYPES else old
             if self.as_written:
-                old, new = dtype_of(self.as_written), dtype_of(self.precision)
+                old = dtype_of(self.as_written)
+                new = dtype_of(self.precision)
             batch = copied(convert(model, self.batch, old, new))
             if self.mend_state:
                 for tensor in (named_state(model) | plain_tensors(model)).values():
@@ -172,7 +173,8 @@ class Rerun:
         return loss.detach()
 
     def run(self, *, traced: bool = False) -> Ending:
-        tracer, error = Tracer() if traced else None, None
+        tracer = Tracer() if traced else None
+        error = None
         with self.staged() as (model, batch):
             buffers = {name: buffer.clone() for name, buffer in self._buffers(model).items()}
             with self._tracing(tracer, model, batch) if tracer else nullcontext(), self.draws.held(record=traced):
@@ -181,7 +183,8 @@ class Rerun:
                 except Exception as caught:
                     error = caught
             if error:
-                if origin := tracer and tracer.origin_of(error):
+                origin = tracer and tracer.origin_of(error)
+                if origin:
                     return Ending(math.nan, "exception", origin, error)
                 raise error
             gradients = [weight.grad for weight in model.parameters() if weight.grad is not None]

@@ -55,7 +55,9 @@ class Block:
             opening = opening if self._imports_torch() else ["import torch", *opening]
             deeper = "\t" if indent.startswith("\t") else "    "
             new = "\n".join([*(indent + line for line in opening), textwrap.indent(new, deeper)])
-        return EditSource(self.file, self.first, old, new) if new != old else None
+        if new != old:
+            return EditSource(self.file, self.first, old, new)
+        return None
 
     def _imports_torch(self) -> bool:
         aliases = (alias for node in self.tree.body if isinstance(node, ast.Import) for alias in node.names)
@@ -100,11 +102,13 @@ def _called_on(value: ast.expr, method: str) -> list[tuple[int, int, int, str]]:
 
 def _out_of_place(statement: ast.AugAssign) -> list[tuple[int, int, int, str]]:
     """A sum in place would stay in half."""
-    target, value = statement.target, statement.value
+    target = statement.target
+    value = statement.value
     sign = _SIGNS.get(type(statement.op))
     if sign is None or not statement.lineno == value.lineno == statement.end_lineno:
         return []
-    start, end = target.end_col_offset or 0, statement.end_col_offset or 0
+    start = target.end_col_offset or 0
+    end = statement.end_col_offset or 0
     text = ast.unparse(value) if isinstance(value, _PRIMARY) else f"({ast.unparse(value)})"
     return [(statement.lineno, start, end - start, f" = {ast.unparse(target)}.float() {sign} {text}")]
 

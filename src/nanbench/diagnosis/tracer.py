@@ -25,7 +25,8 @@ from nanbench.tracing.sites import Site, Sites
 _MOST_ORIGINS_TOLD_APART = 6
 _UNKNOWN = -1
 # No healthy value is near the root of fp32's limit. Where they pass it while growing, values have run away.
-_RUNAWAY, _GROWING = 1e19, 1e15
+_RUNAWAY = 1e19
+_GROWING = 1e15
 
 
 @dataclass(frozen=True)
@@ -76,7 +77,9 @@ class Tracer(TorchDispatchMode):
         found = {
             number for tensor in filter(is_real_or_complex, tensors) for number in self._numbers(real_view(tensor))
         }
-        return self._origins[self._ranked(found - {_UNKNOWN})[0]] if found - {_UNKNOWN} else None
+        if found - {_UNKNOWN}:
+            return self._origins[self._ranked(found - {_UNKNOWN})[0]]
+        return None
 
     def origin_of(self, error: BaseException) -> Origin | None:
         """Of an exception that a non-finite value or a dtype's limit caused. A mask's -inf explains none."""
@@ -133,14 +136,17 @@ class Tracer(TorchDispatchMode):
         def bad_with_only(kept: int | None) -> list[Tensor]:
             def heal(tensor: Tensor) -> Tensor:
                 healed = clone_in_place(tensor)
-                if (numbers := labels.get(id(tensor))) is not None:
+                numbers = labels.get(id(tensor))
+                if numbers is not None:
                     _fill(
                         real_view(healed), (numbers != _UNKNOWN) & (numbers != (_UNKNOWN if kept is None else kept)), 1
                     )
                 return healed
 
             again = before.with_tensors(heal).rerun(like=outputs)
-            return [~output.isfinite() for output in again] if again else [torch.zeros_like(places) for places in bad]
+            if again:
+                return [~output.isfinite() for output in again]
+            return [torch.zeros_like(places) for places in bad]
 
         born = [places & alone for places, alone in zip(bad, bad_with_only(None), strict=True)] if inherited else bad
         if any(places.any() for places in born):
@@ -178,9 +184,11 @@ class Tracer(TorchDispatchMode):
 
     def _operand_labels(self, original: Tensor, operand: Tensor, site: Site) -> Tensor:
         """The origin of each non-finite element. One with none came from a constant or a plain attribute."""
-        values, shadow = real_view(operand), self._shadow(real_view(original))
+        values = real_view(operand)
+        shadow = self._shadow(real_view(original))
         bad = ~values.isfinite()
-        if (strangers := bad & (shadow == _UNKNOWN)).any():
+        strangers = bad & (shadow == _UNKNOWN)
+        if strangers.any():
             is_mask = not values[strangers].isnan().any()
             mechanism = mechanisms.given("a tensor made outside this step", "state", values[strangers])
             origin = Origin(site if is_mask else Site("state", site.module, site.op, site.location), mechanism, is_mask)
@@ -206,8 +214,10 @@ class Tracer(TorchDispatchMode):
         return self._whole_shadow(values).as_strided(values.shape, values.stride(), values.storage_offset())
 
     def _whole_shadow(self, values: Tensor) -> Tensor:
-        storage, width = values.untyped_storage(), values.element_size()
-        by_width, length = self._shadows.setdefault(storage, {}), math.ceil(storage.nbytes() / width)
+        storage = values.untyped_storage()
+        width = values.element_size()
+        by_width = self._shadows.setdefault(storage, {})
+        length = math.ceil(storage.nbytes() / width)
         if width not in by_width or len(by_width[width]) != length:
             by_width[width] = torch.full((length,), _UNKNOWN, dtype=torch.int32, device=values.device)
         return by_width[width]

@@ -202,4 +202,6 @@ def _origin(ending: Ending) -> object:
 
 
 def _scale(backward: BackwardPass) -> float:
-    return 1.0 if backward.scale is None else max(float(backward.scale), 1e-30)
+    if backward.scale is None:
+        return 1.0
+    return max(float(backward.scale), 1e-30)

@@ -52,7 +52,8 @@ class _Flush(TorchDispatchMode):
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         call = Call(func, args, kwargs or {})
-        site, result = self._sites.current(func, call.operands), call.run()
+        site = self._sites.current(func, call.operands)
+        result = call.run()
         if site.phase == "backward" and call.computes and not self.found and (typical := flushes(call, result)):
             self.found = site, typical
         return result
@@ -73,7 +74,8 @@ def underflow(rerun: Rerun) -> Diagnosis | None:
     if rerun.precision != "fp16" or not (true := gradient_of([rerun.in_fp32])):
         return None
     flush = _Flush()
-    if (share := _lost_share(gradient_of([rerun], flush), true)) <= _MOST:
+    share = _lost_share(gradient_of([rerun], flush), true)
+    if share <= _MOST:
         return None
     site, typical = flush.found or (Site("backward", ""), None)
     explanation = f"{share:.0%} of the gradients that fp32 has are zero, at a loss scale of {rerun.loss_scale:g}."

@@ -8,7 +8,8 @@ from nanbench.files import read_json
 
 _NAME = re.compile(r"\.(pt|pth|ckpt|bin|safetensors|distcp|(pt|pth|ckpt)\.tar)$", re.IGNORECASE)
 _SHARD = re.compile(r"(.*-)(\d+)(-of-(\d+)\.\w+)")
-_INDEX, _MOST_FILES = ".index.json", 10_000
+_INDEX = ".index.json"
+_MOST_FILES = 10_000
 
 
 def is_checkpoint(path: Path) -> bool:
@@ -27,7 +28,8 @@ def _named_by(path: Path) -> list[Path]:
         if not (isinstance(shards, dict) and all(isinstance(name, str) for name in shards.values())):
             raise InputError(f'{path}: has no "weight_map" that names its shards.')
         return [path.with_name(Path(name).name) for name in sorted(set(shards.values()))]
-    if (shard := _SHARD.fullmatch(path.name)) and int(shard[4]) <= _MOST_FILES:
+    shard = _SHARD.fullmatch(path.name)
+    if shard and int(shard[4]) <= _MOST_FILES:
         return [
             path.with_name(f"{shard[1]}{number:0{len(shard[2])}}{shard[3]}") for number in range(1, int(shard[4]) + 1)
         ]

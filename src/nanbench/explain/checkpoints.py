@@ -10,7 +10,8 @@ from torch import Tensor
 from nanbench.errors import InputError
 from nanbench.explain.tensors import tensors_of
 
-_LISTED, _AT_ONCE = 8, 2**24
+_LISTED = 8
+_AT_ONCE = 2**24
 _BOOKKEEPING = "the trainer's own notes"
 _KINDS = {
     "optimizer states": re.compile(r"optim|exp_avg|momentum_buffer|square_avg"),
@@ -45,17 +46,15 @@ def _nonfinite(name: str, tensor: Tensor) -> Nonfinite | None:
     values = (torch.view_as_real(tensor.resolve_conj()) if tensor.is_complex() else tensor).reshape(-1)
     nans = above = below = 0
     for part in (part.float() if part.element_size() == 1 else part for part in values.split(_AT_ONCE)):
-        nans, above, below = (
-            nans + int(part.isnan().sum()),
-            above + int(part.isposinf().sum()),
-            below + int(part.isneginf().sum()),
-        )
+        nans = nans + int(part.isnan().sum())
+        above = above + int(part.isposinf().sum())
+        below = below + int(part.isneginf().sum())
     kind = next((kind for kind, pattern in _KINDS.items() if pattern.search(name)), _WEIGHTS)
     if not (tensor.dim() or nans) and _OF_A_TRAINER.search(name):  # a best score starts at infinity
         kind = _BOOKKEEPING
-    return (
-        Nonfinite(name, kind, nans, above + below, len(values), not (nans or above)) if nans or above or below else None
-    )
+    if nans or above or below:
+        return Nonfinite(name, kind, nans, above + below, len(values), not (nans or above))
+    return None
 
 
 def inspect_checkpoint(given: Path, files: list[Path]) -> Inspection:
@@ -83,7 +82,9 @@ def inspect_checkpoint(given: Path, files: list[Path]) -> Inspection:
 
 def _listed(title: str, items: list[str]) -> list[str]:
     more = [f"    and {len(items) - _LISTED} more"] * (len(items) > _LISTED)
-    return [f"  {title} ({len(items)})", *(f"    {item}" for item in items[:_LISTED]), *more] if items else []
+    if items:
+        return [f"  {title} ({len(items)})", *(f"    {item}" for item in items[:_LISTED]), *more]
+    return []
 
 
 def checkpoint_report(found: Inspection) -> str:

@@ -75,7 +75,8 @@ def _state(report: Report, skips: int, before: Point | None) -> State:
 
 def _count(skips: list[Skip]) -> int:
     """Every rank prints the same skip."""
-    if scales := [skip.scale for skip in skips if skip.scale is not None and not skip.is_at_floor]:
+    scales = [skip.scale for skip in skips if skip.scale is not None and not skip.is_at_floor]
+    if scales:
         return len(list(groupby(scales))) + _count([skip for skip in skips if skip.scale is None or skip.is_at_floor])
     return max(Counter(skip.rank for skip in skips).values(), default=0)
 
@@ -112,7 +113,9 @@ def _with_frequent_skips(points: list[Point]) -> list[Point]:
     while start and points[start - 1].skips > _OFTEN * (points[start - 1].report.batches or math.inf):
         start -= 1
     is_lasting = sum(point.skips for point in points[start:]) >= _FATAL_SKIPS
-    return _marked(points, start, State.OFTEN_SKIPPING) if is_lasting else points
+    if is_lasting:
+        return _marked(points, start, State.OFTEN_SKIPPING)
+    return points
 
 
 def _with_low_scale(points: list[Point], scales: list[tuple[int, float]]) -> list[Point]:
@@ -137,7 +140,8 @@ def _with_runaway(points: list[Point]) -> tuple[list[Point], Runaway | None]:
 
 
 def _of_end(points: list[Point]) -> Verdict:
-    if not (end := unhealthy_end(points)):
+    end = unhealthy_end(points)
+    if not end:
         return "no_failure"
     earlier = points[: -len(end)]
     if any(point.state is State.BAD_LOSS for point in end):
@@ -155,9 +159,9 @@ def _of_end(points: list[Point]) -> Verdict:
         _FATAL_NORMS if earlier and end[0].state is State.BAD_NORM else _FATAL_SKIPS
     ):
         return "failed"
-    return (
-        "no_failure" if earlier and len(end) <= _NORMAL_NORMS and (end[-1].report.batches or 0) <= 1 else "cannot_tell"
-    )
+    if earlier and len(end) <= _NORMAL_NORMS and (end[-1].report.batches or 0) <= 1:
+        return "no_failure"
+    return "cannot_tell"
 
 
 def _of_last_skips(count: int, skips: list[Skip], points: list[Point]) -> Verdict:
@@ -165,7 +169,9 @@ def _of_last_skips(count: int, skips: list[Skip], points: list[Point]) -> Verdic
     covered = (points[-1].report.batches or 0) if points else 0
     if any(skip.is_at_floor for skip in skips) or count >= max(_FATAL_SKIPS, covered / 2):
         return "failed"
-    return "no_failure" if count <= max(_NORMAL_SKIPS, covered / 50) else "cannot_tell"
+    if count <= max(_NORMAL_SKIPS, covered / 50):
+        return "no_failure"
+    return "cannot_tell"
 
 
 def _is_worse_held_out(evaluations: list[Point]) -> bool:
@@ -176,7 +182,9 @@ def _is_worse_held_out(evaluations: list[Point]) -> bool:
 def _error_rates(evaluations: list[Point]) -> list[float]:
     """Gives them as shares, where a log has them in percent."""
     rates = [rate for point in evaluations if (rate := point.report.error_rate) is not None and math.isfinite(rate)]
-    return [rate / 100 for rate in rates] if rates and median(rates) > 2 else rates
+    if rates and median(rates) > 2:
+        return [rate / 100 for rate in rates]
+    return rates
 
 
 def _of_messages(log: Log, points: list[Point]) -> Iterator[Verdict]:

@@ -31,7 +31,8 @@ def _places(points: list[Point]) -> str:
 
 
 def _of_training(found: Judgement) -> Rows:
-    points, end = found.points, unhealthy_end(found.points)
+    points = found.points
+    end = unhealthy_end(found.points)
     earlier = points[: len(points) - len(end)]
     yield "healthy", f"Last at {_described(earlier[-1])}." if earlier else "No line shows a healthy update."
     if end:
@@ -39,9 +40,11 @@ def _of_training(found: Judgement) -> Rows:
             "failing" if found.verdict == "failed" else "at the end",
             f"From {_described(end[0])}. {_reason(end)}".strip(),
         )
-    if skips := found.last_skips + sum(point.skips for point in end):
+    skips = found.last_skips + sum(point.skips for point in end)
+    if skips:
         yield "skipped", f"{skips} update(s) {'since then' if earlier else 'from the start'}."
-    if passing := [point for point in earlier if point.state is State.BAD_LOSS]:
+    passing = [point for point in earlier if point.state is State.BAD_LOSS]
+    if passing:
         ctc = " CTC alone was infinite there, most likely from texts that are too long for their audio."
         yield (
             "passing",
@@ -70,11 +73,14 @@ def _reason(end: list[Point]) -> str:
         return "A non-finite norm beside a finite loss is a skipped update, if a loss scaler is in use."
     if first.loss == 0:
         return "The Trainer logs a NaN loss as 0."
-    return "Nothing was skipped, so the weights are probably corrupted." if first.has_stepped else ""
+    if first.has_stepped:
+        return "Nothing was skipped, so the weights are probably corrupted."
+    return ""
 
 
 def _of_evaluations(points: list[Point]) -> Rows:
-    if end := unhealthy_end(points):
+    end = unhealthy_end(points)
+    if end:
         good = points[: -len(end)]
         back = f"The last finite one is at {good[-1].report.place}." if good else "No checkpoint is known to be good."
         yield "held out", f"The evaluation is not finite from {_described(end[0])}. {back}"

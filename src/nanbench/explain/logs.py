@@ -114,10 +114,12 @@ def _reader_of(lines: list[Line]) -> Trainer | None:
 
 def _took_message(log: Log, number: int, line: str) -> bool:
     """Notes a line that is a message, an error or a setting."""
-    if accumulation := "accum_grad" in line and _accumulation(line):
+    accumulation = "accum_grad" in line and _accumulation(line)
+    if accumulation:
         log.accumulation = int(accumulation)
         return True
-    if found := _any_message(line):
+    found = _any_message(line)
+    if found:
         trainer, message = _MESSAGES[found[0]]
         event = trainer.warnings(line)
     elif "E" in line and _ERROR.match(line) and not alarm_in(line):
@@ -130,7 +132,8 @@ def _took_message(log: Log, number: int, line: str) -> bool:
     log.messages.setdefault(message, []).append(number)
     if event is not None:
         log.events.append((number, event))
-    if (scale := _sunk_scale(line)) is not None:
+    scale = _sunk_scale(line)
+    if scale is not None:
         log.sunk_scales.append((number, scale))
     return True
 

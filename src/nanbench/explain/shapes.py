@@ -44,7 +44,9 @@ _TOTAL = re.compile(r"((train|training|total|reduced|val|valid|validation|eval)_
 @cache
 def role_of(name: str) -> Role:
     role = next((role for role, pattern in _ROLES.items() if re.fullmatch(pattern, name)), Role.TERM)
-    return Role.OTHER if role is Role.TERM and _METRIC.fullmatch(name) else role
+    if role is Role.TERM and _METRIC.fullmatch(name):
+        return Role.OTHER
+    return role
 
 
 @cache
@@ -95,7 +97,9 @@ def _step(terms: dict[str, float]) -> float | None:
     """Of several counts, the whole run's is meant."""
     steps = _named(terms, Role.STEP)
     names = sorted(steps, key=lambda name: (not name.startswith(("global", "total")), name == "progress"))
-    return steps[names[0]] if names and math.isfinite(steps[names[0]]) else None
+    if names and math.isfinite(steps[names[0]]):
+        return steps[names[0]]
+    return None
 
 
 def _place(terms: dict[str, float]) -> str:

@@ -108,7 +108,8 @@ def _safetensors(path: Path) -> Iterator[Found]:
     for name, entry in parse_json(data[8 : 8 + min(length, _MAX_HEADER_BYTES)].decode(), path).items():
         if name == "__metadata__" or entry["dtype"].startswith(("I", "U", "BOOL")):
             continue
-        dtype, (start, end) = getattr(torch, _DTYPES.get(entry["dtype"], "?"), None), entry["data_offsets"]
+        dtype = getattr(torch, _DTYPES.get(entry["dtype"], "?"), None)
+        (start, end) = entry["data_offsets"]
         if dtype is None:
             yield name, None
         elif end > start:

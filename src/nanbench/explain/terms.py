@@ -49,7 +49,8 @@ def terms_of(text: str) -> dict[str, float]:
             value = float(second[1])
         is_marked = _HEADING.match(name) or not re.search("loss|wer|cer", name)
         terms.setdefault(f"val_{name}" if is_held_out and not is_marked else name, value)
-    if progress := _PROGRESS.search(text):
+    progress = _PROGRESS.search(text)
+    if progress:
         terms.setdefault("progress", float(progress[1] or progress[2]))
     return terms
 

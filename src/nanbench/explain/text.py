@@ -58,7 +58,8 @@ def numbered(lines: list[str]) -> Iterator[Line]:
 
 def _with_blocks_joined(lines: Iterable[Line]) -> Iterator[Line]:
     """A line with a single term belongs to the record above it, unless that has such a term already."""
-    number, text = 0, ""
+    number = 0
+    text = ""
     names: set[str] = set()
     for own_number, line in lines:
         term = _ONE_TERM.fullmatch(line)
@@ -67,6 +68,7 @@ def _with_blocks_joined(lines: Iterable[Line]) -> Iterator[Line]:
             names.add(term[1])
         elif line.strip():
             yield number, text
-            number, text = own_number, line
+            number = own_number
+            text = line
             names = {term[1]} if term else set()
     yield number, text

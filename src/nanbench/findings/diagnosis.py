@@ -12,7 +12,8 @@ from nanbench.files import read_json, require_format
 from nanbench.remedies.kinds import EditSource
 from nanbench.remedies.remedy import Remedy
 
-INCIDENT_FILE, INCIDENT_FORMAT = "incident.json", 1
+INCIDENT_FILE = "incident.json"
+INCIDENT_FORMAT = 1
 Result = Literal["passed", "failed", "could_not_run"]
 
 
@@ -54,7 +55,9 @@ class Diagnosis:
         return json.dumps(self.to_dict(), indent=1)
 
     def __str__(self) -> str:
-        return f"Healthy in {self.precision}. {self.explanation}" if self.ok else self.report(self._heading())
+        if self.ok:
+            return f"Healthy in {self.precision}. {self.explanation}"
+        return self.report(self._heading())
 
     def _heading(self) -> str:
         if self.spoilt == "stall":

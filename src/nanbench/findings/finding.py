@@ -94,7 +94,9 @@ class Finding:
     def heading(self) -> str:
         if not self.has_cause:
             return f"a non-finite value reached the {self.diagnosis.spoilt}"
-        return _FAILURES[self.stage] if self.is_failure else _WARNINGS[self.kind]
+        if self.is_failure:
+            return _FAILURES[self.stage]
+        return _WARNINGS[self.kind]
 
     @property
     def shown_diagnosis(self) -> Diagnosis:
@@ -110,4 +112,6 @@ class Finding:
             where += f", rank {self.rank}"
         heading = f"nanbench, {where}, in {self.diagnosis.precision}: {self.heading}."
         report = self.shown_diagnosis.report(heading, self.samples, self.model)
-        return f"{report}\n{mend_text(self.mended)}" if self.mended else report
+        if self.mended:
+            return f"{report}\n{mend_text(self.mended)}"
+        return report

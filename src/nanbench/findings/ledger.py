@@ -11,7 +11,8 @@ from nanbench.files import read_json, require_format, write_json
 from nanbench.findings.finding import Finding
 from nanbench.findings.verdict import Verdict, verdict_on
 
-FINDINGS_FILE, FORMAT = "findings.json", 1
+FINDINGS_FILE = "findings.json"
+FORMAT = 1
 RECOVERY = {
     True: "After the mend, the loss came back to its level before the trouble.",
     False: "After the mend, the loss did NOT come back to its level before the trouble.",
@@ -65,7 +66,8 @@ class Findings:
 
     @classmethod
     def read(cls, path: Path) -> "Findings":
-        require_format(path, stored := read_json(path), FORMAT)
+        stored = read_json(path)
+        require_format(path, stored, FORMAT)
         try:
             findings = [Finding.from_dict(finding, path) for finding in stored["findings"]]
             changes = [Tally(**each) for each in stored.get("changes", [])]
@@ -106,7 +108,9 @@ class Ledger:
         """Returns them as they were, and as they are."""
         with self.path.with_name(".findings.lock").open("a") as lock:
             fcntl.flock(lock, fcntl.LOCK_EX)
-            if (after := change(before := Findings.read(self.path))) != before:
+            before = Findings.read(self.path)
+            after = change(before)
+            if after != before:
                 after.write(self.path)
         return before, after
 

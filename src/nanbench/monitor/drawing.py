@@ -68,6 +68,7 @@ class Drawing:
         return {name + suffix: curve.latest if latest else list(curve.points) for name, curve in curves.items()}
 
     def _name(self, climbs: list[Climb]) -> None:
-        if unnamed := [climb for climb in climbs if climb not in self._names]:
+        unnamed = [climb for climb in climbs if climb not in self._names]
+        if unnamed:
             models = Models(module for climb in unnamed if (module := climb.place.module) is not None)
             self._names.update({climb: models.name_of(climb.place.module) or "the top level" for climb in unnamed})

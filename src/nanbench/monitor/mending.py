@@ -96,13 +96,17 @@ class Mender:
             case events.Forward(call=Node() as call) if call.snapshot:
                 self._remember(call, call.snapshot)
             case events.BackwardStarts():
-                return Reply.LEAVE_AUTOCAST if self.writer.is_backward_outside else None
+                if not self.writer.is_backward_outside:
+                    return None
+                return Reply.LEAVE_AUTOCAST
             case events.Backward(backward):
                 self._after_backward(backward)
             case events.StepStarts(optimizer):
                 return self._before_step(optimizer)
             case events.Raised(call=call, backward=backward) if self._troubles:
-                return Reply.CALL_AGAIN if self._settle() and call.is_model_call and not backward else None
+                if self._settle() and call.is_model_call and not backward:
+                    return Reply.CALL_AGAIN
+                return None
             case events.NewPass() | events.Step() if self._troubles:
                 self._settle()
         return None
@@ -183,7 +187,8 @@ class Mender:
     def _mend(self, plan: Plan | None, models: Models, troubles: list[Trouble], weights: list[Tensor] | None) -> Mend:
         if plan is None:
             return Mend(obstacle=_NO_PLAN)
-        if refusal := self._budget.refusal(plan, self._run.step):
+        refusal = self._budget.refusal(plan, self._run.step)
+        if refusal:
             return Mend(obstacle=refusal)
         self.writer.carry_out(plan, models)
         self._put_back([call for trouble in troubles for call in trouble.calls])

@@ -83,7 +83,8 @@ class Monitor:
     def _turn_to_forward(self, weights: Iterable[Tensor]) -> None:
         """A model that is new between two updates may begin a training of its own. Its backward pass will tell."""
         given = list(weights)
-        if owners := self._owners(given):
+        owners = self._owners(given)
+        if owners:
             self.current = owners[0]
             return
         is_free = self.current in self._trainings and self.current.is_between_updates
@@ -94,7 +95,8 @@ class Monitor:
         if not self._has_trained:
             self._has_trained = True
             self._setup.outlet.saw_training(own_rank())
-        if owners := self._owners(weights):
+        owners = self._owners(weights)
+        if owners:
             self._join(owners)
         elif weights and self.current in self._trainings:
             self.current = self._new_training()
@@ -163,4 +165,6 @@ class Monitor:
         sampler = training.sampler
         if not sampler.may_sample:
             return _COMPILED
-        return _ALL_FP32 if sampler.precision == "fp32" and sampler.dtypes and not self._setup.is_emulated else None
+        if sampler.precision == "fp32" and sampler.dtypes and not self._setup.is_emulated:
+            return _ALL_FP32
+        return None

@@ -26,7 +26,8 @@ def _has_norm(dtype: torch.dtype) -> bool:
 @torch.no_grad()
 def norms(tensors: Sequence[Tensor]) -> Tensor:
     """Of each, in one vector. That of an integer tensor, such as a quantised weight, is 0."""
-    if len(kinds := set(map(_kind, tensors))) == 1:  # as nearly always, and this runs three times in each update
+    kinds = set(map(_kind, tensors))
+    if len(kinds) == 1:  # as nearly always, and this runs three times in each update
         kind, layout, _, dtype = kinds.pop()
         if kind in (Tensor, nn.Parameter) and layout == torch.strided and _has_norm(dtype):
             return torch.stack(list(_foreach_norm(tensors, dtype)))
@@ -42,14 +43,17 @@ def norms(tensors: Sequence[Tensor]) -> Tensor:
                 group, (each if device == first else each.to(first, non_blocking=True) for each in own), strict=True
             )
     zero = torch.zeros((), device=first)
-    return torch.stack([found.get(place, zero) for place in range(len(tensors))]) if tensors else torch.zeros(0)
+    if tensors:
+        return torch.stack([found.get(place, zero) for place in range(len(tensors))])
+    return torch.zeros(0)
 
 
 def send_to_host(tensor: Tensor) -> tuple[Tensor, Any]:
     """With the event of its arrival, or None if it is there."""
     if not tensor.is_cuda:
         return (tensor.clone() if tensor.is_cpu else tensor.cpu()), None
-    copy, event = tensor.to("cpu", non_blocking=True), torch.cuda.Event()
+    copy = tensor.to("cpu", non_blocking=True)
+    event = torch.cuda.Event()
     event.record(torch.cuda.current_stream(tensor.device))
     return copy, event
 

@@ -34,4 +34,6 @@ class Recovery:
         gained = history.first_loss - level
         if history.level > level + max(gained, abs(level)) / 4:
             return False
-        return True if history.first_loss - history.level > _LEARNED * abs(history.first_loss) else None
+        if history.first_loss - history.level > _LEARNED * abs(history.first_loss):
+            return True
+        return None

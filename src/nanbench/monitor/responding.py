@@ -132,7 +132,8 @@ class Responder:
         modules = dict(diagnosed.models.whole.named_modules()) if diagnosed.models else {}
         module = modules.get(diagnosed.diagnosis.module or "")
         for detector in self._detectors:
-            if sentence := detector.comment_on(diagnosed.diagnosis, module):
+            sentence = detector.comment_on(diagnosed.diagnosis, module)
+            if sentence:
                 diagnosed = diagnosed.with_sentence(sentence)
         return diagnosed
 

@@ -37,7 +37,9 @@ class Sampler:
 
     @property
     def precision(self) -> str:
-        return "bf16" if torch.bfloat16 in self.dtypes else "fp16" if torch.float16 in self.dtypes else "fp32"
+        if torch.bfloat16 in self.dtypes:
+            return "bf16"
+        return "fp16" if torch.float16 in self.dtypes else "fp32"
 
     def before_forward(self, input_size: int) -> None:
         if input_size > _LONGER_INPUT * self._longest_input and not self._observer:
@@ -70,7 +72,9 @@ class Sampler:
         """A dispatch mode would make compiled code run otherwise. From here on nothing is sampled."""
         self.may_sample = False
         is_on = self._observer and private.current_dispatch_mode() is self._observer
-        return private.without_top_dispatch_mode() if is_on else nullcontext()
+        if is_on:
+            return private.without_top_dispatch_mode()
+        return nullcontext()
 
     def before_backward(self, loss: Tensor, input_size: int) -> None:
         run = self._run

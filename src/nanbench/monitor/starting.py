@@ -36,7 +36,8 @@ class RunningWatch:
         self._reporter = Reporter(self.path, stops=options.stop)
         self._watching: tuple[Monitor, Recorder] | None = None
         _running.append(self)
-        if lack := what_torch_lacks():
+        lack = what_torch_lacks()
+        if lack:
             self._reporter.note(f"{lack}, so the watch keeps out of this run.")
             return
         board = self._board(options.tensorboard) if options.tensorboard else None

@@ -188,7 +188,9 @@ class Watch:
         if not (self._scaler and getattr(self._scaler, "is_enabled", lambda: True)()):
             return None
         on_device = private.scale_on_device(self._scaler)
-        return on_device.clone() if isinstance(on_device, Tensor) else float(self._scaler.get_scale())
+        if isinstance(on_device, Tensor):
+            return on_device.clone()
+        return float(self._scaler.get_scale())
 
     def _follow_optimizers(self) -> None:
         """torch's hooks are global, so they hold this watch weakly and go with it."""

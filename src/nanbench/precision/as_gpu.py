@@ -62,7 +62,8 @@ def _on_cpu(function: Callable[..., Any]) -> Callable[..., Any]:
 
 class _StayOnCpu(TorchFunctionMode):
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        name, kwargs = getattr(func, "__name__", ""), kwargs or {}
+        name = getattr(func, "__name__", "")
+        kwargs = kwargs or {}
         if name in ("cuda", "pin_memory"):
             return args[0]
         if name == "to" and len(args) > 1 and type(args[1]) is int:
@@ -77,7 +78,9 @@ def _answering(stock: Callable[..., Any], answer: Any) -> Callable[..., Any]:
         asker = sys._getframe(1).f_globals.get("__name__", "")
         if (asker, stock.__name__) == _MATCHED_WITH_TENSORS:
             return _CPU.index
-        return stock(*args, **kwargs) if asker.partition(".")[0] in ("torch", "nanbench") else answer
+        if asker.partition(".")[0] in ("torch", "nanbench"):
+            return stock(*args, **kwargs)
+        return answer
 
     return pretend
 

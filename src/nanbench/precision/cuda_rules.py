@@ -47,7 +47,9 @@ _CASTABLE = (torch.float32, torch.float16, torch.bfloat16)
 def cast(value: Any, dtype: torch.dtype, convert: Convert = Tensor.to) -> Any:
     """Casts the floating CPU tensors in a tensor or sequence. As in autocast, fp64 is left alone."""
     if isinstance(value, Tensor):
-        return convert(value, dtype) if value.dtype in _CASTABLE and value.is_cpu else value
+        if value.dtype in _CASTABLE and value.is_cpu:
+            return convert(value, dtype)
+        return value
     if isinstance(value, SEQUENCES):
         return type(value)([cast(item, dtype, convert) for item in value])
     return value

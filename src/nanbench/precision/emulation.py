@@ -70,7 +70,8 @@ def _cached_cast(tensor: Tensor, dtype: torch.dtype) -> Tensor:
     )
     if _state.casts is None or not (is_weight and torch.is_grad_enabled() and torch.is_autocast_cache_enabled()):
         return tensor.to(dtype)
-    if (key := (id(tensor), dtype)) not in _state.casts:
+    key = (id(tensor), dtype)
+    if key not in _state.casts:
         _state.casts[key] = tensor, tensor.to(dtype)  # holding the weight keeps its id its own
     return _state.casts[key][1]
 
@@ -82,9 +83,11 @@ def _kernel(op: Any, name: str, has_rule: bool, stock: Any) -> Callable[..., Any
 
     def kernel(keys: Any, *args: Any, **kwargs: Any) -> Any:
         if _state.emulating:
-            emulated, casts = True, torch.is_autocast_enabled("cuda")
+            emulated = True
+            casts = torch.is_autocast_enabled("cuda")
         elif private.current_backward_id() != -1:
-            emulated, casts = _state.last_forward_emulated, _state.last_block_cast
+            emulated = _state.last_forward_emulated
+            casts = _state.last_block_cast
         else:
             emulated = casts = _state.last_forward_emulated = False
         if not emulated and stock is not None:
@@ -157,7 +160,9 @@ def emulate(dtype: torch.dtype, *, cast: bool) -> Iterator[None]:
         restore.callback(vars(_state).update, emulating=_state.emulating, casts=_state.casts)
         restore.callback(torch.set_autocast_enabled, "cuda", torch.is_autocast_enabled("cuda"))
         restore.callback(torch.set_autocast_dtype, "cuda", torch.get_autocast_dtype("cuda"))
-        _state.emulating, _state.last_forward_emulated, _state.last_block_cast = True, True, cast
+        _state.emulating = True
+        _state.last_forward_emulated = True
+        _state.last_block_cast = cast
         _state.blocks += 1
         _state.casts = {} if _state.casts is None else _state.casts
         # CUDA's own switch says whether to cast, so a model's `torch.autocast("cuda", enabled=False)` works here too.
@@ -170,7 +175,8 @@ def emulate(dtype: torch.dtype, *, cast: bool) -> Iterator[None]:
 @contextmanager
 def sums_left_in_half() -> Iterator[None]:
     """For a dispatch mode that wants to see half sums as such, and calls `widened` itself."""
-    before, _state.widen = _state.widen, False
+    before = _state.widen
+    _state.widen = False
     try:
         yield
     finally:

@@ -15,7 +15,9 @@ from nanbench.torch_compat.patches import wrap
 def emulate_regions(stack: ExitStack, applies_to: Callable[[str], bool], half: torch.dtype | None = None) -> None:
     """`applies_to` gets the name of the module that opens a region. With `half`, each runs in that dtype."""
     kind = torch.autocast
-    initialise, enter, leave = kind.__init__, kind.__enter__, kind.__exit__
+    initialise = kind.__init__
+    enter = kind.__enter__
+    leave = kind.__exit__
 
     def begin(
         region: Any,
@@ -37,12 +39,15 @@ def emulate_regions(stack: ExitStack, applies_to: Callable[[str], bool], half: t
         if not hasattr(region, "emulated"):
             return enter(region)
         dtype, casts = region.emulated
-        region.opened.append(block := ExitStack())
+        block = ExitStack()
+        region.opened.append(block)
         block.enter_context(emulate(dtype, cast=casts))
         return region
 
     def left(region: Any, *error: Any) -> Any:
-        return region.opened.pop().close() if hasattr(region, "emulated") else leave(region, *error)
+        if hasattr(region, "emulated"):
+            return region.opened.pop().close()
+        return leave(region, *error)
 
     wrap(stack, "torch:autocast.__init__", lambda _: begin)
     wrap(stack, "torch:autocast.__enter__", lambda _: entered)

@@ -18,7 +18,8 @@ def _with_twins(names: tuple[str, ...]) -> str:
 
 @dataclass(frozen=True)
 class RestoreState(Remedy):
-    kind, changes_model = "restore_state", False
+    kind = "restore_state"
+    changes_model = False
 
     def __str__(self) -> str:
         return "restore the non-finite weights and buffers"
@@ -89,7 +90,9 @@ class UsePrecision(Remedy):
     precision: str
 
     def __str__(self) -> str:
-        return "use fp32 throughout" if self.precision == "fp32" else f"use {self.precision}"
+        if self.precision == "fp32":
+            return "use fp32 throughout"
+        return f"use {self.precision}"
 
     @property
     def modules_in_fp32(self) -> tuple[str, ...]:
@@ -103,7 +106,8 @@ class UsePrecision(Remedy):
 
 @dataclass(frozen=True)
 class LowerLossScale(Remedy):
-    kind, changes_model = "lower_loss_scale", False
+    kind = "lower_loss_scale"
+    changes_model = False
     scale: float
 
     def __str__(self) -> str:
@@ -112,7 +116,8 @@ class LowerLossScale(Remedy):
 
 @dataclass(frozen=True)
 class RaiseLossScale(Remedy):
-    kind, changes_model = "raise_loss_scale", False
+    kind = "raise_loss_scale"
+    changes_model = False
     scale: float
 
     def __str__(self) -> str:
@@ -121,7 +126,8 @@ class RaiseLossScale(Remedy):
 
 @dataclass(frozen=True)
 class LeaveOutSamples(Remedy):
-    kind, changes_model = "leave_out_samples", False
+    kind = "leave_out_samples"
+    changes_model = False
     samples: tuple[int, ...]
 
     def __str__(self) -> str:
@@ -136,7 +142,8 @@ class LeaveOutSamples(Remedy):
 class EditSource(Remedy):
     """`old` is the text that begins at the line `start` of the file."""
 
-    kind, changes_model = "edit_source", False
+    kind = "edit_source"
+    changes_model = False
     file: str
     start: int
     old: str

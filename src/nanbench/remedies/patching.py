@@ -45,7 +45,8 @@ def _forget_compiled_code(model: nn.Module) -> None:
 
 def named(kind: str, names: Sequence[str], known: dict[str, Any]) -> list[Any]:
     """All are looked up before any is changed, so a remedy for another model changes nothing."""
-    if missing := [name for name in names if name not in known]:
+    missing = [name for name in names if name not in known]
+    if missing:
         raise InputError(f'This model has no {kind} "{missing[0]}". {suggestion(missing[0], known)}')
     return [known[name] for name in names]
 
@@ -58,7 +59,9 @@ class Forward:
     """Stands in a module's `forward`. A copy or a replica of the module gets its own, and a pickle gets none."""
 
     def __init__(self, module: nn.Module) -> None:
-        self.module, self.inner, self.active = module, vars(module).get("forward"), True
+        self.module = module
+        self.inner = vars(module).get("forward")
+        self.active = True
         self._stand_in()
 
     def _stand_in(self) -> None:
@@ -72,7 +75,9 @@ class Forward:
     @property  # type: ignore[misc]
     def __class__(self) -> type:
         """TorchScript compiles only what passes for a function."""
-        return FunctionType if sys._getframe(1).f_globals["__name__"] == "inspect" else type(self)
+        if sys._getframe(1).f_globals["__name__"] == "inspect":
+            return FunctionType
+        return type(self)
 
     def __getattr__(self, name: str) -> Any:
         """Exporters read its source."""
@@ -81,7 +86,9 @@ class Forward:
         return getattr(self.__wrapped__, name)
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
-        return self.run(*args, **kwargs) if self.active else self.__wrapped__(*args, **kwargs)
+        if self.active:
+            return self.run(*args, **kwargs)
+        return self.__wrapped__(*args, **kwargs)
 
     def run(self, /, *args: Any, **kwargs: Any) -> Any:
         raise NotImplementedError
@@ -122,14 +129,16 @@ class Forward:
 
     def _for(self, replica: nn.Module) -> "Forward":
         twin = copy.copy(self)
-        twin.module, twin.inner = replica, self.inner._for(replica) if isinstance(self.inner, Forward) else self.inner
+        twin.module = replica
+        twin.inner = self.inner._for(replica) if isinstance(self.inner, Forward) else self.inner
         return twin
 
 
 class _InDtype(Forward):
     def __init__(self, module: nn.Module, dtype: torch.dtype, output: torch.dtype) -> None:
         super().__init__(module)
-        self.dtype, self.output = dtype, output
+        self.dtype = dtype
+        self.output = output
         self.has_own_autocast = hasattr(self.__wrapped__, "__wrapped__") or self.inner is not None
         self.has_half_weights = any(weight.dtype in HALF_DTYPES for weight in module.parameters())
 

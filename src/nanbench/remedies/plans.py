@@ -44,4 +44,6 @@ class Budget:
             self.is_spent = len(self._dropped) == _MOST_DROPPED and step - self._dropped[0] < _OF_THE_LAST
             self._dropped.append(step)
             limit = f"{_MOST_DROPPED} dropped updates within {_OF_THE_LAST}"
-        return f"the watch gives up after {limit}" if self.is_spent else None
+        if not self.is_spent:
+            return None
+        return f"the watch gives up after {limit}"

@@ -26,7 +26,9 @@ class Remedy:
 
     @property
     def line(self) -> str | None:
-        return f"undo = nanbench.Remedy.from_json({self.to_json()!r}).apply(model)" if self.changes_model else None
+        if not self.changes_model:
+            return None
+        return f"undo = nanbench.Remedy.from_json({self.to_json()!r}).apply(model)"
 
     def apply(self, model: "nn.Module", *, keep_dtypes: bool = False) -> Undo:
         """Changes the live model, and returns what undoes that. The keys of its state dict stay as they are.
@@ -85,6 +87,7 @@ class Remedy:
 
 
 def _fits(value: Any, wanted: Any) -> bool:
-    if inner := typing.get_args(wanted):
+    inner = typing.get_args(wanted)
+    if inner:
         return isinstance(value, list) and bool(value) and all(_fits(item, inner[0]) for item in value)
     return type(value) is wanted or (wanted, type(value)) == (float, int)

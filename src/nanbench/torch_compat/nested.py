@@ -21,7 +21,9 @@ def fields_of(value: Any) -> dict[Any, Any] | None:
         return dict(value)
     if dataclasses.is_dataclass(value) and not isinstance(value, type):
         return {field.name: getattr(value, field.name) for field in dataclasses.fields(value)}
-    return dict(vars(value)) if isinstance(value, SimpleNamespace) else None
+    if not isinstance(value, SimpleNamespace):
+        return None
+    return dict(vars(value))
 
 
 def named_tensors(value: Any, name: str = "batch") -> Iterator[tuple[str, Tensor]]:
@@ -59,8 +61,11 @@ def map_tensors(change: Callable[[Tensor], Any], value: Any, lists: Callable[[li
         if isinstance(value, list) and not tensors_in(value):
             return lists(value)
         items = [map_tensors(change, item, lists) for item in value]
-        return type(value)(*items) if hasattr(value, "_fields") else type(value)(items)
-    if (fields := fields_of(value)) is None:
+        if hasattr(value, "_fields"):
+            return type(value)(*items)
+        return type(value)(items)
+    fields = fields_of(value)
+    if fields is None:
         return value
     changed = copy.copy(value) if isinstance(value, MutableMapping) or not isinstance(value, Mapping) else {}
     for key, item in fields.items():

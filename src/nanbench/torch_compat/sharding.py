@@ -49,7 +49,8 @@ def unshard(module: nn.Module, stack: ExitStack) -> torch.dtype | None:
         hooks = getattr(module, name)
         others = type(hooks)((key, hook) for key, hook in hooks.items() if "fsdp" not in _home(hook))
         patch(stack, module, name, others)
-    if dtype := state._mp_policy.param_dtype:
+    dtype = state._mp_policy.param_dtype
+    if dtype:
         stack.enter_context(module.register_forward_pre_hook(partial(_cast_inputs, dtype), with_kwargs=True))
     return dtype
 

@@ -25,7 +25,9 @@ def unwrapped(model: nn.Module) -> nn.Module:
 def eagerly() -> AbstractContextManager[Any]:
     """A compiled part or function inside the model runs as it was written. Before torch 2.6 it stays compiled."""
     is_needed = private.compiler() and hasattr(torch.compiler, "set_stance")
-    return torch.compiler.set_stance("force_eager") if is_needed else nullcontext()
+    if is_needed:
+        return torch.compiler.set_stance("force_eager")
+    return nullcontext()
 
 
 class _Imposed(threading.local):

@@ -29,7 +29,9 @@ def is_real_or_complex(tensor: Tensor) -> bool:
 
 
 def real_view(tensor: Tensor) -> Tensor:
-    return torch.view_as_real(tensor.conj() if tensor.is_conj() else tensor) if tensor.is_complex() else tensor
+    if tensor.is_complex():
+        return torch.view_as_real(tensor.conj() if tensor.is_conj() else tensor)
+    return tensor
 
 
 def clone_in_place(tensor: Tensor) -> Tensor:
@@ -116,7 +118,9 @@ class Call:
 
         def wide(name: str, value: Any) -> Any:
             is_narrower = isinstance(value, torch.dtype) and value.is_floating_point and value.itemsize < dtype.itemsize
-            return dtype if is_narrower else False if name == "half_to_float" else value
+            if is_narrower:
+                return dtype
+            return False if name == "half_to_float" else value
 
         values = [wide(name, value) for name, value in self.by_name.items()]
         return Call(
@@ -130,4 +134,6 @@ class Call:
                 outputs = self.outputs(self.run())
         except RuntimeError:
             return None
-        return outputs if [output.shape for output in outputs] == [output.shape for output in like] else None
+        if [output.shape for output in outputs] == [output.shape for output in like]:
+            return outputs
+        return None

@@ -34,7 +34,8 @@ def attention(call: Call) -> list[Tensor]:
     key, value = (tensor.repeat_interleave(groups, 1) for tensor in (key, value))
     scale = given.get("scale") or query.shape[-1] ** -0.5
     scores = scale * query @ key.mT
-    if (mask := given.get("attn_bias", given.get("attn_mask"))) is not None:
+    mask = given.get("attn_bias", given.get("attn_mask"))
+    if mask is not None:
         scores = scores + mask
     if given.get("is_causal"):
         scores = scores.masked_fill(torch.ones_like(scores, dtype=torch.bool).triu(1), -math.inf)

@@ -46,7 +46,8 @@ class Models:
             for each in live
             if unwrapped(each) is each and type(each) is not _Together and not _is_trainer(each)
         ]
-        order, roots = list(parts), list[tuple[int, nn.Module]]()
+        order = list(parts)
+        roots: list[tuple[int, nn.Module]] = []
         for module, inside in sorted(trees, key=lambda tree: -len(tree[1])):
             own = (
                 loose.keys() & map(id, module.parameters())
@@ -74,7 +75,9 @@ class Models:
         if not isinstance(self.whole, _Together):
             return self.whole
         largest = max(self.whole.children(), key=lambda each: sum(weight.numel() for weight in each.parameters()))
-        return self.whole.get_submodule(name.partition(".")[0]) if name else largest
+        if name:
+            return self.whole.get_submodule(name.partition(".")[0])
+        return largest
 
     def name_of(self, module: nn.Module | None, weight: Tensor | None = None) -> str | None:
         owners = (name.rpartition(".")[0] for name, each in self.whole.named_parameters() if each is weight)

@@ -53,7 +53,9 @@ def users_line(*, inside_backward: bool = False) -> str | None:
         if inside_backward and frame.f_code.co_name == private.BACKWARD_ENTRY:
             return None
         frame = frame.f_back
-    return f"{frame.f_code.co_filename}:{frame.f_lineno}" if frame else None
+    if not frame:
+        return None
+    return f"{frame.f_code.co_filename}:{frame.f_lineno}"
 
 
 class Sites:
@@ -88,7 +90,8 @@ class Sites:
         maker = None if node is None else self._maker(node)
         # Activation checkpointing runs forward passes inside the backward one.
         if maker and not (self._running or torch.is_grad_enabled()):
-            if own_line := users_line(inside_backward=True):
+            own_line = users_line(inside_backward=True)
+            if own_line:
                 return Site("backward", maker.module, op_name(op), own_line, by_hand=True)
             return replace(maker, phase="backward")
         module = self._running[-1] if self._running else maker.module if maker else ""
@@ -106,6 +109,7 @@ class Sites:
             self._by_node[number], self._newest = site, (number, site)
 
     def _maker(self, node: Any) -> Site:
-        if site := self._by_node.get(private.node_number(node)):
+        site = self._by_node.get(private.node_number(node))
+        if site:
             return site
         return Site("backward", "", node.name())

@@ -16,7 +16,8 @@ from nanbench.torch_compat import private
 _OF_EVERY_MODULE = frozenset(vars(nn.Module())) | {private.COMPILED_CALL}
 _ALWAYS_COPIED = 2**16  # elements. A larger tensor is taken for a fixed table until it is seen to be written
 _LONGEST_CONTAINER = 256
-_CONTAINERS, _VALUES = (dict, list, deque), (Tensor, int, float, type(None), dict, list, deque, tuple)
+_CONTAINERS = (dict, list, deque)
+_VALUES = (Tensor, int, float, type(None), dict, list, deque, tuple)
 _SAMPLED = 4096  # elements of a large tensor
 _first_versions = WeakIdKeyDictionary()
 _writes = WeakIdKeyDictionary()

@@ -19,7 +19,8 @@ def random_state() -> dict[str, Any]:
     state = {"torch": torch.get_rng_state(), "python": random.getstate()}
     if torch.cuda.is_initialized():
         state["cudas"] = torch.cuda.get_rng_state_all()  # a model may lie on several, or not on the current one
-    if numpy := sys.modules.get("numpy"):
+    numpy = sys.modules.get("numpy")
+    if numpy:
         name, keys, *rest = numpy.random.get_state()
         state["numpy"] = (name, keys.tolist(), *rest)
     return state
@@ -45,17 +46,20 @@ def named_state(model: nn.Module) -> dict[str, Tensor]:
 @contextmanager
 def left_as_found(model: nn.Module) -> Iterator[None]:
     """The block works on copies of the weights and buffers, with no gradients. It may change anything."""
-    snapshot, state = Snapshot(filter(may_remember, model.modules())), named_state(model) | plain_tensors(model)
+    snapshot = Snapshot(filter(may_remember, model.modules()))
+    state = named_state(model) | plain_tensors(model)
     tensors = [(tensor, tensor.data, tensor.grad) for tensor in state.values() if not tensor.is_inference()]
     tables = [(table, dict(table)) for module in model.modules() for table in _tables(module)]
     randomness = random_state()
     try:
         for tensor, data, _ in tensors:
-            tensor.grad, tensor.data = None, data.clone()
+            tensor.grad = None
+            tensor.data = data.clone()
         yield
     finally:
         for tensor, data, gradient in tensors:
-            tensor.grad, tensor.data = None, data
+            tensor.grad = None
+            tensor.data = data
             tensor.grad = gradient
         for table, contents in tables:
             table.clear()
@@ -65,16 +69,16 @@ def left_as_found(model: nn.Module) -> Iterator[None]:
 
 
 def _tables(module: nn.Module) -> list[dict[str, Any]]:
-    return (
-        []
-        if isinstance(module, torch.jit.ScriptModule)
-        else [vars(module), private.own_buffers(module), private.own_parameters(module)]
-    )
+    if isinstance(module, torch.jit.ScriptModule):
+        return []
+    return [vars(module), private.own_buffers(module), private.own_parameters(module)]
 
 
 def values_of(tensor: Tensor) -> Tensor:
     """A sparse tensor's stored values, and a sharded one's part on this rank."""
-    return private.sparse_values(tensor) if tensor.is_sparse else private.local_part(tensor)
+    if tensor.is_sparse:
+        return private.sparse_values(tensor)
+    return private.local_part(tensor)
 
 
 def is_finite(tensor: Tensor) -> bool:

@@ -34,16 +34,21 @@ class Twins:
 
     def __init__(self) -> None:
         self._twins: WeakKeyDictionary[Any, _Twin] = WeakKeyDictionary()  # the last used comes last
-        self._most_bytes, self._bytes = 0.0, 0
+        self._most_bytes = 0.0
+        self._bytes = 0
 
     def of(self, tensor: Tensor) -> Tensor | None:
         if not is_real_or_complex(tensor) or tensor.is_conj() or tensor.is_neg():
             return None
-        if (twin := self._twins.pop(storage := tensor.untyped_storage(), None)) is None:
+        storage = tensor.untyped_storage()
+        twin = self._twins.pop(storage, None)
+        if twin is None:
             return None
         self._twins[storage] = twin
         fits = twin.dtype == tensor.dtype and len(twin.values) * tensor.element_size() == storage.nbytes()
-        return twin.values.as_strided(tensor.shape, tensor.stride(), tensor.storage_offset()) if fits else None
+        if not fits:
+            return None
+        return twin.values.as_strided(tensor.shape, tensor.stride(), tensor.storage_offset())
 
     def prepare(self, call: Call) -> Call | None:
         """The same call on twins. Make it before the real one runs, which may write into its operands."""
@@ -63,7 +68,8 @@ class Twins:
         written = set(map(id, call.written))
 
         def twin(tensor: Tensor) -> Tensor:
-            value = _wide(tensor) if (own := self.of(tensor)) is None else own
+            own = self.of(tensor)
+            value = _wide(tensor) if own is None else own
             return value.clone() if id(tensor) in written else value
 
         return call.with_tensors(twin).in_dtype(torch.float32)
@@ -93,7 +99,8 @@ class Twins:
     def _keep(self, output: Tensor, twin: Tensor) -> None:
         storage = output.untyped_storage()
         length = storage.nbytes() // output.element_size()
-        if (own := self.of(output)) is not None:
+        own = self.of(output)
+        if own is not None:
             own.copy_(twin)
         elif 4 * length <= self._most_bytes:
             is_whole = output.numel() == length and not output.storage_offset() and twin.stride() == output.stride()

@@ -30,8 +30,10 @@ def comparisons(rows: Sequence[Row]) -> list[Comparison]:
 def _within(row: Row) -> Iterator[Comparison]:
     seen = set()
     for arm, baseline in _PAIRS:
-        runs, others = row.at(*arm), row.at(*baseline)
-        is_new = (pair := (*map(id, runs), *map(id, others))) not in seen  # a recipe with no fix has each pair twice
+        runs = row.at(*arm)
+        others = row.at(*baseline)
+        pair = (*map(id, runs), *map(id, others))
+        is_new = pair not in seen  # a recipe with no fix has each pair twice
         seen.add(pair)
         if is_new and (difference := paired_difference(runs, others)):
             yield Comparison(row, arm, baseline, difference)

@@ -122,7 +122,9 @@ def rows_of(records: Iterable[Record]) -> list[Row]:
 
     def workload_of(run: Record) -> Workload:
         is_whole = (run.recipe, run.data.fingerprint) in known_whole
-        return Workload.of(run)._replace(fingerprint=run.data.fingerprint) if is_whole else Workload.of(run)
+        if is_whole:
+            return Workload.of(run)._replace(fingerprint=run.data.fingerprint)
+        return Workload.of(run)
 
     groups = grouped(records, lambda run: (workload_of(run), len(_settings(run)), json.dumps(_settings(run))))
     return [

@@ -28,7 +28,9 @@ class Margin(NamedTuple):
 def limit_of(name: str) -> float | None:
     if name == "discriminator_logit":
         return _FP16_SATURATION
-    return FP16_LIMIT if name.endswith(("score", "activation")) else None
+    if not name.endswith(("score", "activation")):
+        return None
+    return FP16_LIMIT
 
 
 def _tightest(peaks: Mapping[str, float | None], freed: set[str]) -> Margin | None:

@@ -27,7 +27,8 @@ class Trial:
     @property
     def rank(self) -> tuple[float, float, float]:
         """By the share of runs that trained, then by the share that stayed finite, then by the median WER."""
-        counts, total = outcomes(self.runs), len(self.runs)
+        counts = outcomes(self.runs)
+        total = len(self.runs)
         return -counts[Outcome.TRAINED] / total, counts[Outcome.NAN] / total, median(wers(self.runs) or [math.inf])
 
 
@@ -47,7 +48,8 @@ class Ranking:
         found = {}
         for place, trial in enumerate(self.trials):
             fix = self.plain.at("fixed", "bf16" if trial.arm.precision == "bf16" else "fp16")
-            if difference := paired_difference(trial.runs, fix):
+            difference = paired_difference(trial.runs, fix)
+            if difference:
                 found[place] = difference
         return with_holms_correction(found)
 
@@ -78,7 +80,8 @@ def _ranked_arms(row: Row) -> list[Arm]:
 def rankings(rows: list[Row]) -> Iterator[Ranking]:
     """Of each workload on which more than `reported` and `fixed` ran. Another precision alone is a remedy too."""
     for workload, some in grouped(rows, lambda row: row.workload).items():
-        plain, trials = some[0], []
+        plain = some[0]
+        trials = []
         if all(arm.variant in BASELINES for row in some for arm in _ranked_arms(row)):
             continue
         for row in some:

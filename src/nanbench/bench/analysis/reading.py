@@ -57,7 +57,8 @@ def _for_tables(path: Path) -> Record:
 
 
 def read_records(places: list[Path]) -> list[Record]:
-    records, damaged = {}, []
+    records = {}
+    damaged = []
     for path in _files(places):
         try:
             records[path] = _for_tables(path)

@@ -27,7 +27,8 @@ class Ratio(NamedTuple):
 
 def median_interval(values: Sequence[float]) -> Ratio:
     """The sign test's 95% interval, which assumes nothing of the noise. Under six values it is their range."""
-    ordered, count = sorted(values), len(values)
+    ordered = sorted(values)
+    count = len(values)
     tails = (sum(math.comb(count, below) for below in range(left_out + 1)) / 2**count for left_out in range(count))
     left_out = max(0, sum(tail <= 0.025 for tail in tails) - 1)
     return Ratio(median(ordered), ordered[left_out], ordered[-1 - left_out])
@@ -91,7 +92,8 @@ class Speed(Stored):
             figures = [pace_text(timing.audio_seconds_per_second) + marks, str(timing.ratio)]
             variant = timing.variant + (" (the baseline, against itself)" if timing is self.timings[0] else "")
             speed = figures if timing.finite else ["not finite", ""]
-            batch, memory = f"{self.batch_seconds:.0f} s, {self.stage}", f"{timing.peak_memory_mb:,.0f}"
+            batch = f"{self.batch_seconds:.0f} s, {self.stage}"
+            memory = f"{timing.peak_memory_mb:,.0f}"
             yield [self.recipe, batch, variant, timing.precision, *speed, memory]
 
     def rows(self) -> Iterator[dict[str, Any]]:

@@ -60,7 +60,8 @@ class Difference(NamedTuple):
 
 def paired_difference(runs: Sequence[Record], baseline: Sequence[Record]) -> Difference | None:
     """Over the seeds in which both stayed finite. None for fewer than two, or if both are the same runs."""
-    own, theirs = comparable_errors(runs, baseline), comparable_errors(baseline, runs)
+    own = comparable_errors(runs, baseline)
+    theirs = comparable_errors(baseline, runs)
     gaps = [(own[seed].wer or 0) - (theirs[seed].wer or 0) for seed in own if seed in theirs]
     if len(gaps) < 2 or set(map(id, runs)) == set(map(id, baseline)):
         return None

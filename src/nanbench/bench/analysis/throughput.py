@@ -52,7 +52,8 @@ def _may_stand_in(run: Record) -> bool:
 
 def _in_turns(speed: Speed) -> Throughput:
     """A machine's speed wanders between two comparisons, so each speed is the baseline's times its own ratio."""
-    baseline, cells = speed.timings[0], {}
+    baseline = speed.timings[0]
+    cells = {}
     for timing in (timing for timing in speed.timings if not timing.emulated):
         pace = baseline.audio_seconds_per_second * (1 if timing is baseline else timing.ratio.value)
         cells[Arm(timing.variant, timing.precision)] = Pace(
@@ -78,7 +79,8 @@ def _unfitness(row: Row) -> tuple[bool, int]:
 
 
 def _pace(runs: list[Record]) -> Pace | None:
-    if not (timed := [run for run in runs if run.audio_seconds_per_second and not run.emulated]):
+    timed = [run for run in runs if run.audio_seconds_per_second and not run.emulated]
+    if not timed:
         return None
     return Pace(
         median(run.audio_seconds_per_second or 0 for run in timed),

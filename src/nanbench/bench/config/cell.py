@@ -140,7 +140,8 @@ class Cell:
     @property
     def stands_for(self) -> list[str]:
         """Those of `reported` and `fixed` that would be this same computation."""
-        axes, found = (self.precision, self.size, self.stress, self.seed, self.overrides), []
+        axes = (self.precision, self.size, self.stress, self.seed, self.overrides)
+        found = []
         for name in BASELINES:
             with suppress(InputError):  # the recipe may lack it
                 if replace(Cell.of(self.recipe, name, *axes), parent=self.parent).computation == self.computation:
@@ -159,7 +160,9 @@ class Cell:
     @property
     def rounding(self) -> str:
         """Says how a step reaches the weights. Only bf16-true can do without master weights."""
-        return self.config.rounding if self.precision == BF16_TRUE else "master"
+        if self.precision == BF16_TRUE:
+            return self.config.rounding
+        return "master"
 
     @property
     def reads_video(self) -> bool:
@@ -198,7 +201,9 @@ class Cell:
     @cached_property
     def targets_key(self) -> str | None:
         """Names the subword units and frame labels that this cell needs, which other cells may share."""
-        labels, units, teacher = self.config.labels, self.config.units, self.teacher
+        labels = self.config.labels
+        units = self.config.units
+        teacher = self.teacher
         if labels is None and units.kind == "characters":
             return None
         return digest([units.model_dump(), labels and labels.model_dump(exclude={"teacher"}), teacher and teacher.key])

@@ -50,7 +50,9 @@ def honoured(whole: Mapping[str, Any], where: object) -> dict[str, Any]:
 def initial_weights(config: Mapping[str, Any]) -> list[str]:
     """Each is FILE:SOURCE:DESTINATION:EXCLUDED, of which only the file is required."""
     entries = config.get("init_param") or []
-    return [entries] if isinstance(entries, str) else list(map(str, entries))
+    if isinstance(entries, str):
+        return [entries]
+    return list(map(str, entries))
 
 
 def initial_weight_files(config: Mapping[str, Any]) -> list[Path]:

@@ -14,7 +14,8 @@ def require_same_weights(cell: Cell, parent: Cell | Record, where: object) -> No
     if cell.size != parent.size:
         raise InputError(f"{where}: its size is {parent.size}, so {cell.size} cannot fork from it.")
     for name in (cell.variant, parent.variant) if cell.variant != parent.variant else ():
-        if (variant := find_variant(cell.recipe, name)) and variant.changes == "model":
+        variant = find_variant(cell.recipe, name)
+        if variant and variant.changes == "model":
             raise InputError(
                 f'{where}: "{name}" changes what the weights mean, so "{cell.variant}" cannot fork from '
                 f'"{parent.variant}". Train it from the start.'

@@ -31,10 +31,8 @@ def load_python(path: Path) -> ModuleType:
 
 @functools.cache
 def _loaded(path: Path, _source: str) -> ModuleType:
-    if not (
-        (spec := importlib.util.spec_from_file_location(f"nanbench_{path.parent.name}_{path.stem}", path))
-        and spec.loader
-    ):
+    spec = importlib.util.spec_from_file_location(f"nanbench_{path.parent.name}_{path.stem}", path)
+    if not (spec and spec.loader):
         raise InputError(f"{path}: not a Python file.")
     module = sys.modules[spec.name] = importlib.util.module_from_spec(spec)
     exec(compile(syntax_of(path), path, "exec"), vars(module))  # a cached .pyc is judged by its date
@@ -44,7 +42,8 @@ def _loaded(path: Path, _source: str) -> ModuleType:
 def _imported(path: Path, tree: ast.Module, roots: Sequence[Path]) -> Iterator[Path]:
     for node in ast.walk(tree):
         if isinstance(node, ast.Import):
-            names, starts = [each.name for each in node.names], roots
+            names = [each.name for each in node.names]
+            starts = roots
         elif isinstance(node, ast.ImportFrom):
             names = [f"{node.module or ''}.{each.name}" for each in node.names]
             starts = path.parents[node.level - 1 : node.level] if node.level else roots
@@ -107,4 +106,6 @@ def _content_digest(path: Path, _size: int, _modified: int) -> str:
 
 def files_digest(paths: Sequence[Path]) -> str | None:
     parts = [part for path in paths for part in (own_sources(path) if path.suffix == ".py" else [content_digest(path)])]
-    return hashlib.sha256("\0".join(parts).encode(errors="backslashreplace")).hexdigest()[:16] if parts else None
+    if not parts:
+        return None
+    return hashlib.sha256("\0".join(parts).encode(errors="backslashreplace")).hexdigest()[:16]

@@ -23,7 +23,8 @@ def remedy_files() -> dict[str, Path]:
 
 
 def remedy_file(name: str) -> Path:
-    if name not in (files := remedy_files()):
+    files = remedy_files()
+    if name not in files:
         raise InputError(f"remedies/{name}.py: not found here. {suggestion(name, files) if files else ''}".strip())
     return files[name]
 
@@ -33,15 +34,18 @@ def variant_fields(name: str) -> dict[str, Any]:
     tree = syntax_of(remedy_file(name))
     about = ast.get_docstring(tree) or name
     changes_model = any(isinstance(node, ast.FunctionDef) and node.name == "change_model" for node in tree.body)
-    title, changes = about.splitlines()[0].removesuffix("."), "model" if changes_model else "training"
+    title = about.splitlines()[0].removesuffix(".")
+    changes = "model" if changes_model else "training"
     return {"about": " ".join(about.split()), "title": title, "changes": changes, "set": {"remedy": name}}
 
 
 def remedy_hooks(name: str | None) -> dict[str, Callable[..., Any]]:
     if name is None:
         return {}
-    defined = vars(load_python(path := remedy_file(name)))
-    if not (hooks := {hook: defined[hook] for hook in HOOKS if callable(defined.get(hook))}):
+    path = remedy_file(name)
+    defined = vars(load_python(path))
+    hooks = {hook: defined[hook] for hook in HOOKS if callable(defined.get(hook))}
+    if not hooks:
         raise InputError(f"{path}: would do nothing, as it defines none of {', '.join(HOOKS)}.")
     for other, value in defined.items():
         if callable(value) and other not in HOOKS and (near := get_close_matches(other, {*HOOKS} - {*hooks}, 1, 0.85)):

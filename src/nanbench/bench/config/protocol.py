@@ -38,7 +38,9 @@ def earliest_protocol(precision: str, config: Mapping[str, Any]) -> int:
     if precision == BF16_TRUE:
         return 3
     is_untouched = config.get("system") in _SHARING_NO_WEIGHT or _is_plain_espnet(config)
-    return 1 if is_untouched and config.get("half") == "autocast" else 2
+    if is_untouched and config.get("half") == "autocast":
+        return 1
+    return 2
 
 
 def _is_plain_espnet(config: Mapping[str, Any]) -> bool:

@@ -61,9 +61,11 @@ def own_model(recipe: str, system: str) -> Any:
     layers = [own.settings, *own.sizes.values(), *(variant.set for variant in own.variants.values())]
     if system not in [layer.get("system") for layer in layers]:
         raise InputError(f'{path}: does not name "{system}" as its "system", so that file is not run.')
-    if not (file := path.parent / system).is_file():
+    file = path.parent / system
+    if not file.is_file():
         raise InputError(f'{file}: not found, though its recipe names it as the "system".')
-    if not hasattr(module := load_python(file), "Model"):
+    module = load_python(file)
+    if not hasattr(module, "Model"):
         raise InputError(f"{file}: defines no class named Model.")
     return module.Model
 
@@ -79,7 +81,9 @@ def find_variant(recipe: str, name: str) -> Variant | None:
     """One of the recipe's, or a remedy of the user's own."""
     if recipe in recipe_files() and (variant := find_recipe(recipe)[1].variants.get(name)):
         return variant
-    return Variant(**variant_fields(name)) if name in remedy_files() else None
+    if name in remedy_files():
+        return Variant(**variant_fields(name))
+    return None
 
 
 def resolve(name: str, variant: str, size: str, overrides: Mapping[str, Any], source: object = "--set") -> Config:
@@ -92,7 +96,9 @@ def resolve(name: str, variant: str, size: str, overrides: Mapping[str, Any], so
         raise InputError(f'{remedy_file(variant)}: the recipe {name} has a variant "{variant}" too. Rename the file.')
     values = overridden(overridden(overridden({}, recipe.settings), recipe.sizes[size]), changes)
     config = checked(name, values, path)
-    return checked(name, overridden(values, overrides), source) if overrides else config
+    if overrides:
+        return checked(name, overridden(values, overrides), source)
+    return config
 
 
 def checked(name: str, values: dict[str, Any], where: object) -> Config:

@@ -20,7 +20,8 @@ def effective(config: Config, precision: str) -> dict[str, Any]:
         del values["half"]
         if config.system in BUILT_IN:
             values["model"].pop("fp32_branches", None)
-            if isinstance(attention := values["model"].get("attention"), dict):
+            attention = values["model"].get("attention")
+            if isinstance(attention, dict):
                 del attention["fp32_from"]
                 attention["mask"] = attention["mask"].removesuffix("_in_place")
     return values

@@ -29,7 +29,8 @@ def added(default: Any) -> Any:
 class _Loader(yaml.SafeLoader):
     def __init__(self, text: str, where: object) -> None:
         super().__init__(text)
-        self._where, self._depth = where, 0
+        self._where = where
+        self._depth = 0
 
     def compose_node(self, parent: Any, index: Any) -> Any:
         self._depth += 1
@@ -59,7 +60,8 @@ class _Loader(yaml.SafeLoader):
         for key, _ in node.value:
             if not isinstance(key, yaml.ScalarNode):
                 raise yaml.MarkedYAMLError(problem="a key must be plain text", problem_mark=key.start_mark)
-            if (name := key.value) in seen:  # PyYAML would keep the last without a word
+            name = key.value
+            if name in seen:  # PyYAML would keep the last without a word
                 raise yaml.MarkedYAMLError(problem=f'the key "{name}" appears twice', problem_mark=key.start_mark)
             seen.add(name)
         return node
@@ -141,6 +143,7 @@ def _keys_under(kind: type[BaseModel], path: list[str]) -> list[str]:
             kind = _group_in(kind.model_fields[part].annotation) or kind
     keys = list(kind.model_fields)
     for name, field in kind.model_fields.items():
-        if group := _group_in(field.annotation):
+        group = _group_in(field.annotation)
+        if group:
             keys += [f"{name}.{inner}" for inner in _keys_under(group, [])]
     return keys

@@ -32,7 +32,9 @@ class SuiteCorpus(Settings):
         return self.download or CORPORA[self.kind].download
 
     def clip_list(self, suite: Path) -> Path | None:
-        return (suite.parent / Path(self.clips).expanduser()).resolve() if self.clips else None
+        if not self.clips:
+            return None
+        return (suite.parent / Path(self.clips).expanduser()).resolve()
 
 
 class Resources(Settings):
@@ -158,7 +160,8 @@ class Suite(Settings):
     def trials_of(self, remedy: str, where: object) -> list[Group]:
         """The remedy on each hard workload, beside the two variants that it is held against."""
         groups = [each for each in self.groups if each.stress != (1,) and not (each.is_sweep or each.forks is not None)]
-        if not (groups := [each for each in groups if each.tries_remedies and "reported" in each.variants]):
+        groups = [each for each in groups if each.tries_remedies and "reported" in each.variants]
+        if not groups:
             raise InputError(f"{where}: has no hard workload to try a remedy on. Use suite=main, or suite=gpu_day.")
         return [each.model_copy(update={"variants": (*BASELINES, remedy), "precisions": ("fp16",)}) for each in groups]
 

@@ -76,8 +76,11 @@ class EspnetSettings(Settings):
     def _read(cls, value: Any) -> Any:
         """A path becomes the file's model keys, so that the record holds them and an edit reruns the cell."""
         if not isinstance(value, str):
-            return honoured(value, "model.config") if isinstance(value, dict) else value
-        own, built_in = Path(value).expanduser(), HOME / "recipes" / "espnet_conformer" / value
+            if isinstance(value, dict):
+                return honoured(value, "model.config")
+            return value
+        own = Path(value).expanduser()
+        built_in = HOME / "recipes" / "espnet_conformer" / value
         path = built_in if built_in.is_file() and not own.is_file() else own
         config = honoured(read_yaml(path), path)
         for file in initial_weight_files(config):

@@ -40,6 +40,7 @@ def nan_hazards(utterance: Utterance) -> list[str]:
         hazards.append("empty transcript")
     # CTC needs a blank between equal neighbours. No built-in recipe reads characters at under 25 Hz.
     needed = len(utterance.text) + sum(left == right for left, right in pairwise(utterance.text))
-    if needed > (frames := len(utterance.sound) // SAMPLES_PER_FRAME + 1):
+    frames = len(utterance.sound) // SAMPLES_PER_FRAME + 1
+    if needed > frames:
         hazards.append(f"more labels than CTC has frames: {needed} for {frames}, with characters at 25 Hz")
     return hazards

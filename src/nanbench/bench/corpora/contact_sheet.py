@@ -8,7 +8,9 @@ import numpy as np
 from nanbench.bench.corpora.store import Corpus
 from nanbench.files import atomic
 
-_CLIPS, _FRAMES, _CLIPS_ACROSS = 24, 6, 2
+_CLIPS = 24
+_FRAMES = 6
+_CLIPS_ACROSS = 2
 
 
 def write_contact_sheet(corpus: Corpus, path: Path) -> None:

@@ -36,7 +36,9 @@ def with_reasons() -> Iterator[None]:
 
 def opened(source: Path | bytes) -> BinaryIO:
     try:
-        return io.BytesIO(source) if isinstance(source, bytes) else source.open("rb")
+        if isinstance(source, bytes):
+            return io.BytesIO(source)
+        return source.open("rb")
     except OSError as error:
         raise UnusableError(f"cannot be read ({error.strerror})") from None
 

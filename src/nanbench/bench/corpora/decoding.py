@@ -54,7 +54,9 @@ def to_mono(samples: np.ndarray, rate: int, channel: int | None) -> np.ndarray:
         powers = samples.var(axis=0, dtype=np.float64)
         if mono.var(dtype=np.float64) < _CANCELLED * powers.mean():  # they are in opposite phase
             mono = np.ascontiguousarray(samples[:, powers.argmax()])
-    return mono if rate == SAMPLE_RATE or not len(mono) else soxr.resample(mono, rate, SAMPLE_RATE)
+    if rate == SAMPLE_RATE or not len(mono):
+        return mono
+    return soxr.resample(mono, rate, SAMPLE_RATE)
 
 
 @contextmanager
@@ -84,7 +86,8 @@ def can_seek(path: Path) -> bool:
 
 
 def _bounds(span: Span, rate: int, length: int) -> tuple[int, int]:
-    first, last = round(span[0] * rate), length if span[1] is None else round(span[1] * rate)
+    first = round(span[0] * rate)
+    last = length if span[1] is None else round(span[1] * rate)
     if last > length + SLACK_SECONDS * rate or first > length:
         raise UnusableError(f"the segment runs past the recording's end at {length / rate:.2f} s")
     require_short((last - first) / rate)
@@ -134,13 +137,16 @@ class _Stream:
     """Sound that can only be decoded from its start. It holds no more than the latest segment."""
 
     def __init__(self, chunks: Iterator[np.ndarray], rate: int, declared_seconds: float) -> None:
-        self._chunks, self._rate, self._declared = chunks, rate, declared_seconds
+        self._chunks = chunks
+        self._rate = rate
+        self._declared = declared_seconds
         self._held = deque[np.ndarray]()
         self._dropped = self._length = 0
         self._failure: UnusableError | None = None
 
     def cut(self, span: Span) -> tuple[np.ndarray, int]:
-        (start, end), rate = span, self._rate
+        (start, end) = span
+        rate = self._rate
         require_short((end or self._declared) - start)
         self._drop_before(start)
         while (end is None or self._length < end * rate) and self._advance():

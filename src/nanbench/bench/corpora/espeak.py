@@ -8,9 +8,13 @@ import espeakng_loader
 import numpy as np
 
 # From espeak-ng's speak_lib.h.
-_SYNCHRONOUS, _PHONEME_EVENTS, _UTF8 = 2, 1, 1
-_RATE, _PITCH = 1, 3
-_END_OF_LIST, _PHONEME = 0, 7
+_SYNCHRONOUS = 2
+_PHONEME_EVENTS = 1
+_UTF8 = 1
+_RATE = 1
+_PITCH = 3
+_END_OF_LIST = 0
+_PHONEME = 7
 _STRESS_MARKS = "',%="
 
 
@@ -32,7 +36,8 @@ _Callback = ctypes.CFUNCTYPE(ctypes.c_int, ctypes.POINTER(ctypes.c_short), ctype
 
 def speak(text: str, voice: str, words_per_minute: int, pitch: int) -> tuple[np.ndarray, int, list[tuple[float, str]]]:
     """The samples, their rate, and each phone with its start in seconds."""
-    chunks, phones = [], []
+    chunks = []
+    phones = []
 
     def collect(samples: Any, count: int, events: Any) -> int:
         if count > 0:

@@ -42,7 +42,8 @@ def _asked_wait(response: requests.Response) -> float:
 
 
 def require_space(folder: Path, needed: int, purpose: str) -> None:
-    if (free := shutil.disk_usage(folder).free) < needed:
+    free = shutil.disk_usage(folder).free
+    if free < needed:
         raise InputError(f"{folder}: {purpose} needs {needed / 1e9:.1f} GB, but only {free / 1e9:.1f} GB are free.")
 
 
@@ -67,7 +68,8 @@ def _digest(path: Path, like: str) -> str:
 
 def _fetch_with_retries(url: str, partial: Path, patience: Patience) -> None:
     partial.touch()
-    furthest, failures = partial.stat().st_size, 0
+    furthest = partial.stat().st_size
+    failures = 0
     for _ in range(_MOST_ATTEMPTS):
         try:
             return _fetch_rest(url, partial, patience.timeout)
@@ -91,7 +93,8 @@ def _fetch_rest(url: str, partial: Path, timeout: float) -> None:
     have = partial.stat().st_size
     headers = {"Accept-Encoding": "identity"} | ({"Range": f"bytes={have}-"} if have else {})
     with requests.get(url, headers=headers, stream=True, timeout=timeout) as response:
-        status, span = response.status_code, response.headers.get("Content-Range", "")
+        status = response.status_code
+        span = response.headers.get("Content-Range", "")
         if status == 416 and span == f"bytes */{have}":
             return
         resumed = re.fullmatch(rf"bytes {have}-\d+/(\d+)", span) if status == 206 else None

@@ -10,7 +10,8 @@ from nanbench.errors import InputError
 from nanbench.files import atomic, read_json, require_format, write_json
 
 FORMAT = 1
-_SOUND, _MOUTHS = "sound.int16", "mouths.uint8"
+_SOUND = "sound.int16"
+_MOUTHS = "mouths.uint8"
 
 
 def write_flat(split: Split, folder: Path, *, video: bool) -> None:
@@ -28,7 +29,9 @@ def _write_arrays(path: Path, arrays: Iterable[np.ndarray]) -> None:
 def _mapped(path: Path, dtype: str, shape: tuple[int, ...]) -> np.ndarray:
     if not path.is_file() or path.stat().st_size != np.prod(shape) * np.dtype(dtype).itemsize:
         raise InputError(f"{path}: missing or of the wrong size. Copy it again, or run `nanbench export` again.")
-    return np.asarray(np.memmap(path, dtype, "r", shape=shape)) if shape[0] else np.zeros(shape, dtype)
+    if shape[0]:
+        return np.asarray(np.memmap(path, dtype, "r", shape=shape))
+    return np.zeros(shape, dtype)
 
 
 class FlatSplit:

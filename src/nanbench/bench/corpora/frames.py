@@ -28,7 +28,8 @@ def read_frames(path: Path, span: Span = WHOLE) -> list[np.ndarray]:
         for time, frame in _timed_frames(container, stream, start, period):
             shown_until = min(time + period, end or np.inf) - start
             require_short(shown_until)
-            if (missing := round(shown_until * FRAME_RATE) - len(frames)) > 0:
+            missing = round(shown_until * FRAME_RATE) - len(frames)
+            if missing > 0:
                 if (len(frames) + missing) * frame.width * frame.height > _MAX_VIDEO_BYTES:
                     raise UnusableError(f"its frames take more than the limit of {_MAX_VIDEO_BYTES >> 30} GB")
                 frames += [frame.to_ndarray(format="gray")] * missing
@@ -42,7 +43,8 @@ def read_frames(path: Path, span: Span = WHOLE) -> list[np.ndarray]:
 def _timed_frames(container: Any, stream: Any, start: float, period: float) -> Iterator[tuple[float, Any]]:
     """From a key frame before `start`, each with its time since the first frame of all."""
     frames = container.decode(stream)
-    if (first := next(frames, None)) is None:
+    first = next(frames, None)
+    if first is None:
         return
     origin = first.time or 0
     # These have an index, so that a seek never lands late.

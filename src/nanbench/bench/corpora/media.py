@@ -44,7 +44,8 @@ class Files:
             raise UnusableError(str(error) if self.video == self.sound else f"{self.video}: {error}") from None
         if self.framing == "mouth":
             return Signals(sound, mouth.resize(frames))
-        if (boxes := mouth.track_mouth(frames)) is not None:
+        boxes = mouth.track_mouth(frames)
+        if boxes is not None:
             return Signals(sound, mouth.crop(frames, boxes))
         if self.framing == "centred":
             return Signals(sound, mouth.crop(frames, mouth.centred_boxes(frames)), fixed_box=True)
@@ -78,7 +79,8 @@ def find_files(root: Path, *endings: str) -> Iterator[Path]:
     """Files under `root` with one of these endings in any case, in order, without strays such as `._x.flac`."""
     visited = set()
     for folder, subfolders, names in os.walk(root, followlinks=True):
-        if (real := os.path.realpath(folder)) in visited:
+        real = os.path.realpath(folder)
+        if real in visited:
             subfolders.clear()
             continue
         visited.add(real)

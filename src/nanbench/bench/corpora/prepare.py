@@ -109,7 +109,8 @@ def _summarise(name: str, listing: Listing, receipts: dict[Path, dict[str, Any]]
 
 
 def _require_enough(summary: dict[str, Any], max_lost: float, out: Path) -> None:
-    skipped, kept = summary["skipped"], summary["utterances"]
+    skipped = summary["skipped"]
+    kept = summary["utterances"]
     if kept and 100 * len(skipped) <= max_lost * (kept + len(skipped)):
         return
     write_json(out / "skipped.json", {"skipped": skipped})

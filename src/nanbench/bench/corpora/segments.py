@@ -44,14 +44,17 @@ class Cuttings:
                     except UnusableError as error:
                         self._path(media, "txt").write_text(str(error))
                         continue
-                    np.save(partial := self._path(media, "partial.npy"), sound)
+                    partial = self._path(media, "partial.npy")
+                    np.save(partial, sound)
                     partial.replace(self._path(media, "npy"))
 
     def load(self, media: Media) -> Signals:
         if isinstance(media, Files) and media.span != WHOLE:
-            if (path := self._path(media, "txt")).exists():
+            path = self._path(media, "txt")
+            if path.exists():
                 raise UnusableError(path.read_text())
-            if (path := self._path(media, "npy")).exists():
+            path = self._path(media, "npy")
+            if path.exists():
                 sound = np.load(path)
                 path.unlink()
                 return media.with_video(sound)

@@ -64,4 +64,6 @@ def _listed(listing: "Listing", path: Path) -> list["Clip"]:
 def _without_video(clip: "Clip") -> "Clip":
     from nanbench.bench.corpora.media import Files
 
-    return replace(clip, media=replace(clip.media, video=None)) if isinstance(clip.media, Files) else clip
+    if isinstance(clip.media, Files):
+        return replace(clip, media=replace(clip.media, video=None))
+    return clip

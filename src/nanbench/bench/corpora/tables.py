@@ -26,7 +26,9 @@ def plain(value: Any) -> str | None:
 
 def _unquoted(cell: str) -> str:
     cell = cell.strip()
-    return cell[1:-1].replace('""', '"').strip() if len(cell) > 1 and cell[0] == cell[-1] == '"' else cell
+    if len(cell) > 1 and cell[0] == cell[-1] == '"':
+        return cell[1:-1].replace('""', '"').strip()
+    return cell
 
 
 @dataclass(frozen=True)
@@ -56,7 +58,9 @@ class Table:
 
     def rows(self) -> Iterator[tuple[str, dict[str, str], Row]]:
         """Each with its place in the file, and the names of its columns."""
-        return self._json_rows() if self.is_json else self._delimited_rows()
+        if self.is_json:
+            return self._json_rows()
+        return self._delimited_rows()
 
     def _json_rows(self) -> Iterator[tuple[str, dict[str, str], Row]]:
         usable = False
@@ -68,7 +72,8 @@ class Table:
                 raise InputError(f"{where}: each line must be one JSON object.")
             columns = self.meanings(values)
             usable |= columns.keys() >= set(self.needed)
-            if nested := next((key for key in columns.values() if isinstance(values[key], dict | list)), None):
+            nested = next((key for key in columns.values() if isinstance(values[key], dict | list)), None)
+            if nested:
                 raise InputError(f'{where}: "{nested}" must be a plain value.')
             row = {meaning: plain(values[key]) for meaning, key in columns.items()}
             yield where, columns, dict.fromkeys(self.needed) | row
@@ -76,7 +81,8 @@ class Table:
             raise InputError(f"{self.path}: needs {self.expected}.")
 
     def _delimited_rows(self) -> Iterator[tuple[str, dict[str, str], Row]]:
-        if not (found := self.header()):
+        found = self.header()
+        if not found:
             raise InputError(f"{self.path}: found no header. It needs {self.expected}.")
         index, delimiter, header = found
         columns = self.meanings(header)
@@ -85,7 +91,8 @@ class Table:
         while index < len(self.lines):
             where = f"{self.path}, line {index + 1}"
             cells, taken = self._cells(index, delimiter, len(header), places[self.needed[0]], where)
-            cells, index = [_unquoted(cell) for cell in cells], index + taken
+            cells = [_unquoted(cell) for cell in cells]
+            index = index + taken
             if any(cells[len(header) :]):
                 raise InputError(f"{where}: more cells than columns. Quote a text that holds {delimiter!r}.")
             row: Row = {

@@ -7,7 +7,8 @@ import soundfile
 
 _STREAMED = 0x7FFF0000  # a header that was written to a pipe claims this many bytes or more
 _LONGEST_OGG_PAGE = 27 + 255 + 255 * 255
-_MATROSKA, _SEGMENT = b"\x1a\x45\xdf\xa3", b"\x18\x53\x80\x67"
+_MATROSKA = b"\x1a\x45\xdf\xa3"
+_SEGMENT = b"\x18\x53\x80\x67"
 _MP3_KILOBITS = (  # a second, in MPEG 2 and in MPEG 1
     (8, 16, 24, 32, 40, 48, 56, 64, 80, 96, 112, 128, 144, 160),
     (32, 40, 48, 56, 64, 80, 96, 112, 128, 160, 192, 224, 256, 320),
@@ -45,7 +46,8 @@ def _ends_inside_an_element(file: BinaryIO, size: int) -> bool:
     at = 0
     while at < size:
         file.seek(at)
-        if not (header := file.read(12))[0]:
+        header = file.read(12)
+        if not header[0]:
             return False
         name = 9 - header[0].bit_length()
         if len(header) <= name:
@@ -64,7 +66,10 @@ def _frame_bytes(header: bytes) -> int:
     bits = int.from_bytes(header.ljust(6, b"\0"))
     if bits >> 32 & 0xFFF6 == 0xFFF0:
         return bits >> 5 & 0x1FFF
-    version, speed, rate, padding = bits >> 35 & 3, bits >> 28 & 15, bits >> 26 & 3, bits >> 25 & 1
+    version = bits >> 35 & 3
+    speed = bits >> 28 & 15
+    rate = bits >> 26 & 3
+    padding = bits >> 25 & 1
     if bits >> 32 & 0xFFE6 != 0xFFE2 or version == 1 or speed in (0, 15) or rate == 3:
         return 0
     hertz = (44100, 48000, 32000)[rate] >> (2, 0, 1, 0)[version]
@@ -72,11 +77,13 @@ def _frame_bytes(header: bytes) -> int:
 
 
 def _ends_inside_a_frame(file: BinaryIO, head: bytes, size: int) -> bool:
-    at, frames = 0, 0
+    at = 0
+    frames = 0
     if head.startswith(b"ID3"):
         at = 10 + sum(byte << 7 * place for place, byte in enumerate(reversed(head[6:10])))
     while file.seek(at) < size and (length := _frame_bytes(file.read(6))):
-        at, frames = at + length, frames + 1
+        at = at + length
+        frames = frames + 1
     return frames > 1 and at > size
 
 

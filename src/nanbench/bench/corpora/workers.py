@@ -48,22 +48,27 @@ def _in_hand(shards: list[Shard], cuttings: Cuttings) -> list[Clip]:
 
 
 def build_shards(name: str, shards: list[Shard], out: Path, jobs: int) -> None:
-    total, wanted = sum(len(shard.clips) for shard in shards), [shard for shard in shards if not shard.is_done()]
-    cuttings, deadly = Cuttings(out / ".cuttings"), set[str]()
+    total = sum(len(shard.clips) for shard in shards)
+    wanted = [shard for shard in shards if not shard.is_done()]
+    cuttings = Cuttings(out / ".cuttings")
+    deadly: set[str] = set()
     recordings = by_recording(clip for shard in wanted for clip in shard.clips)
     shutil.rmtree(cuttings.folder, ignore_errors=True)
     cuttings.folder.mkdir(parents=True)
     try:
         with progress(f"prepare {name}", total) as show:
             while wanted:
-                done, to_cut, recordings = total - sum(len(shard.clips) for shard in wanted), recordings, []
+                done = total - sum(len(shard.clips) for shard in wanted)
+                to_cut = recordings
+                recordings = []
                 try:
                     with _pool(jobs) as pool:
                         list(pool.map(cuttings.cut, to_cut))
                         futures = {pool.submit(shard.build, cuttings, deadly): shard for shard in wanted}
                         for future in as_completed(futures):
                             future.result()
-                            show(done := done + len(futures[future].clips), "clips")
+                            done = done + len(futures[future].clips)
+                            show(done, "clips")
                     return
                 except BrokenProcessPool:
                     wanted = [shard for shard in wanted if not shard.is_done()]

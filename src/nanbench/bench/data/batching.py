@@ -121,16 +121,20 @@ def _speech(split: Split, index: int, random: np.random.RandomState) -> Piece:
     power = frames.astype(np.float32).var(axis=1)
     loud = np.flatnonzero(power >= _LOUD * power.max())
     before, after = random.randint(*_MARGIN_FRAMES, size=2)
-    first, last = max(0, loud[0] - before), min(len(frames), loud[-1] + 1 + after)
+    first = max(0, loud[0] - before)
+    last = min(len(frames), loud[-1] + 1 + after)
     return Piece(index, first * SAMPLES_PER_FRAME, last * SAMPLES_PER_FRAME)
 
 
 class TrainingBatches:
     def __init__(self, examples: Examples, settings: Batches, seed: int) -> None:
-        self._examples, self._settings, self._seed = examples, settings, seed
+        self._examples = examples
+        self._settings = settings
+        self._seed = seed
         samples = examples.split.samples
         longest = (settings.longest_clip or np.inf) * SAMPLE_RATE
-        usable, subsets = examples.usable(), examples.split.subsets
+        usable = examples.usable()
+        subsets = examples.split.subsets
         if settings.subset:
             require_known("part of the training split", settings.subset, set(subsets), '"batches.subset"')
             usable = [index for index in usable if subsets[index] == settings.subset]
@@ -138,12 +142,15 @@ class TrainingBatches:
         if not len(self._indices):
             raise InputError('No training clip is left: none could be labelled, or all pass "batches.longest_clip".')
         self._samples = np.minimum(samples, int(settings.crop * SAMPLE_RATE)) if settings.crop else samples
-        self._epoch, self._first = -1, 0
+        self._epoch = -1
+        self._first = 0
         self._plan: list[list[int]] = []
 
     def indices(self, number: int) -> list[int]:
         if number < self._first:
-            self._epoch, self._first, self._plan = -1, 0, []
+            self._epoch = -1
+            self._first = 0
+            self._plan = []
         while number >= self._first + len(self._plan):
             self._epoch, self._first = self._epoch + 1, self._first + len(self._plan)
             self._plan = self._plan_epoch(random_for(self._seed, "epoch", self._epoch))
@@ -155,14 +162,17 @@ class TrainingBatches:
             lengths = self._examples.split.samples[order] * random.uniform(1, 1 + _LENGTH_JITTER, len(order))
             order = order[np.argsort(-lengths, kind="stable")]
         plan = pack(order.tolist(), self._samples, self._settings.seconds)
-        return plan if self._settings.order == "longest_first" else [plan[at] for at in random.permutation(len(plan))]
+        if self._settings.order == "longest_first":
+            return plan
+        return [plan[at] for at in random.permutation(len(plan))]
 
     def is_joined(self, progress: float) -> bool:
         """All that a batch takes from the run's progress."""
         return progress < self._settings.joined
 
     def batch(self, number: int, progress: float) -> Batch:
-        indices, settings = self.indices(number), self._settings
+        indices = self.indices(number)
+        settings = self._settings
         random = random_for(self._seed, "batch", number)
         if settings.crop:
             length = self._samples[indices].min()

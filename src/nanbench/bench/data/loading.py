@@ -23,7 +23,8 @@ def on_device(batch: Batch, device: torch.device) -> Batch:
 
 class _Numbered(Dataset[Batch]):
     def __init__(self, batches: TrainingBatches, progress: float) -> None:
-        self._batches, self._progress = batches, progress
+        self._batches = batches
+        self._progress = progress
 
     def __getitem__(self, number: int) -> Batch:
         return self._batches.batch(number, self._progress)
@@ -36,7 +37,11 @@ class Loader:
         self, batches: TrainingBatches, places: Sequence[int], of: int, device: torch.device, workers: int
     ) -> None:
         """Each attempt has `of` batches, and this rank takes those at `places`."""
-        self._batches, self._places, self._of, self._device, self._workers = batches, places, of, device, workers
+        self._batches = batches
+        self._places = places
+        self._of = of
+        self._device = device
+        self._workers = workers
         self._expected: tuple[int, bool] | None = None
         self._ahead: Iterator[Batch] = iter(())
 
@@ -60,4 +65,5 @@ class Loader:
 
     def close(self) -> None:
         """The workers end with their iterator."""
-        self._expected, self._ahead = None, iter(())
+        self._expected = None
+        self._ahead = iter(())

@@ -10,8 +10,10 @@ MADE_UP_TASK = Task(vocabulary=29, labels=100)
 
 def noise_batch(*lengths: int, tokens: int, seed: int, dtype: torch.dtype = torch.float32) -> Batch:
     """Random clips of so many samples, with all that any recipe reads."""
-    samples, generator = torch.tensor(lengths), torch.Generator().manual_seed(seed)
-    clips, longest = len(lengths), max(lengths)
+    samples = torch.tensor(lengths)
+    generator = torch.Generator().manual_seed(seed)
+    clips = len(lengths)
+    longest = max(lengths)
     frames = (clips, longest // SAMPLES_PER_FRAME + 1, MOUTH_SIZE, MOUTH_SIZE)
     sound = torch.randn(clips, longest, generator=generator, dtype=dtype) / 10
     return {

@@ -34,7 +34,8 @@ class Pieces:
         rows: list[np.ndarray] = []
         with progress(f"labels of {split}", clips, silent=clips <= CLIPS_IN_A_PIECE) as show:
             for indices in batched(range(clips), CLIPS_IN_A_PIECE):
-                if not (path := self.folder / f"piece-{self.key}-{split}-{indices[0]}.pt").exists():
+                path = self.folder / f"piece-{self.key}-{split}-{indices[0]}.pt"
+                if not path.exists():
                     save({"labels": flattened(label(indices))}, path)
                 rows += unflattened(*load(path)["labels"])
                 show(len(rows), "clips")

@@ -17,7 +17,8 @@ from nanbench.bench.records import Teacher
 from nanbench.errors import InputError
 from nanbench.tensor_files import load
 
-TARGETS_FILE, JUDGE_FILE = "targets.pt", "judge.pt"
+TARGETS_FILE = "targets.pt"
+JUDGE_FILE = "judge.pt"
 
 
 @dataclass(frozen=True)

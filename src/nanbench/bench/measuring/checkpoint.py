@@ -19,13 +19,15 @@ from nanbench.remedies.remedy import Remedy
 
 MENDED_FILE = "nanbench-remedy.json"
 _LOSS_SCALE = 16  # for losses that are sums over a clip
-_MADE_UP_CLASSES, _LONGEST_TRANSCRIPT = 32, 200
+_MADE_UP_CLASSES = 32
+_LONGEST_TRANSCRIPT = 200
 _WHISPER_SECONDS = 30
 
 
 class Checkpoint:
     def __init__(self, name: str, device: torch.device) -> None:
-        self.name, self.device = name, device
+        self.name = name
+        self.device = device
         self.kind, self.model, self._extractor, self._tokenizer = load_published(name)
         self.model.to(device)
         if hasattr(self.model, "freeze_feature_encoder"):  # as in fine-tuning
@@ -72,7 +74,9 @@ class Checkpoint:
         output = self.model(**inputs)[0][0].float().cpu().numpy()
         if not np.isfinite(output).all():
             return None
-        return str(self._tokenizer.decode(output.argmax(-1).tolist())) if self.kind == "ctc" else ""
+        if self.kind == "ctc":
+            return str(self._tokenizer.decode(output.argmax(-1).tolist()))
+        return ""
 
     def _generate(self, inputs: dict[str, Tensor]) -> str | None:
         finite = []
@@ -85,7 +89,9 @@ class Checkpoint:
             tokens = self.model.generate(
                 **inputs, max_new_tokens=_LONGEST_TRANSCRIPT, num_beams=1, return_timestamps=is_long
             )
-        return str(self._tokenizer.decode(tokens[0], skip_special_tokens=True)) if all(finite) else None
+        if not all(finite):
+            return None
+        return str(self._tokenizer.decode(tokens[0], skip_special_tokens=True))
 
     def step(self, sound: np.ndarray, text: str, precision: str) -> Rerun:
         """Its summed loss on one clip, without dropout."""
@@ -106,7 +112,8 @@ class Checkpoint:
             return model(**inputs, labels=labels, use_cache=False).loss * labels.numel()
         output = model(**inputs)[0][0].float()
         if self.kind == "ctc":
-            sizes, blank = torch.tensor([[len(output)], [labels.numel()]]), model.config.pad_token_id
+            sizes = torch.tensor([[len(output)], [labels.numel()]])
+            blank = model.config.pad_token_id
             return F.ctc_loss(
                 output.log_softmax(-1)[:, None], labels, sizes[0], sizes[1], blank, "sum", zero_infinity=True
             )

@@ -37,7 +37,11 @@ class DryRun(TorchDispatchMode):
 
     def __init__(self, device: torch.device) -> None:
         super().__init__()
-        self.device, self.live_bytes, self.peak_bytes, self.flops, self.operations = device, 0, 0, 0, 0
+        self.device = device
+        self.live_bytes = 0
+        self.peak_bytes = 0
+        self.flops = 0
+        self.operations = 0
         self.moved_bytes = 0
         self._hides_device = device.type == "cuda" and not torch.cuda.is_available()
         self._counted: set[int] = set()
@@ -54,7 +58,9 @@ class DryRun(TorchDispatchMode):
         kwargs = kwargs or {}
         # Autograd would wait on the streams of a card that is not there, so in a backward pass it is shown none.
         if op is torch.ops.prim.device.default and self._hides_device and _is_in_backward():
-            return _NO_DEVICE if args[0].fake_device == self.device else args[0].fake_device
+            if args[0].fake_device == self.device:
+                return _NO_DEVICE
+            return args[0].fake_device
         if kwargs.get("device") == _NO_DEVICE:
             kwargs["device"] = self.device
         if op.name().startswith(("aten::_use_cudnn_ctc_loss", "aten::_use_miopen_ctc_loss")):
@@ -74,7 +80,8 @@ class DryRun(TorchDispatchMode):
         if not (op.is_view or "empty" in op.name() or op is torch.ops.aten._unsafe_view.default):
             self.operations += 1
             self.moved_bytes += sum(each.numel() * each.element_size() for each in (*inputs, *_tensors(result)))
-        if formula := flop_registry.get(op.overloadpacket):
+        formula = flop_registry.get(op.overloadpacket)
+        if formula:
             self.flops += formula(*args, **kwargs, out_val=result)
         return result
 
@@ -101,7 +108,8 @@ class DryRun(TorchDispatchMode):
 
     def _twin(self, fake: Tensor) -> Tensor:
         """Ones stand for values that are not known: finite, and true."""
-        if (storage := self._twins.get(_identity(fake))) is None:
+        storage = self._twins.get(_identity(fake))
+        if storage is None:
             return torch.ones(fake.shape, dtype=fake.dtype)
         return torch.empty(0, dtype=fake.dtype).set_(storage, fake.storage_offset(), fake.shape, fake.stride())
 

@@ -89,7 +89,8 @@ def _summed(layer: Callable[[Tensor], Tensor], precision: str, device: torch.dev
 
 def _short_embedding(precision: str, device: torch.device) -> Check:
     """Up to 3,072 indices, CUDA adds each group of 32 into the half result. The emulation rounds only once."""
-    dtype, gradient = dtype_of(precision), 1 + 2**-7
+    dtype = dtype_of(precision)
+    gradient = 1 + 2**-7
     weight = torch.ones(1, 1, dtype=dtype, device=device, requires_grad=True)
     with arithmetic(precision, whole_model=True, device=device):
         output = F.embedding(torch.zeros(3072, dtype=torch.long, device=device), weight)
@@ -117,7 +118,9 @@ def _probed(probe: Callable[[Tensor], Tensor], precision: str, device: torch.dev
 def _product_precision(device: torch.device) -> str:
     """TF32 has 10 bits after the point, and would round this to 1."""
     values = torch.full((256, 256), 1 + 2**-20, device=device)
-    return "every bit is kept" if torch.equal(values @ torch.eye(256, device=device), values) else "bits are lost"
+    if torch.equal(values @ torch.eye(256, device=device), values):
+        return "every bit is kept"
+    return "bits are lost"
 
 
 def _out_of_memory(device: torch.device) -> str:
@@ -133,9 +136,12 @@ def _outcome(cell: Cell, device: torch.device) -> str:
     """Of an update in each stage, and of evaluation. Dropout differs between devices, so the values would too."""
     model = place_model(cell, build_model(cell, MADE_UP_TASK), device)
     # As long as a GRID clip, at which length AVEC's mask hides a whole row.
-    updater, batch = Updater(cell, model, device), on_device(noise_batch(47_648, 40_000, tokens=8, seed=0), device)
+    updater = Updater(cell, model, device)
+    batch = on_device(noise_batch(47_648, 40_000, tokens=8, seed=0), device)
     for pretraining in (True, False) if cell.config.pretraining else (False,):
         if updater.update([batch], Step(pretraining, 0.9), 1e-5, 0).failure:
             return "not finite"
     with torch.no_grad(), forward_context(cell, device):
-        return "finite" if model.eval().held_out_loss(batch).total.isfinite() else "not finite in evaluation"
+        if model.eval().held_out_loss(batch).total.isfinite():
+            return "finite"
+        return "not finite in evaluation"

@@ -64,7 +64,9 @@ def count_update(
                 moments = {name: torch.zeros_like(weight) for name in ("exp_avg", "exp_avg_sq")}
                 updater.optimiser.state[weight] = moments | {"step": torch.zeros((), device=device)}
         placed = [{name: run.placed(value) for name, value in batch.items()} for batch in batches]
-        run.peak_bytes, run.moved_bytes, run.operations = run.live_bytes, 0, 0
+        run.peak_bytes = run.live_bytes
+        run.moved_bytes = 0
+        run.operations = 0
         updater.update(placed, step, stage.optimiser.learning_rate, seed=0)
         return Counted(run.peak_bytes, run.flops, run.moved_bytes, run.operations)
 
@@ -97,13 +99,13 @@ def with_every_layer(cell: Cell) -> Cell:
 
 def check_method(cell: Cell) -> MethodCheck:
     """The count on fake CPU tensors, beside the profiler's of a real update."""
-    cpu, model, step = torch.device("cpu"), untrained_model(cell), Step(pretraining=False, progress=0.9)
+    cpu = torch.device("cpu")
+    model = untrained_model(cell)
+    step = Step(pretraining=False, progress=0.9)
 
     def two_updates() -> None:  # the second has the optimizer's state to carry
-        updater, batch = (
-            Updater(cell, place_model(cell, copy.deepcopy(model), cpu).train(), cpu),
-            _full_batch(cell.config, model),
-        )
+        updater = Updater(cell, place_model(cell, copy.deepcopy(model), cpu).train(), cpu)
+        batch = _full_batch(cell.config, model)
         updater.start_stage(cell.config.optimiser)
         for seed in range(2):
             updater.update([batch], step, 1e-7, seed)
@@ -120,11 +122,13 @@ def count_memory(recipe: str, size: str, overrides: Mapping[str, Any]) -> Memory
     variants = [name for name in BASELINES if name in known.variants] or list(known.variants)[:1]
     cells = {name: with_every_layer(Cell.of(recipe, name, size=size, overrides=overrides)) for name in variants}
     check = check_method(Cell.of(recipe, variants[0], size=next(iter(known.sizes))))
-    footprints, peaks = [], dict[str, int]()
+    footprints = []
+    peaks: dict[str, int] = {}
     for variant, in_fp32 in cells.items():
         model = untrained_model(in_fp32)
         for cell in (in_fp32.at(precision, 1, 0) for precision in EVERY_PRECISION):
-            if (same := cell.computation) not in peaks:
+            same = cell.computation
+            if same not in peaks:
                 peaks[same] = max(each.peak_bytes for each in count_stages(cell, model, torch.device("cuda", 0)))
             footprints.append(Footprint(variant=variant, precision=cell.precision, peak_memory_gb=peaks[same] / 1e9))
     return Memory(

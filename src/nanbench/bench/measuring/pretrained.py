@@ -60,9 +60,11 @@ def _short_clips(test: Split, count: int) -> list[int]:
 
 def _by_layer(meter: ForecastingMeter, model: torch.nn.Module, before: list[Layer]) -> list[Layer]:
     """The tightest module of each numbered layer so far, in the model's order."""
-    ranges, layers = meter.ranges(), {layer.layer: layer for layer in before}
+    ranges = meter.ranges()
+    layers = {layer.layer: layer for layer in before}
     for name in (name for name, _ in model.named_modules() if name in ranges):
-        layer = numbered[0] if (numbered := re.match(r".*?\.\d+\b", name)) else name
+        numbered = re.match(r".*?\.\d+\b", name)
+        layer = numbered[0] if numbered else name
         if layer not in layers or ranges[name].largest > layers[layer].largest:
             module = name.removeprefix(layer).lstrip(".")
             layers[layer] = Layer(layer=layer, module=module, op=ranges[name].op, largest=ranges[name].largest)
@@ -71,7 +73,10 @@ def _by_layer(meter: ForecastingMeter, model: torch.nn.Module, before: list[Laye
 
 class _Measurement:
     def __init__(self, checkpoint: Checkpoint, test: Split, stored: Pretrained, path: Path) -> None:
-        self._checkpoint, self._test, self.stored, self._path = checkpoint, test, stored, path
+        self._checkpoint = checkpoint
+        self._test = test
+        self.stored = stored
+        self._path = path
 
     def keep(self, **changes: object) -> None:
         self.stored = self.stored.model_copy(update=changes)
@@ -83,14 +88,19 @@ class _Measurement:
             (index,) = _short_clips(self._test, 1)
             found = idle_biases(self._checkpoint.step(self._test.sound(index), self._test.texts[index], "fp32"))
             self.stored = self.stored.model_copy(update={"idle_biases": list(found.biases) if found else []})
-        return DropBias(tuple(self.stored.idle_biases)) if self.stored.idle_biases else None
+        if not self.stored.idle_biases:
+            return None
+        return DropBias(tuple(self.stored.idle_biases))
 
     def read(self, arms: list[Arm], chosen: list[int]) -> None:
         """Adds to each arm's reading those of `chosen` that it lacks."""
-        readings, layers = dict(self.stored.readings), {False: self.stored.layers, True: self.stored.mended_layers}
-        checkpoint, test = self._checkpoint, self._test
+        readings = dict(self.stored.readings)
+        layers = {False: self.stored.layers, True: self.stored.mended_layers}
+        checkpoint = self._checkpoint
+        test = self._test
         for arm in arms:
-            before, meter = readings.get(arm.name, Reading(tally=[], nonfinite=0)), ForecastingMeter(torch.float16)
+            before = readings.get(arm.name, Reading(tally=[], nonfinite=0))
+            meter = ForecastingMeter(torch.float16)
             new = chosen[before.errors.utterances :]
             inputs = [checkpoint.inputs(test.sound(index)) for index in new]
             with checkpoint.changed(arm.attention, self.remedy if arm.mended else None), ExitStack() as stack:
@@ -152,8 +162,10 @@ def stuck_share(model: torch.nn.Module) -> float:
 
 def measure(name: str, corpus: Corpus, scope: Scope, path: Path, save_mended: Path | None = None) -> Pretrained:
     """Goes on from what `path` holds, and writes it every few utterances, each time whole."""
-    test, device = corpus.test, devices.find_device()
-    if not (chosen := first_by_hash(test.ids, range(len(test)), scope.utterances)):
+    test = corpus.test
+    device = devices.find_device()
+    chosen = first_by_hash(test.ids, range(len(test)), scope.utterances)
+    if not chosen:
         raise InputError(f"{corpus.folder}: has no test utterances.")
     checkpoint = Checkpoint(name, device)
     fresh = Pretrained(

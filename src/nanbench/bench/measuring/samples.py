@@ -27,7 +27,8 @@ class Sample:
 
 def untrained_model(cell: Cell, units: Characters | None = None) -> System:
     """For random frame labels, and for letters in a vocabulary of the recipe's own size."""
-    letters, wanted = (units or Characters([])).size, cell.config.units
+    letters = (units or Characters([])).size
+    wanted = cell.config.units
     vocabulary = letters if wanted.kind == "characters" else max(letters, wanted.size)
     return build_model(cell, Task(vocabulary, MADE_UP_TASK.labels))
 
@@ -41,7 +42,8 @@ def made_up_batch(settings: Batches, clip_samples: int, seed: int) -> Batch:
 
 def sample_of(cell: Cell, corpus: Corpus | None) -> Sample:
     """In the cell's first stage."""
-    settings, units = (cell.config.pretraining or cell.config).batches, Characters(corpus.train.texts if corpus else [])
+    settings = (cell.config.pretraining or cell.config).batches
+    units = Characters(corpus.train.texts if corpus else [])
     model = untrained_model(cell, units)
     if corpus is None:
         return Sample(cell, model, [made_up_batch(settings, CLIP_SAMPLES, seed) for seed in range(_BATCHES)])

@@ -37,14 +37,16 @@ class _Runner:
         model = place_model(side.cell, copy.deepcopy(side.model), device).train()
         self._updater = Updater(side.cell, model, device, emulated=False)
         self._updater.scaler.level = 1  # low enough that no healthy update is skipped
-        self._step, self._batches = step, [on_device(batch, device) for batch in side.batches]
+        self._step = step
+        self._batches = [on_device(batch, device) for batch in side.batches]
         self.finite = True
 
     def seconds(self, turn: int) -> float:
         """Times one update, for each second of speech."""
         devices.set_gpu_arithmetic(self._updater.cell.config.gpu, self._updater.device)
         batch = self._batches[turn % len(self._batches)]
-        speech, started = int(batch["samples"].sum()) / SAMPLE_RATE, time.perf_counter()
+        speech = int(batch["samples"].sum()) / SAMPLE_RATE
+        started = time.perf_counter()
         self.finite &= self._updater.update([batch], self._step, _RATE, turn).failure is None
         self._updater.scaler.level = 1
         devices.wait_for(self._updater.device)  # a remedy may have queued work after the update's own wait
@@ -52,24 +54,32 @@ class _Runner:
 
 
 def _timed_precision(cell: Cell) -> str:
-    return TF32 if cell.precision == "fp32" and cell.config.gpu.tf32 else cell.precision
+    if cell.precision == "fp32" and cell.config.gpu.tf32:
+        return TF32
+    return cell.precision
 
 
 def _against(baseline: Sample, side: Sample, step: Step, device: torch.device, seconds: float) -> Timing:
     def two_updates() -> list[float]:
         return list(map(_Runner(side, step, device).seconds, range(len(side.batches))))
 
-    memory, other_work = measured_peak_bytes(two_updates, device) / 2**20, machine.OtherWork()
-    ratios, costs, finite, ending = [], [], True, time.monotonic() + 2 * seconds
+    memory = measured_peak_bytes(two_updates, device) / 2**20
+    other_work = machine.OtherWork()
+    ratios = []
+    costs = []
+    finite = True
+    ending = time.monotonic() + 2 * seconds
     with progress(f"{side.cell.recipe} {side.cell.variant} in {_timed_precision(side.cell)}", BLOCKS) as show:
         for block in range(BLOCKS):
             order = 1 if block % 2 else -1
             theirs, ours = [_Runner(each, step, device) for each in (baseline, side)[::order]][::order]
             for runner in (theirs, ours):
                 runner.seconds(0)  # which allocates, and picks kernels
-            pairs, until = list[tuple[float, float]](), time.monotonic() + seconds / BLOCKS
+            pairs: list[tuple[float, float]] = []
+            until = time.monotonic() + seconds / BLOCKS
             while len(pairs) % 2 or not pairs or time.monotonic() < until:
-                turn, order = len(pairs) // 2, -order
+                turn = len(pairs) // 2
+                order = -order
                 taken = {runner: runner.seconds(turn) for runner in (theirs, ours)[::order]}
                 pairs.append((taken[theirs], taken[ours]))
             ratios.append(median(base / own for base, own in pairs))
@@ -94,9 +104,11 @@ def _against(baseline: Sample, side: Sample, step: Step, device: torch.device, s
 
 def measure_speed(cells: Sequence[Cell], corpus: Corpus | None, path: Path, seconds: float) -> Iterator[Speed]:
     """The first cell is the baseline. `path` is whole after each comparison, and a later call goes on from it."""
-    device, config = devices.find_device(), cells[0].config
+    device = devices.find_device()
+    config = cells[0].config
     machine.keep_freed_memory()
-    step, baseline = Step(config.pretraining is not None, 0.9), sample_of(cells[0], corpus)
+    step = Step(config.pretraining is not None, 0.9)
+    baseline = sample_of(cells[0], corpus)
     speed = Speed(
         recipe=cells[0].recipe,
         size=cells[0].size,

@@ -15,7 +15,8 @@ from nanbench.bench.measuring.samples import untrained_model
 
 def work_of(cell: Cell) -> dict[str, Any]:
     cell = with_every_layer(cell)
-    model, stages = untrained_model(cell), filter(None, (cell.config.pretraining, cell.config))
+    model = untrained_model(cell)
+    stages = filter(None, (cell.config.pretraining, cell.config))
     counts = list(count_stages(cell, model, torch.device("cuda", 0), most=1))
     batches = [
         [
@@ -39,7 +40,9 @@ def _seconds(run: Callable[[], object]) -> float:
 
 def cpu_speed() -> list[float]:
     """Of one core: arithmetic and bytes a second, and operations a second with their backward pass."""
-    square, long, small = torch.randn(256, 256), torch.randn(2**18), torch.nn.Sequential(*[torch.nn.Linear(4, 4)] * 20)
+    square = torch.randn(256, 256)
+    long = torch.randn(2**18)
+    small = torch.nn.Sequential(*[torch.nn.Linear(4, 4)] * 20)
     return [
         2 * square.numel() * len(square) / _seconds(lambda: square @ square),
         2 * long.nbytes / _seconds(long.sigmoid),

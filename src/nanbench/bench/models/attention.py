@@ -72,11 +72,14 @@ class Attention(nn.Module):
         scale: float | None = None,
     ) -> None:
         super().__init__()
-        self.heads, self.arithmetic, self.dropout = heads, arithmetic, Dropout(dropout)
+        self.heads = heads
+        self.arithmetic = arithmetic
+        self.dropout = Dropout(dropout)
         self.scale = scale or (width // heads) ** -0.5
         self.query, self.key, self.value, self.output = (nn.Linear(width, width, bias=bias) for _ in range(4))
         norm = partial(_HeadNorm, width // heads) if arithmetic.query_key_norm else nn.Identity
-        self.query_norm, self.key_norm = norm(), norm()
+        self.query_norm = norm()
+        self.key_norm = norm()
         self.positions = positions or Positions()
         self.scores = Gauge("attention_score")
         self.logits = nn.Identity()  # where a hook reads the scaled scores, in multiples of `logit_unit`
@@ -91,7 +94,8 @@ class Attention(nn.Module):
     def forward(self, x: Tensor, attention_mask: Tensor | None = None, memory: Tensor | None = None) -> Tensor:
         """x: (batch, queries, width). The keys come from `memory`, or from x."""
         placed = self.positions.before_projection(x)
-        query, key = self._split(self.query(placed)), self._split(self._keys(placed if memory is None else memory))
+        query = self._split(self.query(placed))
+        key = self._split(self._keys(placed if memory is None else memory))
         operands = self.positions(self.query_norm(query), self.key_norm(key))
         if self.arithmetic.keys == "centred":  # only now, as a rotation by position would not keep a shift shared
             operands = operands._replace(key=centred(operands.key, -2))
@@ -104,7 +108,9 @@ class Attention(nn.Module):
 
     def _keys(self, x: Tensor) -> Tensor:
         """The bias stays among the weights, unused, so that a run can drop it at any update."""
-        return F.linear(x, self.key.weight) if self.arithmetic.keys == "no_bias" else self.key(x)
+        if self.arithmetic.keys == "no_bias":
+            return F.linear(x, self.key.weight)
+        return self.key(x)
 
     def _split(self, x: Tensor) -> Tensor:
         return x.unflatten(-1, (self.heads, -1)).transpose(1, 2)
@@ -135,7 +141,8 @@ class Attention(nn.Module):
         if operands.offset_query is not None and operands.offsets is not None:
             mask = by_key(operands.offset_query * self.scale @ operands.offsets.mT)
             mask = mask if attention_mask is None else mask.masked_fill(attention_mask, -torch.inf)
-        query, key = operands.query.to(value.dtype), operands.key.to(value.dtype)
+        query = operands.query.to(value.dtype)
+        key = operands.key.to(value.dtype)
         dropout = self.dropout.p if self.training else 0
         return F.scaled_dot_product_attention(query, key, value, mask, dropout, scale=self.scale)
 
@@ -145,7 +152,9 @@ class PatchAttention(nn.Module):
 
     def __init__(self, attention: Attention, size: int, *, hide_padded_queries: bool) -> None:
         super().__init__()
-        self.attention, self.size, self.hide_padded_queries = attention, size, hide_padded_queries
+        self.attention = attention
+        self.size = size
+        self.hide_padded_queries = hide_padded_queries
 
     def forward(self, x: Tensor, attention_mask: Tensor) -> Tensor:
         frames = x.shape[1]

@@ -13,7 +13,9 @@ from nanbench.bench.config.layers import (
 from nanbench.bench.corpora.clip import SAMPLE_RATE
 from nanbench.precision.policy import no_autocast
 
-FFT, WINDOW, HOP = 512, 400, 160
+FFT = 512
+WINDOW = 400
+HOP = 160
 
 
 @functools.cache
@@ -47,7 +49,8 @@ class Standardiser(nn.Module):
         frames = torch.cat(
             [clip[:length] for clips, lengths in batches for clip, length in zip(clips, lengths, strict=True)]
         )
-        self.mean, self.spread = frames.mean(0), frames.std(0).clamp(min=1e-3)
+        self.mean = frames.mean(0)
+        self.spread = frames.std(0).clamp(min=1e-3)
 
     def forward(self, features: Tensor) -> Tensor:
         return (features - self.mean) / self.spread

@@ -15,7 +15,8 @@ from nanbench.bench.models.gauge import Gauge
 from nanbench.bench.models.positions import Operands, Positions, rotate
 from nanbench.precision.policy import in_fp32
 
-_ROTARY_BASE, _REGISTER_POSITION = 50_000, -10_000
+_ROTARY_BASE = 50_000
+_REGISTER_POSITION = -10_000
 
 
 def rms_norm(x: Tensor, epsilon: float) -> Tensor:
@@ -47,7 +48,8 @@ class NormedRotary(Positions):
     def forward(self, query: Tensor, key: Tensor) -> Operands:
         if self.settings.query_key_norm:
             epsilon = self.settings.norm_epsilon
-            query, key = rms_norm(query, epsilon) * self.gains[0], rms_norm(key, epsilon) * self.gains[1]
+            query = rms_norm(query, epsilon) * self.gains[0]
+            key = rms_norm(key, epsilon) * self.gains[1]
         places = torch.arange(query.shape[-2], device=query.device) - self.settings.registers
         places = places.masked_fill(places < 0, _REGISTER_POSITION)
         return Operands(
@@ -58,14 +60,17 @@ class NormedRotary(Positions):
 class FlowLayer(nn.Module):
     def __init__(self, settings: FlowSettings, *, has_skip: bool) -> None:
         super().__init__()
-        width, self.fp32_branches = settings.width, settings.fp32_branches
+        width = settings.width
+        self.fp32_branches = settings.fp32_branches
         if has_skip:
             self.join_skip = nn.Linear(2 * width, width)
-        self.attention_norm, self.feed_forward_norm = AdaptiveNorm(settings), AdaptiveNorm(settings)
+        self.attention_norm = AdaptiveNorm(settings)
+        self.feed_forward_norm = AdaptiveNorm(settings)
         self.attention = Attention(
             width, settings.heads, settings.attention, NormedRotary(settings), bias=False, scale=settings.score_factor
         )
-        self.expand, self.project = nn.Linear(width, 2 * settings.inner), nn.Linear(settings.inner, width)
+        self.expand = nn.Linear(width, 2 * settings.inner)
+        self.project = nn.Linear(settings.inner, width)
         self.product = Gauge("geglu_activation")
 
     def forward(self, x: Tensor, skip: Tensor | None, time: Tensor, attention_mask: Tensor) -> Tensor:
@@ -102,7 +107,8 @@ class FlowTransformer(nn.Module):
         registers = self.settings.registers
         if registers:  # they are fp32, and under autocast they promote the whole stream
             x = torch.cat([self.registers.expand(len(x), -1, -1), x], dim=1)
-        attention_mask, inputs = padding_mask(lengths + registers, x.shape[1]), []
+        attention_mask = padding_mask(lengths + registers, x.shape[1])
+        inputs = []
         for number, layer in enumerate(self.layers):
             inputs.append(x)
             x = layer(

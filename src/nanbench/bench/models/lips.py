@@ -18,7 +18,8 @@ def view_mouths(mouths: Tensor, lengths: Tensor, settings: LipSettings, *, augme
     height, width = settings.crop
     clips = []
     for clip in mouths:
-        top, left = (MOUTH_SIZE - height) // 2, (MOUTH_SIZE - width) // 2
+        top = (MOUTH_SIZE - height) // 2
+        left = (MOUTH_SIZE - width) // 2
         if augment:
             top += int(torch.randint(-min(top, settings.shift), min(top, settings.shift) + 1, ()))
             left += int(torch.randint(-min(left, settings.shift), min(left, settings.shift) + 1, ()))

@@ -54,7 +54,8 @@ class Features(NamedTuple):
 class MaskedFrontEnd(nn.Module):
     def __init__(self, settings: FrontEndSettings, masks: MaskSettings, width: int, dropout: float) -> None:
         super().__init__()
-        self.settings, self.masks = settings, masks
+        self.settings = settings
+        self.masks = masks
         inputs = (1 if settings.input == "waveform" else _BANDS, *settings.channels)
         shapes = zip(inputs, settings.channels, settings.kernels, settings.strides, strict=False)
         convolutions = [nn.Conv1d(*shape, bias=False) for shape in shapes]
@@ -68,9 +69,11 @@ class MaskedFrontEnd(nn.Module):
         self.mask_vector = nn.Parameter(torch.rand(width))
 
     def forward(self, batch: Batch, *, pretraining: bool) -> Features:
-        x, lengths = batch["sound"][:, None], batch["samples"]
+        x = batch["sound"][:, None]
+        lengths = batch["samples"]
         if self.settings.input == "log_mel":
-            x, lengths = log_mel(batch["sound"], _BANDS, floor=1e-5).mT, lengths // HOP + 1
+            x = log_mel(batch["sound"], _BANDS, floor=1e-5).mT
+            lengths = lengths // HOP + 1
         gradient = self.settings.pretraining_gradient if pretraining else self.settings.finetuning_gradient
         with torch.set_grad_enabled(torch.is_grad_enabled() and gradient > 0):
             x = x.to(self.mask_vector.dtype)
@@ -81,7 +84,8 @@ class MaskedFrontEnd(nn.Module):
         return Features(self.norm(x.mT), lengths, x)
 
     def _fp32_group_norm(self, x: Tensor) -> Tensor:
-        weight, bias = at_least_fp32(self.first_norm.weight), at_least_fp32(self.first_norm.bias)
+        weight = at_least_fp32(self.first_norm.weight)
+        bias = at_least_fp32(self.first_norm.bias)
         return F.group_norm(at_least_fp32(x), len(weight), weight, bias).to(x.dtype)
 
     def pretraining_mask(self, features: Features) -> Tensor:
@@ -91,7 +95,8 @@ class MaskedFrontEnd(nn.Module):
 
     def encoder_input(self, features: Features, masked: Tensor | None = None) -> Tensor:
         """With these frames masked. Given none, training draws the masks of fine-tuning."""
-        x, masks = self.dropout(self.project(features.normed)), self.masks
+        x = self.dropout(self.project(features.normed))
+        masks = self.masks
         if masked is not None:
             return torch.where(masked[..., None], self.mask_vector.to(x.dtype), x)
         if not self.training:

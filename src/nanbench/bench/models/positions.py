@@ -32,7 +32,8 @@ def sinusoids(positions: Tensor, width: int) -> Tensor:
 def rotate(x: Tensor, positions: Tensor, base: float) -> Tensor:
     """Rotary positions, in at least fp32. x: (…, frames, depth)."""
     angles = _angles(positions, x.shape[-1], base)
-    cos, sin = angles.cos(), angles.sin()
+    cos = angles.cos()
+    sin = angles.sin()
     first, second = at_least_fp32(x).chunk(2, dim=-1)
     return torch.cat([first * cos - second * sin, second * cos + first * sin], dim=-1)
 

@@ -65,7 +65,8 @@ def load_published(name: str, attention: str = "eager", **changes: Any) -> tuple
         kind, auto = _kind_and_class(name, config)
         with torch.device("meta"):
             count = sum(weight.numel() for weight in auto.from_config(config, trust_remote_code=False).parameters())
-        if (needed := count * _BYTES_FOR_A_WEIGHT) > memory_bytes():
+        needed = count * _BYTES_FOR_A_WEIGHT
+        if needed > memory_bytes():
             raise InputError(
                 f"{name}: its {count / 1e6:,.0f}M weights need about {needed / 2**30:,.0f} GB with their gradients, "
                 f"and this machine has {memory_bytes() / 2**30:.0f} GB."

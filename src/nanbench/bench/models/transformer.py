@@ -41,7 +41,9 @@ class TransformerLayer(nn.Module):
         self, settings: TransformerSettings, positions: Positions | None = None, *, cross: bool = False
     ) -> None:
         super().__init__()
-        width, heads, dropout = settings.width, settings.heads, settings.dropout
+        width = settings.width
+        heads = settings.heads
+        dropout = settings.dropout
         self.pre_norm = settings.pre_norm
         self.norms = nn.ModuleList(nn.LayerNorm(width) for _ in range(2 + cross))
         self.attention = Attention(width, heads, settings.attention, positions, dropout=dropout)
@@ -52,7 +54,9 @@ class TransformerLayer(nn.Module):
 
     def branch(self, number: int, x: Tensor, compute: Callable[[Tensor], Tensor]) -> Tensor:
         norm = self.norms[number]
-        return x + self.dropout(compute(norm(x))) if self.pre_norm else norm(x + self.dropout(compute(x)))
+        if self.pre_norm:
+            return x + self.dropout(compute(norm(x)))
+        return norm(x + self.dropout(compute(x)))
 
     def forward(
         self, x: Tensor, attention_mask: Tensor | None, memory: Tensor | None = None, memory_mask: Tensor | None = None
@@ -106,10 +110,12 @@ class Decoder(nn.Module):
 
     def forward(self, symbols: Symbols, inputs: Tensor, memory: Tensor, lengths: Tensor) -> Tensor:
         """The logits of each next symbol. Padded inputs need no mask, as only padding comes after them."""
-        places, width = torch.arange(inputs.shape[1], device=inputs.device), self.settings.width
+        places = torch.arange(inputs.shape[1], device=inputs.device)
+        width = self.settings.width
         x = symbols.embed(inputs) * width**0.5
         x = self.dropout(x + sinusoids(places, width).to(x.dtype))
-        future, padding = places > places[:, None], padding_mask(lengths, memory.shape[1])
+        future = places > places[:, None]
+        padding = padding_mask(lengths, memory.shape[1])
         for layer in surviving(self.layers, self.settings.layer_drop, self.training):
             x = layer(x, future, memory, padding)
         return symbols.project(self.norm(x))

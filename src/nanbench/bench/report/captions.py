@@ -68,7 +68,8 @@ def _corpus(run: Record) -> str:
 def _warnings(rows: Sequence[Row], runs: list[Record]) -> Iterator[str]:
     if any(run.stress != 1 for run in runs):
         yield "×N is a stress: it multiplies the peak learning rate."
-    if lengths := [(run.config.get("stop_at") or run.budget) - run.parent.update for run in runs if run.parent]:
+    lengths = [(run.config.get("stop_at") or run.budget) - run.parent.update for run in runs if run.parent]
+    if lengths:
         yield (
             f"{FORK_MARK} A short fork, not a whole run. It goes on from another run's checkpoint for "
             f"{span_text(lengths)} updates, so it shows only a failure that comes at once."

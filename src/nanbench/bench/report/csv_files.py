@@ -42,7 +42,8 @@ def csv_files(measured: Measured, parts: list[Section]) -> dict[str, str]:
 
 
 def _labels(part: Section, row: Row, arm: Arm) -> Line:
-    workload, runs = row.workload, row.cells[arm]
+    workload = row.workload
+    runs = row.cells[arm]
     return {
         "recipe": workload.recipe,
         "corpus": workload.corpus,
@@ -93,7 +94,8 @@ def _wers(runs: list[Record]) -> Iterator[Line]:
     for (subset, condition, reading), scores in grouped(
         tests, lambda at: (at.subset, at.condition, at.reading)
     ).items():
-        errors, test = [WordErrors.from_tally(score.tally) for score in scores], runs[0].data.splits.test
+        errors = [WordErrors.from_tally(score.tally) for score in scores]
+        test = runs[0].data.splits.test
         if errors[0].words:
             yield {
                 "test": f"{subset}, {condition}" if subset else condition,
@@ -136,7 +138,8 @@ def _differences(part: Section) -> Iterator[Line]:
 def _remedies(part: Section, measured: Measured) -> Iterator[Line]:
     for ranking in rankings(part.rows):
         for rank, trial in enumerate(ranking.trials, 1):
-            cost, found = ranking.cost(trial, measured.speeds), wers(trial.runs)
+            cost = ranking.cost(trial, measured.speeds)
+            found = wers(trial.runs)
             facts: Line = {"median_wer": median(found) if found else None, "time": cost and cost.time.value}
             facts |= {"timed_on": cost and cost.hardware}
             yield _labels(part, trial.row, trial.arm) | {"rank": rank} | _incidence(trial.runs) | facts

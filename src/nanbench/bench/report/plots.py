@@ -65,6 +65,8 @@ def as_svg(draw: Callable[[], Figure]) -> str:
     with matplotlib.rc_context():
         matplotlib.rcdefaults()
         matplotlib.rcParams.update(_STYLE)
-        _fix_layout(figure := draw())
-        figure.savefig(text := io.StringIO(), format="svg", metadata={"Date": None, "Creator": None})
+        figure = draw()
+        _fix_layout(figure)
+        text = io.StringIO()
+        figure.savefig(text, format="svg", metadata={"Date": None, "Creator": None})
     return text.getvalue()

@@ -103,7 +103,8 @@ class Pretrained(Stored):
         return max(self.layers_of(mended=mended), key=lambda layer: layer.largest, default=None)
 
     def wer_text(self, arm: Arm, *, interval: bool = True) -> str:
-        if (reading := self.readings.get(arm.name)) is None:
+        reading = self.readings.get(arm.name)
+        if reading is None:
             return ""
         errors = reading.errors
         if reading.nonfinite == errors.utterances:
@@ -119,7 +120,9 @@ class Pretrained(Stored):
         if cosine is None:
             return "NaN"
         each = sorted(filter(None, self.gradients.by_clip.get(arm.name, [])))
-        return f"{cosine:.3f} ({each[0]:.3f} to {each[-1]:.3f})" if len(each) > 1 else f"{cosine:.3f}"
+        if len(each) > 1:
+            return f"{cosine:.3f} ({each[0]:.3f} to {each[-1]:.3f})"
+        return f"{cosine:.3f}"
 
     @property
     def caption(self) -> str:

@@ -32,7 +32,8 @@ _COLUMN_LEGENDS = {
 
 
 def trial_title(trial: Trial) -> str:
-    recipe, (variant, precision) = trial.row.workload.recipe, trial.arm
+    recipe = trial.row.workload.recipe
+    (variant, precision) = trial.arm
     name = variant_title(recipe, variant)
     if variant == "fixed" and name != variant:
         name = f"fixed: {name}"

@@ -49,7 +49,8 @@ def _figure(row: Row, gauge: str) -> Figure:
             _draw(size, run, list(sizes), colour)
     _label(loss, "held-out loss")
     _label(size, f"largest {gauge.replace('_', ' ')}")
-    if limit := limit_of(gauge):
+    limit = limit_of(gauge)
+    if limit:
         size.axhline(limit, color="black", linewidth=0.7, linestyle="--")
         size.annotate("the limit in fp16", (0.02, limit), (0, 3), ("axes fraction", "data"), "offset points")
         size.set_ylim(top=max(size.get_ylim()[1], 4 * limit))  # room for that label

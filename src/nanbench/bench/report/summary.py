@@ -22,7 +22,8 @@ def _ending(runs: Sequence[Record]) -> str:
     if counts[Outcome.NAN]:
         return f"NaN {counts[Outcome.NAN]}/{len(runs)}"
     word = f"collapsed {counts[Outcome.COLLAPSED]}/{len(runs)}" if counts[Outcome.COLLAPSED] else "trained"
-    return f"{word}, WER {median(found):.1f}%" if (found := wers(runs)) else word
+    found = wers(runs)
+    return f"{word}, WER {median(found):.1f}%" if found else word
 
 
 def _endings(rows: list[Row]) -> str:

@@ -86,7 +86,9 @@ def incidence_text(runs: Sequence[Record]) -> str:
 def wer_text(runs: Sequence[Record]) -> str:
     found = wers(runs)
     if not found:
-        return "NaN" if outcomes(runs)[Outcome.NAN] == len(runs) else "no WER"
+        if outcomes(runs)[Outcome.NAN] == len(runs):
+            return "NaN"
+        return "no WER"
     text = f"{median(found):.1f}"
     if len(found) > 1:
         text += f" ({min(found):.1f}–{max(found):.1f})"

@@ -42,7 +42,8 @@ def _recipe(name: str) -> Recipe | None:
 
 
 def recipe_title(name: str) -> str:
-    return found.title or name if (found := _recipe(name)) else name
+    found = _recipe(name)
+    return found.title or name if found else name
 
 
 def variant_title(recipe: str, name: str) -> str:
@@ -81,7 +82,9 @@ def row_text(row: Row) -> str:
 
 def difference_text(difference: Difference) -> str:
     mean, low, high, *_ = difference
-    return f"{mean:+.1f} ({low:.1f} to {high:.1f})" if difference.is_shown else NO_DIFFERENCE
+    if difference.is_shown:
+        return f"{mean:+.1f} ({low:.1f} to {high:.1f})"
+    return NO_DIFFERENCE
 
 
 def _origin(cause: Diagnosis) -> str:

@@ -24,7 +24,8 @@ def find_device() -> torch.device:
                 f"nanbench runs on the CPU, as torch cannot use this machine's GPU. {_driver_advice()}", stacklevel=1
             )
         return torch.device("cpu")
-    index, visible = int(os.environ.get("LOCAL_RANK", torch.cuda.current_device())), torch.cuda.device_count()
+    index = int(os.environ.get("LOCAL_RANK", torch.cuda.current_device()))
+    visible = torch.cuda.device_count()
     if index >= visible:
         raise InputError(f"This machine shows {visible} GPU(s), which is fewer than its processes. Start fewer.")
     torch.cuda.set_device(index)
@@ -91,7 +92,8 @@ def set_gpu_arithmetic(settings: Gpu, device: torch.device) -> dict[str, Any] | 
     """Returns what torch then says, for the record. Left alone, it would use TF32 in convolutions but not products."""
     if device.type != "cuda":
         return None
-    products, convolutions = torch.backends.cuda.matmul, torch.backends.cudnn
+    products = torch.backends.cuda.matmul
+    convolutions = torch.backends.cudnn
     products.allow_tf32 = convolutions.allow_tf32 = settings.tf32
     products.allow_fp16_reduced_precision_reduction = settings.reduced_precision_sums
     products.allow_bf16_reduced_precision_reduction = settings.reduced_precision_sums

@@ -63,7 +63,8 @@ def _with_their_requirements(names: tuple[str, ...]) -> list[metadata.Distributi
     found: dict[str, metadata.Distribution] = {}
     waiting = list(names)
     while waiting:
-        if (name := waiting.pop().lower()) not in (*found, *_ASSUMED):
+        name = waiting.pop().lower()
+        if name not in (*found, *_ASSUMED):
             found[name] = metadata.distribution(name)
             needs = map(Requirement, found[name].requires or ())
             waiting += [need.name for need in needs if not need.marker or need.marker.evaluate({"extra": ""})]

@@ -36,7 +36,8 @@ def hardware(device: torch.device, processes: int = 1) -> str:
     if device.type == "cuda":
         return torch.cuda.get_device_name(device)
     name = platform.processor() or platform.machine()
-    if (info := Path("/proc/cpuinfo")).exists():
+    info = Path("/proc/cpuinfo")
+    if info.exists():
         names = (line.partition(":")[2] for line in info.read_text().splitlines() if line.startswith("model name"))
         name = " ".join(next(names, name).split())
     threads = torch.get_num_threads()
@@ -102,6 +103,7 @@ class OtherWork:
 
     @staticmethod
     def _busy_seconds() -> float | None:
-        if not (stat := Path("/proc/stat")).exists():
+        stat = Path("/proc/stat")
+        if not stat.exists():
             return None
         return sum(map(int, stat.read_text().split()[1:4])) / os.sysconf("SC_CLK_TCK")

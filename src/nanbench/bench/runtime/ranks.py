@@ -64,7 +64,9 @@ class Ranks:
         distributed.destroy_process_group()
 
     def total(self, *values: float) -> list[float]:
-        return _summed(torch.tensor(values, dtype=torch.float64)).tolist() if self.size > 1 else list(values)
+        if self.size > 1:
+            return _summed(torch.tensor(values, dtype=torch.float64)).tolist()
+        return list(values)
 
     def gather[T](self, value: T) -> list[T]:
         values: list[Any] = [value] * self.size

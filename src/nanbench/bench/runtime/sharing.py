@@ -29,7 +29,9 @@ class GradientSharing:
     """DDP sums while the backward pass still runs. It needs a batch on every rank; failing that, they sum after it."""
 
     def __init__(self, model: nn.Module, masters: list[Tensor], ranks: Ranks) -> None:
-        self._ranks, self._masters, self._announcer = ranks, masters, _Announcer(model)
+        self._ranks = ranks
+        self._masters = masters
+        self._announcer = _Announcer(model)
         self._master_of: dict[Tensor, Tensor] = dict(zip(model.parameters(), masters, strict=True))
         self._ddp: DistributedDataParallel | None = None
         self._sums: dict[Tensor, Tensor] = {}
@@ -60,7 +62,8 @@ class GradientSharing:
 
     def _sum_bucket(self, _: Any, bucket: distributed.GradBucket) -> torch.futures.Future[Tensor]:
         """DDP's own would sum a half model's gradients in half, where the sum can overflow."""
-        own, weights = bucket.buffer(), bucket.parameters()
+        own = bucket.buffer()
+        weights = bucket.parameters()
         total = own.float()
         for weight, part in zip(weights, total.split([weight.numel() for weight in weights]), strict=True):
             self._sums[self._master_of[weight]] = part.as_strided(weight.shape, weight.stride())

@@ -21,7 +21,9 @@ def unit_for(texts: Iterable[str]) -> Unit:
 
 
 def _units(text: str, unit: Unit) -> list[str]:
-    return text.split() if unit == "word" else list(text.replace(" ", ""))
+    if unit == "word":
+        return text.split()
+    return list(text.replace(" ", ""))
 
 
 def _errors(said: list[str], heard: list[str]) -> tuple[int, int]:

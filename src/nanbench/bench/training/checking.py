@@ -15,13 +15,18 @@ from nanbench.tensor_files import save
 
 class Checker:
     def __init__(self, trainer: Trainer, examples: dict[str, Examples], fingerprint: str, out: Path) -> None:
-        self._trainer, self._examples, self._fingerprint, self._out = trainer, examples, fingerprint, out
+        self._trainer = trainer
+        self._examples = examples
+        self._fingerprint = fingerprint
+        self._out = out
         self.kept = SavedCheckpoints(out)
 
     def measure(self) -> tuple[HeldOut | None, bool]:
         """In the stage that the run is in. Also whether the loss is finite."""
-        trainer, validation = self._trainer, self._examples["validation"]
-        evaluator, stage = Evaluator(trainer.cell, trainer.model, trainer.device), trainer.cell.config.pretraining
+        trainer = self._trainer
+        validation = self._examples["validation"]
+        evaluator = Evaluator(trainer.cell, trainer.model, trainer.device)
+        stage = trainer.cell.config.pretraining
         if stage and trainer.is_pretraining:
             check = evaluator.held_out_pretraining(validation, stage.batches.crop)
             return check, check is None or check.loss is not None
@@ -31,7 +36,8 @@ class Checker:
         self.note(self.measure()[0])
 
     def note(self, check: HeldOut | None) -> None:
-        trainer, config = self._trainer, self._trainer.cell.config
+        trainer = self._trainer
+        config = self._trainer.cell.config
         history = trainer.history
         if check:
             history.note_check(check)
@@ -55,7 +61,8 @@ class Checker:
 
     @property
     def has_learned(self) -> bool:
-        if (check := self.last_finite) is None:
+        check = self.last_finite
+        if check is None:
             return False
         span = Span.of(self._trainer.cell.recipe, check.baseline_loss, pretraining=check.pretraining)
         return span.is_learned(check.loss)

@@ -36,18 +36,22 @@ def _unit_frequency_nats(train: Examples, held_out: Examples, indices: list[int]
 
 class Evaluator:
     def __init__(self, cell: Cell, model: System, device: torch.device) -> None:
-        self.cell, self.model, self.device = cell, model.eval(), device
+        self.cell = cell
+        self.model = model.eval()
+        self.device = device
 
     @torch.no_grad()
     def held_out(self, train: Examples, validation: Examples) -> tuple[HeldOut, bool]:
         """Also whether the loss is finite."""
         indices = _chosen(validation, self.cell.config.decoding.limit("validation"))
         seed_torch(self.device, "held out")
-        total, count = 0.0, 0.0
+        total = 0.0
+        count = 0.0
         for _, batch in validation.in_order(indices, _BATCH_SECONDS):
             with forward_context(self.cell, self.device):
                 loss = self.model.held_out_loss(on_device(batch, self.device))
-            total, count = total + float(loss.total), count + loss.count
+            total = total + float(loss.total)
+            count = count + loss.count
         name, baseline = self.model.baseline or ("unit frequencies", _unit_frequency_nats(train, validation, indices))
         mean = total / count if count and math.isfinite(total) else None
         return HeldOut(loss=mean, baseline=name, baseline_loss=baseline), math.isfinite(total)
@@ -56,15 +60,20 @@ class Evaluator:
     def held_out_pretraining(self, validation: Examples, crop: float | None) -> HeldOut | None:
         """On the middle of each clip, as long as the stage's own crops. None if the system has no such loss."""
         seed_torch(self.device, "held out")
-        total, count, baseline = 0.0, 0.0, 0.0
+        total = 0.0
+        count = 0.0
+        baseline = 0.0
         indices = _chosen(validation, self.cell.config.decoding.limit("validation"))
         for batch in validation.middles(indices, _BATCH_SECONDS, crop):
             with forward_context(self.cell, self.device):
                 found = self.model.held_out_pretraining(on_device(batch, self.device))
             if found is None:
                 return None
-            total, count, baseline = total + float(found[0].total), count + found[0].count, baseline + found[1]
-        mean, count = total / count if count and math.isfinite(total) else None, max(count, 1)
+            total = total + float(found[0].total)
+            count = count + found[0].count
+            baseline = baseline + found[1]
+        mean = total / count if count and math.isfinite(total) else None
+        count = max(count, 1)
         return HeldOut(
             loss=mean, baseline="a guess that hears nothing", baseline_loss=baseline / count, pretraining=True
         )
@@ -72,7 +81,8 @@ class Evaluator:
     @torch.no_grad()
     def scores(self, split: str, examples: Examples, babble: float | None, out: Path) -> list[Score]:
         """Word errors for each way of reading the model. The transcripts are also written under `out`."""
-        decoding, data = self.cell.config.decoding, examples.split
+        decoding = self.cell.config.decoding
+        data = examples.split
         seed_torch(self.device, split)
         heard: dict[str, dict[int, str]] = defaultdict(dict)
         for indices, batch in examples.in_order(_chosen(examples, decoding.limit(split)), _BATCH_SECONDS, babble):
@@ -84,7 +94,8 @@ class Evaluator:
                     _write_wav(out / "samples" / split / f"{quote(data.ids[index], safe='')}.wav", sound)
 
         condition = "clean" if babble is None else f"babble {babble:g} dB"
-        subsets, unit = sorted(set(data.subsets)), unit_for(data.texts)
+        subsets = sorted(set(data.subsets))
+        unit = unit_for(data.texts)
         scores = []
         for reading, texts in heard.items():
             _write_transcripts(

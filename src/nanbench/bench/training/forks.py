@@ -37,7 +37,9 @@ class Origin:
     def targets_for(self, cell: Cell) -> Path | None:
         """The parent's own, if they serve, so that no teacher is trained twice."""
         path = self.folder / "targets" / TARGETS_FILE
-        return path.parent if path.exists() and load(path)["key"] == cell.targets_key else None
+        if path.exists() and load(path)["key"] == cell.targets_key:
+            return path.parent
+        return None
 
     def inherited(self, overrides: Mapping[str, Any]) -> dict[str, Any]:
         return {key: value for key, value in self.record.overrides.items() if key != "stop_at"} | dict(overrides)
@@ -45,7 +47,8 @@ class Origin:
     def fork(self, cell: Cell, update: int | None = None) -> Cell:
         """`cell`, started from this one. Without `update`, shortly before its failure or its end."""
         require_same_weights(cell, self.record, self.folder)
-        planned, kept = fork_at(cell, self.record), SavedCheckpoints(self.folder).updates()
+        planned = fork_at(cell, self.record)
+        kept = SavedCheckpoints(self.folder).updates()
         assert planned.parent
         if update is None:
             update = max((each for each in kept if each <= planned.parent.update), default=min(kept, default=0))
@@ -64,7 +67,8 @@ class Origin:
             raise InputError(f"{self.folder}: was trained on other data than {corpus.folder}, so it cannot be forked.")
         if cell.config.remedy == self.record.config.get("remedy") and has_other_code(self.folder, cell):
             raise InputError(f"{self.folder}: is stale, as its code has changed since. Train the parent again.")
-        state = load(path := SavedCheckpoints(self.folder).path(cell.parent.update))
+        path = SavedCheckpoints(self.folder).path(cell.parent.update)
+        state = load(path)
         if (state.get("key"), state.get("data")) != (self.record.key, self.record.data.fingerprint):
             raise InputError(f"{path}: is of another run than the record beside it. Train the parent again.")
         return state

@@ -66,4 +66,6 @@ class History:
 
     @property
     def final_loss(self) -> float | None:
-        return sum(self.recent_losses) / len(self.recent_losses) if self.recent_losses else None
+        if not self.recent_losses:
+            return None
+        return sum(self.recent_losses) / len(self.recent_losses)

@@ -36,7 +36,9 @@ class LogitClip(Intervention):
     """QK-clip, from the Kimi K2 report. A head whose largest logit passed the limit is scaled back to it."""
 
     def __init__(self, model: nn.Module, limit: float, ranks: Ranks) -> None:
-        self._attentions, self._limit, self._ranks = _attentions(model, "logit_clip"), limit, ranks
+        self._attentions = _attentions(model, "logit_clip")
+        self._limit = limit
+        self._ranks = ranks
         self._heads = [attention.heads for attention in self._attentions.values()]
         self._largest = torch.zeros(sum(self._heads), device=next(model.parameters()).device)
         for attention, largest in zip(self._attentions.values(), self._largest.split(self._heads), strict=True):
@@ -61,7 +63,8 @@ class ScorePenalty(Intervention):
     """A small loss on the part of each logit beyond 25, as in icefall's Zipformer."""
 
     def __init__(self, model: nn.Module, weight: float) -> None:
-        self._weight, self._excess = weight, dict[nn.Module, Tensor]()
+        self._weight = weight
+        self._excess: dict[nn.Module, Tensor] = {}
         for attention in _attentions(model, "score_penalty").values():
             attention.logits.register_forward_hook(partial(self._note, attention.logit_unit))
 
@@ -70,7 +73,8 @@ class ScorePenalty(Intervention):
             self._excess[module] = (at_least_fp32(logits).abs() * unit - _FREE_LOGIT).relu().sum() / len(logits)
 
     def added_loss(self, model: nn.Module) -> Tensor | None:
-        excess, self._excess = list(self._excess.values()), {}
+        excess = list(self._excess.values())
+        self._excess = {}
         return self._weight * torch.stack(excess).sum() if excess else None
 
 
@@ -89,10 +93,12 @@ class OwnRemedy(Intervention):
         self._hooks = remedy_hooks(name)
 
     def added_loss(self, model: nn.Module) -> Tensor | None:
-        return hook(model) if (hook := self._hooks.get("added_loss")) else None
+        hook = self._hooks.get("added_loss")
+        return hook(model) if hook else None
 
     def after_update(self, weights: dict[str, Tensor]) -> None:
-        if hook := self._hooks.get("after_update"):
+        hook = self._hooks.get("after_update")
+        if hook:
             hook(weights)
 
 

@@ -5,7 +5,8 @@ from typing import Any
 
 from nanbench.tensor_files import save
 
-FOLDER, BEST = "checkpoints", "best.pt"
+FOLDER = "checkpoints"
+BEST = "best.pt"
 _RECENT = 3
 
 

@@ -71,7 +71,8 @@ def _make_targets(cell: Cell, corpus: Corpus, out: Path, teacher_run: Path | Non
         contents |= {"label_kinds": labels.kinds, "label_hop": labels.hop}
         contents["labels"] = {split: flattened(rows) for split, rows in labels.by_split.items()}
         train = replace(examples["train"], labels=labels.by_split["train"], label_hop=labels.hop)
-        if (part := system_class(cell.recipe, config.system).measured_part) and train.usable():
+        part = system_class(cell.recipe, config.system).measured_part
+        if part and train.usable():
             model = build_model(cell, Task(tokeniser.size, labels.kinds))
             model.measure_data(train.for_statistics())
             contents["measured"] = {config.system: model.get_submodule(part).state_dict()}

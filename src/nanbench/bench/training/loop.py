@@ -50,9 +50,14 @@ class Trainer:
         ranks: Ranks = ALONE,
         workers: int = 0,
     ) -> None:
-        self.cell, self.model, self.examples, self.device, self.ranks = cell, model, examples, device, ranks
+        self.cell = cell
+        self.model = model
+        self.examples = examples
+        self.device = device
+        self.ranks = ranks
         self.updater = Updater(cell, model, device, ranks)
-        self.history, self._workers = History(), workers
+        self.history = History()
+        self._workers = workers
         self.failure: Failure | None = None  # of the latest update, which may be a scaler's usual skip
         self.first_failure: Failure | None = None  # that no loss scale was there to absorb
         self._pretraining_updates = cell.config.pretraining_updates
@@ -75,7 +80,8 @@ class Trainer:
         if len(set(self.ranks.gather((self.cell.key, self.history.attempts)))) > 1:
             raise InputError(f"{checkpoint.parent}: every process must see this folder, and get the same arguments.")
         self.history.note_machine(machine.hardware(self.device, self.ranks.size))
-        config, next_save = self.cell.config, time.monotonic() + checkpoint_seconds
+        config = self.cell.config
+        next_save = time.monotonic() + checkpoint_seconds
         self.model.train()
         with progress(self.cell.name, config.last_update, silent=not self.ranks.leads) as show:
             while self.history.updates < config.last_update:
@@ -86,7 +92,8 @@ class Trainer:
                 if config.rollbacks and is_due and self.failure is None:
                     self._safe_state = copy.deepcopy(self.state())
                 was_pretraining = self._pretraining
-                if reason := self._attempt():
+                reason = self._attempt()
+                if reason:
                     if self.history.rollbacks >= config.rollbacks:
                         return reason
                     self._roll_back()
@@ -104,7 +111,8 @@ class Trainer:
 
     def start_from(self, state: dict[str, Any]) -> None:
         """Takes another cell's weights, moments and place in the data, whatever dtype that held its weights in."""
-        scaler, own = state["scaler"], asdict(self.updater.scaler)
+        scaler = state["scaler"]
+        own = asdict(self.updater.scaler)
         if scaler["applied"] == own["applied"]:
             own |= {name: scaler[name] for name in ("level", "clean_updates")}
         history = asdict(History(**state["history"]).for_fork())
@@ -123,7 +131,8 @@ class Trainer:
         return "pretraining.batches" if self._pretraining else "batches"
 
     def _enter_stage(self) -> None:
-        config, history = self.cell.config, self.history
+        config = self.cell.config
+        history = self.history
         self._pretraining = history.updates < self._pretraining_updates
         self._stage: Stage = config.pretraining if config.pretraining and self._pretraining else config
         order = seed_of(self.cell.seed, self._pretraining, history.rollbacks)
@@ -142,12 +151,15 @@ class Trainer:
 
     def _rate(self, update: int, updates: int) -> float:
         """At this update of the stage, counted from 1."""
-        own, stress = self._stage.optimiser.learning_rate * self._stage.optimiser.rate_factor, self.cell.stress
+        own = self._stage.optimiser.learning_rate * self._stage.optimiser.rate_factor
+        stress = self.cell.stress
         return own * stress * rate_share(self._stage.schedule, update, updates)
 
     def _attempt(self) -> str | None:
         """One update. If it is skipped its batches are dropped, and the schedule stands still."""
-        history, config, scaler = self.history, self.cell.config, self.updater.scaler
+        history = self.history
+        config = self.cell.config
+        scaler = self.updater.scaler
         started = time.perf_counter()
         first = 0 if self._pretraining else self._pretraining_updates
         length = (self._pretraining_updates if self._pretraining else self.cell.config.updates) - first
@@ -158,7 +170,8 @@ class Trainer:
 
         on_curve = self._is_due(_CURVE_POINTS) or history.updates + 1 == config.last_update
         sampled = on_curve or self.failure is not None
-        update, scale = history.updates + 1, scaler.scale
+        update = history.updates + 1
+        scale = scaler.scale
         moved = [on_device(batch, self.device) for batch in batches]
         result = self.updater.update(moved, step, rate, seed_of(self.cell.seed, history.attempts), sampled=sampled)
         self.failure = result.failure
@@ -193,16 +206,19 @@ class Trainer:
             self.history.timed_audio_seconds += audio_seconds
 
     def _divergence(self, state_norm: float | None) -> str | None:
-        scaler, may_be_spoilt = self.updater.scaler, state_norm is None or not math.isfinite(state_norm)
+        scaler = self.updater.scaler
+        may_be_spoilt = state_norm is None or not math.isfinite(state_norm)
         if may_be_spoilt and (reason := self._nonfinite_weight()):
             return reason
         if scaler.at_floor and scaler.applied:
             return "the loss scale reached its floor"
         if scaler.at_floor:
-            return (
-                "a gradient is not finite" if self.history.skipped_updates == 1 else "the gradients stayed non-finite"
-            )
-        return "the loss stayed non-finite" if self.history.nonfinite_streak >= _MAX_NONFINITE_STREAK else None
+            if self.history.skipped_updates == 1:
+                return "a gradient is not finite"
+            return "the gradients stayed non-finite"
+        if self.history.nonfinite_streak >= _MAX_NONFINITE_STREAK:
+            return "the loss stayed non-finite"
+        return None
 
     def _nonfinite_weight(self) -> str | None:
         """No later update can mend a weight. A buffer ends no run: it counts only if it spoils a loss."""

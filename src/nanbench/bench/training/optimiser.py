@@ -35,7 +35,8 @@ def load_state(optimiser: torch.optim.Optimizer, saved: dict[str, Any]) -> None:
 
 def step_unless(optimiser: Any, skipped: Tensor, rate: float) -> None:
     """`found_inf` is how torch's own scaler skips a fused step without waiting for the device."""
-    optimiser.param_groups[0]["lr"], optimiser.found_inf = rate, skipped.float()
+    optimiser.param_groups[0]["lr"] = rate
+    optimiser.found_inf = skipped.float()
     optimiser.step()
 
 
@@ -49,7 +50,9 @@ class ScaleOnDevice:
 
     @property
     def scale(self) -> Tensor:
-        return self._level if self._scaler.applied else torch.ones_like(self._level)
+        if self._scaler.applied:
+            return self._level
+        return torch.ones_like(self._level)
 
     @property
     def at_floor(self) -> Tensor:

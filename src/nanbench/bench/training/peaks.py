@@ -39,7 +39,8 @@ class Drift:
         self._groups = {
             curve: [weights[name] for name in fnmatch.filter(weights, pattern)] for curve, pattern in patterns.items()
         }
-        if empty := [patterns[curve] for curve, group in self._groups.items() if not group]:
+        empty = [patterns[curve] for curve, group in self._groups.items() if not group]
+        if empty:
             raise InputError(f'"drift": no weight of this model has a name like "{empty[0]}".')
         self._first = self._values()
 

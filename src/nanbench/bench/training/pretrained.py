@@ -14,7 +14,8 @@ PRETRAINED_FILE = "pretrained.pt"
 
 def shared_state(folder: Path, cell: Cell, fingerprint: str) -> dict[str, Any] | None:
     """Where that run's pre-training ended, or its last check before it failed. None if it kept neither."""
-    if (claim := Claim.on(folder)) is None:
+    claim = Claim.on(folder)
+    if claim is None:
         raise InputError(f"{folder}: no run here, so there is no pre-training to share.")
     kept = SavedCheckpoints(folder)
     earlier = [kept.path(update) for update in kept.updates() if update < cell.config.pretraining_updates]

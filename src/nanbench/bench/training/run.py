@@ -50,7 +50,8 @@ def require_trainable(corpus: Corpus) -> None:
 
 
 def make_trainer(cell: Cell, targets: Targets, device: torch.device, ranks: Ranks = ALONE, workers: int = 0) -> Trainer:
-    corpus, model = targets.corpus, build_model(cell, targets.task)
+    corpus = targets.corpus
+    model = build_model(cell, targets.task)
     if model.needs_video and not corpus.summary["video"]:
         raise InputError(f"{corpus.folder}: has no video, which {cell.recipe} needs. Use grid, lrs or synthetic.")
     examples = targets.examples("train", video=model.needs_video)
@@ -91,8 +92,11 @@ def run_cell(
     pretrained: Path | None = None,
 ) -> Record | None:
     """Trains, scores and writes out/record.json, last of all. Every rank but the first only trains."""
-    corpus, device, commit = targets.corpus, devices.find_device(), machine.commit()
-    if ended := claim_folder(cell, corpus, out, ranks):
+    corpus = targets.corpus
+    device = devices.find_device()
+    commit = machine.commit()
+    ended = claim_folder(cell, corpus, out, ranks)
+    if ended:
         return ended
     machine.keep_freed_memory()
     machine.forget_peak_memory(device)
@@ -103,7 +107,8 @@ def run_cell(
         'The model itself does not fit: choose a smaller --size, or lower its "model" settings.'
     ):
         trainer = make_trainer(cell, targets, device, ranks, default_workers(device) if workers is None else workers)
-    model, other_work = trainer.model, machine.OtherWork()
+    model = trainer.model
+    other_work = machine.OtherWork()
     examples = {split: targets.examples(split, video=model.needs_video) for split in SPLITS}
 
     checker = Checker(trainer, examples, corpus.summary["fingerprint"], out)
@@ -137,7 +142,8 @@ def run_cell(
         with devices.enough_memory('Scoring does not fit: lower "decoding.beam".'):
             ending = _evaluate(trainer, checker, examples, out)
         save_model(cell, targets.task, model, out / MODEL_FILE)
-    peak_memory, diagnosis = machine.peak_memory_mb(device), None
+    peak_memory = machine.peak_memory_mb(device)
+    diagnosis = None
     if ending.outcome == "diverged":
         held_out = (batch for _, batch in examples["validation"].in_order(examples["validation"].usable(), 60))
         diagnosis = post_mortem(trainer, held_out, out / "incident")
@@ -217,7 +223,8 @@ def _start_fork(trainer: Trainer, state: dict[str, Any], origin: Origin) -> None
     shapes = [
         {name: value.shape for name, value in some.items()} for some in (state["model"], trainer.model.state_dict())
     ]
-    if differing := sorted(name for name in shapes[0] | shapes[1] if shapes[0].get(name) != shapes[1].get(name)):
+    differing = sorted(name for name in shapes[0] | shapes[1] if shapes[0].get(name) != shapes[1].get(name))
+    if differing:
         raise InputError(f'{origin.folder}: its model is not this one, so it cannot be forked: see "{differing[0]}".')
     trainer.start_from(state)
 
@@ -229,7 +236,8 @@ def _evaluate(trainer: Trainer, checker: Checker, examples: dict[str, Examples],
         return _Ending("diverged", "the held-out loss is not finite", held_out)
     if held_out is None:
         return _Ending("finished")
-    evaluator, decoding = Evaluator(trainer.cell, trainer.model, trainer.device), trainer.cell.config.decoding
+    evaluator = Evaluator(trainer.cell, trainer.model, trainer.device)
+    decoding = trainer.cell.config.decoding
     tests = [] if trainer.cell.config.sweep else [("test", babble) for babble in (None, *decoding.babble_db)]
     conditions = [*tests, ("validation", None)]
     conditions *= not held_out.pretraining  # such a model recognises nothing yet

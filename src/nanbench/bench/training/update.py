@@ -54,7 +54,11 @@ class Updater:
     def __init__(
         self, cell: Cell, model: System, device: torch.device, ranks: Ranks = ALONE, *, emulated: bool = True
     ) -> None:
-        self.cell, self.model, self.device, self.ranks, self._emulated = cell, model, device, ranks, emulated
+        self.cell = cell
+        self.model = model
+        self.device = device
+        self.ranks = ranks
+        self._emulated = emulated
         self.master = MasterWeights(model, copied=cell.rounding == "master")
         self.scaler = _loss_scaler(cell)
         self._sharing = GradientSharing(model, self.master.weights, ranks)
@@ -72,7 +76,9 @@ class Updater:
         """`batches` are this rank's share. Every rank gets the same result. A `sampled` update reads the peaks too."""
         buffers = [buffer.clone() for buffer in self._buffers]
         objectives = [self.model.losses(batch, step._replace(accumulating=len(batches) > 1)) for batch in batches]
-        scale, readings, counts = ScaleOnDevice(self.scaler, self.device), list[Tensor](), list[float]()
+        scale = ScaleOnDevice(self.scaler, self.device)
+        readings: list[Tensor] = []
+        counts: list[float] = []
         self._sharing.start_update(len(batches))
         with fast_products(self.device), largest_values(self.model.modules() if sampled else ()) as peaks:
             while passes := self._passes(objectives, scale.scale, seed, phase=len(counts)):
@@ -84,9 +90,11 @@ class Updater:
         readings += [*peaks.values(), *([self._state_norm()] if reads_state else [])]
         values = iter(torch.stack([reading.double() for reading in readings]).tolist() if readings else [])
 
-        result, losses = Result(), list[float]()
+        result = Result()
+        losses: list[float] = []
         for phase, count in enumerate(counts):
-            loss, norm = next(values) / count, next(values)
+            loss = next(values) / count
+            norm = next(values)
             if self.scaler.at_floor:  # the run ended with the last phase, and this one took no step
                 continue
             if not (result.failure or math.isfinite(loss + norm)):
@@ -95,7 +103,8 @@ class Updater:
             result.gradient_norm, result.applied = norm, result.applied and math.isfinite(norm)
             self.scaler.update(math.isfinite(norm))
         result.loss = losses[-1] if all(map(math.isfinite, losses)) else math.nan
-        result.peaks, result.state_norm = {name: next(values) for name in peaks}, next(values, None)
+        result.peaks = {name: next(values) for name in peaks}
+        result.state_norm = next(values, None)
         if result.applied and self._interventions:
             with torch.no_grad():
                 for intervention in self._interventions:
@@ -106,7 +115,9 @@ class Updater:
     def _next_loss(self, objective: Iterator[Loss]) -> Loss | None:
         with forward_context(self.cell, self.device, emulated=self._emulated):
             loss = next(objective, None)
-            return None if loss is None else self.with_added_terms(loss, self.model)
+            if loss is None:
+                return None
+            return self.with_added_terms(loss, self.model)
 
     def with_added_terms(self, loss: Loss, model: System) -> Loss:
         """Adds what the run's remedies add to the loss of the forward pass that has just ended."""
@@ -120,11 +131,13 @@ class Updater:
         self, objectives: list[Iterator[Loss]], scale: Tensor, seed: int, phase: int
     ) -> tuple[Tensor, float] | None:
         """One phase's forward and backward passes: their summed loss and its count. None if no phase is left."""
-        totals, count = [], 0.0
+        totals = []
+        count = 0.0
         for place, objective in enumerate(objectives):
             seed_torch(self.device, seed, self.ranks.rank + place * self.ranks.size, phase)
             with self._sharing.one_pass(is_last=place == len(objectives) - 1):
-                if (loss := self._next_loss(objective)) is not None:
+                loss = self._next_loss(objective)
+                if loss is not None:
                     (self._sharing.announced(loss).total.float() * scale.float()).backward()
                     totals.append(loss.total.detach().float())
                     count += loss.count

@@ -26,7 +26,8 @@ class Speed(NamedTuple):
 
 
 # Assumed shares of NVIDIA's figures for an A100: 19.5 TFLOPS in fp32, 312 in half precision, and 1.6 TB/s.
-A100_FP32, A100_HALF = Speed(12e12, 1.2e12, 80_000), Speed(110e12, 1.2e12, 80_000)
+A100_FP32 = Speed(12e12, 1.2e12, 80_000)
+A100_HALF = Speed(110e12, 1.2e12, 80_000)
 _EMULATION = 1.3  # how much longer a CPU takes in half precision
 _CHECKS, _START_SECONDS = 1.1, 10  # held-out checks and scoring; starting a job
 _FEWEST_TURNS = 20  # of a timing, for both sides
@@ -50,9 +51,11 @@ class Cost:
         return sum(each.hours * each.job.processes for each in self.estimates if bool(each.job.gpus) == on_gpu)
 
     def lines(self) -> Iterator[str]:
-        if hours := self.hours(on_gpu=True):
+        hours = self.hours(on_gpu=True)
+        if hours:
             yield f"time         {_rounded(hours)} GPU-hours, at assumed speeds of an A100 that no run has confirmed"
-        if hours := self.hours(on_gpu=False):
+        hours = self.hours(on_gpu=False)
+        if hours:
             yield f"time         {_rounded(hours)} core-hours, at this CPU's measured speed"
         if self.estimates:
             longest = max(self.estimates, key=lambda each: each.hours)
@@ -71,7 +74,8 @@ class Cost:
     def require_within(self, attempts: int, minutes: int = 0) -> None:
         """Each attempt goes on from the last one's checkpoint. `minutes` replaces what each job asks for."""
         late = [(each, (minutes or each.job.minutes) / 60) for each in self.estimates]
-        if late := [(each, limit) for each, limit in late if each.hours > attempts * limit]:
+        late = [(each, limit) for each, limit in late if each.hours > attempts * limit]
+        if late:
             worst, limit = max(late, key=lambda pair: pair[0].hours)
             raise InputError(
                 f"{len(late)} job(s) could not end in time. "
@@ -127,7 +131,8 @@ def _batch_seconds(batch: list[float], precision: str, cpu: Speed | None) -> flo
 
 
 def _training_seconds(cell: Cell, job: Job, work: dict[str, Any], cpu: Speed) -> float:
-    config, start = cell.config, 0
+    config = cell.config
+    start = 0
     end = config.last_update
     if "--pretrained" in job.arguments:
         start = config.pretraining_updates
@@ -154,18 +159,22 @@ def estimate(plan: Plan, *, on_gpu: bool = False) -> Cost:
         name: _request(cell, on_gpu=on_gpu or bool(plan.training.train[name].gpus)) for name, cell in cells.items()
     }
     cpu, counts = _counts([*requests.values(), *(_request(some[0]) for _, some in timed.values())])
-    estimates, uncounted = [], {}
+    estimates = []
+    uncounted = {}
     for name, cell in cells.items():
-        if "problem" in (work := counts[requests[name]]):
+        work = counts[requests[name]]
+        if "problem" in work:
             uncounted[cell.recipe] = work["problem"]
             continue
-        job, gradients = plan.training.train[name], 4 * work["parameters"]
+        job = plan.training.train[name]
+        gradients = 4 * work["parameters"]
         if on_gpu and not job.gpus:
             job = replace(job, resources=job.resources.model_copy(update={"gpus": 1}))
         hours = (_START_SECONDS + _training_seconds(cell, job, work, cpu)) / 3600
         estimates.append(Estimate(name, job, hours, work["peak_bytes"] + gradients, _STORED_BYTES * work["parameters"]))
     for name, (seconds, some) in timed.items():
-        if "problem" not in (work := counts[_request(some[0])]):
+        work = counts[_request(some[0])]
+        if "problem" not in work:
             job = plan.measuring.speed[name]
             turn = _batch_seconds(work["batches"][0], "fp32", None if job.gpus else cpu)
             hours = (_START_SECONDS + len(some) * max(seconds, _FEWEST_TURNS * turn)) / 3600

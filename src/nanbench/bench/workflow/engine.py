@@ -91,7 +91,9 @@ def prepare_jobs() -> None:
 
     def retries(job: Any) -> int:
         logs = filter(Path.is_file, map(Path, job.log))
-        return 0 if any(REFUSED.encode() in log.read_bytes() for log in logs) else int(job.rule.restart_times)
+        if any(REFUSED.encode() in log.read_bytes() for log in logs):
+            return 0
+        return int(job.rule.restart_times)
 
     Job.restart_times = property(retries)  # Snakemake itself retries whatever the exit status
 

@@ -52,7 +52,9 @@ class Job:
 def each(jobs: Mapping[str, Job], name: str) -> Any:
     """A rule's resource. It is a constant where all jobs agree, as calling functions is a third of a large dry run."""
     values = {getattr(job, name) for job in jobs.values()} or {getattr(Job(), name)}
-    return values.pop() if len(values) == 1 else lambda wildcards: getattr(jobs[wildcards.name], name)
+    if len(values) == 1:
+        return values.pop()
+    return lambda wildcards: getattr(jobs[wildcards.name], name)
 
 
 def setting_arguments(cell: Cell) -> list[str]:
@@ -66,4 +68,6 @@ def recipe_arguments(cell: Cell, data: str) -> list[str]:
 
 def flag(name: str, value: str) -> list[str]:
     """argparse takes a separate "-dropout" for a flag, and Snakemake drops an empty word."""
-    return [f"--{name}={value}"] if value[:1] in ("-", "") else [f"--{name}", value]
+    if value[:1] in ("-", ""):
+        return [f"--{name}={value}"]
+    return [f"--{name}", value]

@@ -41,7 +41,8 @@ class MeasuringJobs:
         cells = timed.cells(recipe, self._suite.size, self._path)
         baseline = cells[0]
         name = speed_name(recipe, baseline.size, baseline.precision)
-        if quoted := self._quotes.speeds(name):
+        quoted = self._quotes.speeds(name)
+        if quoted:
             return quoted
         codes = [cell.code for cell in cells if cell.code]  # a timing is short, so an edit simply runs it again
         name += f"-{digest([timed.variants, timed.precisions, baseline.settings_key, *codes])}"
@@ -54,7 +55,8 @@ class MeasuringJobs:
 
     def _add_memory(self, recipe: str) -> list[str]:
         name = file_name(f"{recipe}-paper")
-        if quoted := self._quotes.memory(name):
+        quoted = self._quotes.memory(name)
+        if quoted:
             return quoted
         if "paper" not in find_recipe(recipe)[1].sizes:
             return []

@@ -26,7 +26,9 @@ class Quotes:
 
     @cached_property
     def _records(self) -> dict[tuple[str, str], list[Path]]:
-        return published_records(RESULTS / "records", self._hardware or "") if self._reuses_runs else {}
+        if self._reuses_runs:
+            return published_records(RESULTS / "records", self._hardware or "")
+        return {}
 
     def family(self, corpus: str, cell: Cell, forks: list[Cell]) -> list[str]:
         """Its forks must be there too: no checkpoint is published, so they need the parent run here."""

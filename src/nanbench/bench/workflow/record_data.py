@@ -109,4 +109,6 @@ def _has_same_utterances(record: Record, corpus: Corpus) -> bool:
         if size and abs(size.seconds - here["seconds"]) > _CODEC_SLACK * size.utterances:
             return False
     transcripts = _transcripts(record)
-    return transcripts == corpus.transcripts if transcripts else record.corpus == corpus.summary["corpus"]
+    if transcripts:
+        return transcripts == corpus.transcripts
+    return record.corpus == corpus.summary["corpus"]

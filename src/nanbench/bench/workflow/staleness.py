@@ -33,10 +33,12 @@ def _has_changed(selection: Selection, summary: Path) -> bool:
     from nanbench.bench.corpora.shards import file_states, files_of
 
     try:
-        stored, listing = read_json(summary), selection.listing()
+        stored = read_json(summary)
+        listing = selection.listing()
     except InputError:
         return True
-    state, accepted = source_state(listing), summary.with_name(_ACCEPTED)
+    state = source_state(listing)
+    accepted = summary.with_name(_ACCEPTED)
     if stored.get("source") == state or (accepted.exists() and read_text(accepted) == stored["fingerprint"] + state):
         return False
     if "content" in stored and stored["content"] == source_content(listing):
@@ -131,13 +133,15 @@ def _keep(plan: Plan, stale: Stale) -> None:
         if has_other_code(folder, plan.training.cells[name]):
             with writing_to(folder, wait=False):
                 accept_code(folder, plan.training.cells[name])
-    if (left := find_stale(plan)).causes:
+    left = find_stale(plan)
+    if left.causes:
         raise InputError(f"{left.causes} Runs on the earlier data cannot be kept. Use stale=redo, or another out.")
 
 
 def settle(plan: Plan, *, is_forced: bool = False, is_dry_run: bool = False) -> None:
     """Does with stale work what the user chose. `is_forced` is Snakemake's own way to ask for it again."""
-    if not (stale := find_stale(plan)).causes:
+    stale = find_stale(plan)
+    if not stale.causes:
         return
     choice = plan.options.stale or ("redo" if is_forced or not stale.cells else None)
     problem = f"{stale.causes} So {len(stale.cells)} run(s) in {plan.out} are STALE."

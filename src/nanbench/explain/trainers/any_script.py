@@ -21,7 +21,9 @@ _new_scale = named("scale to")
 def alarm_in(line: str) -> tuple[Message, Skip | None] | None:
     if not _ALARM.search(line):
         return None
-    return (_STOPPED, None) if _ENDS.search(line) else (_SKIPPED, Skip(_new_scale(line)))
+    if _ENDS.search(line):
+        return (_STOPPED, None)
+    return (_SKIPPED, Skip(_new_scale(line)))
 
 
 TRAINER = Trainer(

@@ -4,14 +4,17 @@ import re
 
 from nanbench.explain.events import Message, Skip, Trainer, first, named
 
-_attempted, _reduced, _rank = named("Attempted loss scale"), named("reducing to"), first(r"Rank (\d+) Skipping")
+_attempted = named("Attempted loss scale")
+_reduced = named("reducing to")
+_rank = first(r"Rank (\d+) Skipping")
 _SKIPPED = re.compile(r"Skipping step\.")
 
 
 def _warnings(line: str) -> Skip | None:
     if not _SKIPPED.search(line):
         return None
-    attempted, reduced = _attempted(line), _reduced(line)
+    attempted = _attempted(line)
+    reduced = _reduced(line)
     return Skip(reduced, _rank(line), is_at_floor=reduced is not None and reduced == attempted and reduced <= 1)
 
 

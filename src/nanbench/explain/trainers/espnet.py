@@ -6,14 +6,20 @@ from collections.abc import Iterator
 
 from nanbench.explain.events import Message, Report, Skip, Trainer, first, named
 
-_BATCHES, _EPOCH = re.compile(r"(\d+)epoch:train:(\d+)-(\d+)batch:"), re.compile(r"(\d+)epoch results:.*\[valid\](.*)")
-_loss, _norm, _scale = named("loss", "generator_loss"), named("grad_norm"), named("loss_scale")
-_step_time, _rank = named(r"\w*optim_step_time"), first(r"^\[[^]]*:(\d+)/\d+\]")
+_BATCHES = re.compile(r"(\d+)epoch:train:(\d+)-(\d+)batch:")
+_EPOCH = re.compile(r"(\d+)epoch results:.*\[valid\](.*)")
+_loss = named("loss", "generator_loss")
+_norm = named("grad_norm")
+_scale = named("loss_scale")
+_step_time = named(r"\w*optim_step_time")
+_rank = first(r"^\[[^]]*:(\d+)/\d+\]")
 
 
 def _reports(line: str) -> Iterator[Report]:
-    if (found := _BATCHES.search(line)) and (loss := _loss(line)) is not None:
-        seconds, count = _step_time(line), int(found[3]) - int(found[2]) + 1
+    found = _BATCHES.search(line)
+    if found and (loss := _loss(line)) is not None:
+        seconds = _step_time(line)
+        count = int(found[3]) - int(found[2]) + 1
         has_stepped = seconds is not None and math.isfinite(seconds) if "backward_time" in line else None
         place = f"epoch {found[1]}, batch {found[3]}"
         yield Report(place, loss, _norm(line), _scale(line), _rank(line), batches=count, has_stepped=has_stepped)

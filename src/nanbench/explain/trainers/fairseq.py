@@ -7,22 +7,30 @@ from nanbench.explain.events import Message, Probe, Report, Skip, Trainer, first
 
 _updates = first(r"num_updates\W+(\d+)")
 _EVALUATION = re.compile(r"""valid on '|"(?!train_)\w+_num_updates"|\| (?:valid|dev)\w* \|""")
-_loss, _norm, _scale = named("loss", "train_loss"), named("(?:train_)?gnorm"), named("(?:train_)?loss_scale")
-_held_out_loss, _new_scale = named("loss", r"(?<=\")[\w-]+?_loss"), named("setting (?:loss )?scale to(?: to)?")
+_loss = named("loss", "train_loss")
+_norm = named("(?:train_)?gnorm")
+_scale = named("(?:train_)?loss_scale")
+_held_out_loss = named("loss", r"(?<=\")[\w-]+?_loss")
+_new_scale = named("setting (?:loss )?scale to(?: to)?")
 _PROBE = re.compile(r"(NaN|Inf) detected in output of ([\w.]*),.*?\b(forward|backward)\b")
 
 
 def _reports(line: str) -> Iterator[Report]:
-    if update := _updates(line):
+    update = _updates(line)
+    if update:
         is_evaluation = bool(_EVALUATION.search(line))
-        if (loss := (_held_out_loss if is_evaluation else _loss)(line)) is not None:
+        loss = (_held_out_loss if is_evaluation else _loss)(line)
+        if loss is not None:
             yield Report(f"update {update}", loss, _norm(line), _scale(line), is_evaluation=is_evaluation)
 
 
 def _warnings(line: str) -> Skip | Probe | None:
-    if probe := _PROBE.search(line):
+    probe = _PROBE.search(line)
+    if probe:
         return Probe(probe[2], probe[1] == "Inf" and probe[3] == "forward")
-    return Skip(scale) if "overflow detected" in line and (scale := _new_scale(line)) is not None else None
+    if "overflow detected" in line and (scale := _new_scale(line)) is not None:
+        return Skip(scale)
+    return None
 
 
 TRAINER = Trainer(

@@ -4,14 +4,19 @@ from collections.abc import Iterator
 
 from nanbench.explain.events import Report, Trainer, first, named
 
-_epoch, _step = first(r"""['"]epoch['"]: ['"]?([\d.e-]+)"""), first(r"""['"]step['"]: ['"]?(\d+)""")
-_loss, _held_out, _norm = named("(?<=['\"])loss"), named(r"(?<=['\"])eval_(?:\w+_)?loss"), named("grad_norm")
+_epoch = first(r"""['"]epoch['"]: ['"]?([\d.e-]+)""")
+_step = first(r"""['"]step['"]: ['"]?(\d+)""")
+_loss = named("(?<=['\"])loss")
+_held_out = named(r"(?<=['\"])eval_(?:\w+_)?loss")
+_norm = named("grad_norm")
 
 
 def _reports(line: str) -> Iterator[Report]:
     if "{'" in line and (epoch := _epoch(line)):
-        place = f"step {step}" if (step := _step(line)) else f"epoch {epoch}"
-        if (loss := _loss(line)) is not None:
+        step = _step(line)
+        place = f"step {step}" if step else f"epoch {epoch}"
+        loss = _loss(line)
+        if loss is not None:
             yield Report(place, loss, _norm(line), hides_nan=True)
         elif (loss := _held_out(line)) is not None:
             yield Report(place, loss, is_evaluation=True)

@@ -6,12 +6,15 @@ from collections.abc import Iterator
 from nanbench.explain.events import Message, Probe, Report, Trainer, first, named
 
 _PLACE = re.compile(r"Epoch (\d+), (?:batch (\d+),.*?loss\[|validation\b[^:]*:)")
-_loss, _scale, _rank = named("loss"), named("grad_scale"), first(r"\((\d+)/\d+\) ")
+_loss = named("loss")
+_scale = named("grad_scale")
+_rank = first(r"\((\d+)/\d+\) ")
 _hooked = first(r"The sum of (\S+) is not finite")
 
 
 def _reports(line: str) -> Iterator[Report]:
-    if (found := _PLACE.search(line)) and (loss := _loss(line[found.end() :])) is not None:
+    found = _PLACE.search(line)
+    if found and (loss := _loss(line[found.end() :])) is not None:
         place = f"epoch {found[1]}" + f", batch {found[2]}" * bool(found[2])
         yield Report(place, loss, None, _scale(line), _rank(line), is_evaluation=not found[2])
 

@@ -5,14 +5,19 @@ from collections.abc import Iterator
 
 from nanbench.explain.events import Message, Report, Trainer, first, named
 
-_iteration, _evaluated = first(r"\biteration +(\d+)/ *\d+ \|"), first(r"validation loss at iteration (\d+)")
-_loss, _norm, _scale = named("(?:lm[ _])?loss(?: value)?"), named("grad norm"), named("loss scale")
+_iteration = first(r"\biteration +(\d+)/ *\d+ \|")
+_evaluated = first(r"validation loss at iteration (\d+)")
+_loss = named("(?:lm[ _])?loss(?: value)?")
+_norm = named("grad norm")
+_scale = named("loss scale")
 _skipped = named("number of skipped iterations")
 
 
 def _reports(line: str) -> Iterator[Report]:
-    if (iteration := _iteration(line)) and (skipped := _skipped(line)) is not None:
-        loss, norm = _loss(line), _norm(line)
+    iteration = _iteration(line)
+    if iteration and (skipped := _skipped(line)) is not None:
+        loss = _loss(line)
+        norm = _norm(line)
         if loss is None and not skipped and not math.isfinite(norm or 0):
             loss = math.nan
         yield Report(f"iteration {iteration}", loss, norm, _scale(line), has_stepped=loss is not None)

@@ -5,20 +5,21 @@ from collections.abc import Iterator
 
 from nanbench.explain.events import Message, Report, Skip, Trainer, named
 
-_EPOCH, _BAR = (
-    re.compile(r"epoch: (\d+).*? - train loss:", re.IGNORECASE),
-    re.compile(r"^\s*\d+%\|.*?(\d+)/\d+ \[.*train_loss="),
-)
-_loss, _held_out = named("train[ _]loss"), named("valid loss")
+_EPOCH = re.compile(r"epoch: (\d+).*? - train loss:", re.IGNORECASE)
+_BAR = re.compile(r"^\s*\d+%\|.*?(\d+)/\d+ \[.*train_loss=")
+_loss = named("train[ _]loss")
+_held_out = named("valid loss")
 _IGNORED = "Patience not yet exhausted"
 _CLEARED = "contain NaN or Inf. Setting to None"
 
 
 def _reports(line: str) -> Iterator[Report]:
-    if (found := _EPOCH.search(line) or _BAR.search(line)) and (loss := _loss(line)) is not None:
+    found = _EPOCH.search(line) or _BAR.search(line)
+    if found and (loss := _loss(line)) is not None:
         place = f"epoch {found[1]}" if found.re is _EPOCH else f"batch {found[1]}"
         yield Report(place, loss)
-        if (loss := _held_out(line)) is not None:
+        loss = _held_out(line)
+        if loss is not None:
             yield Report(place, loss, is_evaluation=True)
 
 

@@ -6,13 +6,19 @@ from collections.abc import Iterator
 
 from nanbench.explain.events import Report, Trainer, first, named
 
-_BATCH, _EPOCH = re.compile(r"\bTRAIN\b.*?Batch (\d+)/(\d+) "), re.compile(r"Epoch (\d+) .*?CV info")
-_loss, _ctc, _attention, _held_out = named("loss"), named("loss_ctc"), named("loss_att"), named("cv_loss")
-_norm, _rank = named("grad_norm"), first(r"rank (\d+)")
+_BATCH = re.compile(r"\bTRAIN\b.*?Batch (\d+)/(\d+) ")
+_EPOCH = re.compile(r"Epoch (\d+) .*?CV info")
+_loss = named("loss")
+_ctc = named("loss_ctc")
+_attention = named("loss_att")
+_held_out = named("cv_loss")
+_norm = named("grad_norm")
+_rank = first(r"rank (\d+)")
 
 
 def _reports(line: str) -> Iterator[Report]:
-    if (found := _BATCH.search(line)) and (loss := _loss(line)) is not None:
+    found = _BATCH.search(line)
+    if found and (loss := _loss(line)) is not None:
         is_ctc_alone = _ctc(line) == math.inf and math.isfinite(_attention(line) or 0)
         yield Report(
             f"epoch {found[1]}, batch {found[2]}", loss, _norm(line), rank=_rank(line), is_ctc_alone=is_ctc_alone

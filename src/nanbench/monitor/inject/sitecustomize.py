@@ -68,5 +68,6 @@ sys.path[:] = [entry for entry in sys.path if Path(entry) != HERE]
 if OPTIONS:
     sys.meta_path.insert(0, _AfterImport())
     atexit.register(_say_if_nothing_was_seen)
-if shadowed := importlib.machinery.PathFinder.find_spec("sitecustomize"):
+shadowed = importlib.machinery.PathFinder.find_spec("sitecustomize")
+if shadowed:
     _run(shadowed)

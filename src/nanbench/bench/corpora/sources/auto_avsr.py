@@ -15,9 +15,11 @@ def find_lists(source: Path) -> list[Path]:
 
 
 def list_clips(lists: list[Path]) -> Listing:
-    listing, seen = Listing(), set()
+    listing = Listing()
+    seen = set()
     for path in lists:
-        root, split = path.parent.parent, split_named(path.name) or "train"
+        root = path.parent.parent
+        split = split_named(path.name) or "train"
         for number, line in read_lines(path):
             fields = [field.strip().strip('"') for field in re.split("[,;\t]", line)]
             if not any(fields):
@@ -27,7 +29,8 @@ def list_clips(lists: list[Path]) -> Listing:
                     f"{path}, line {number}: expected a corpus folder, a video's path, its frames and token ids."
                 )
             tree, *rest = PurePosixPath(fields[1].replace("\\", "/")).parts
-            video, texts = root.joinpath(fields[0], tree, *rest), root / fields[0] / tree.replace("_video_", "_text_")
+            video = root.joinpath(fields[0], tree, *rest)
+            texts = root / fields[0] / tree.replace("_video_", "_text_")
             if (video, split) in seen:  # unmerged shards repeat the merged list
                 continue
             seen.add((video, split))
@@ -35,7 +38,8 @@ def list_clips(lists: list[Path]) -> Listing:
                 raise InputError(
                     f"{texts}: not found. The words are there: {path.name} holds only another model's token ids."
                 )
-            if not (transcript := texts.joinpath(*rest).with_suffix(".txt")).is_file():
+            transcript = texts.joinpath(*rest).with_suffix(".txt")
+            if not transcript.is_file():
                 listing.skip(video, "no transcript", split)
                 continue
             # Upstream strips only the braces of the noise marks {LG} and {NS}.

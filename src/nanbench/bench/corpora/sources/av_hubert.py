@@ -13,7 +13,8 @@ def find_lists(source: Path) -> list[Path]:
     if source.is_file():
         return [source] if source.suffix.lower() == ".tsv" else []
     for folder in (source, source / "433h_data", *sorted(source.glob("*_data"))):
-        if lists := [path for path in folder.glob("*") if path.name.lower() in ("train.tsv", "valid.tsv", "test.tsv")]:
+        lists = [path for path in folder.glob("*") if path.name.lower() in ("train.tsv", "valid.tsv", "test.tsv")]
+        if lists:
             return sorted(lists)
     return []
 
@@ -22,7 +23,8 @@ def list_clips(lists: list[Path]) -> Listing:
     listing = Listing()
     for path in lists:
         root, rows = _read_rows(path)
-        split, corpus = split_named(path.stem) or "train", path.parent.parent
+        split = split_named(path.stem) or "train"
+        corpus = path.parent.parent
         for (name, video, sound), text in zip(rows, _read_words(path, len(rows)), strict=True):
             media = Files(
                 _moved(sound, root, corpus / "audio" / f"{name}.wav"),
@@ -40,7 +42,8 @@ def _moved(listed: str, root: Path, beside: Path) -> Path:
 
 
 def _read_rows(path: Path) -> tuple[Path, list[list[str]]]:
-    root, rows = path.parent, []
+    root = path.parent
+    rows = []
     for position, (number, line) in enumerate(read_lines(path)):
         fields = [field.strip().strip('"') for field in (line.split("\t") if "\t" in line else line.split())]
         if len(fields) >= 5 and fields[-1].replace(".", "").isdigit():

@@ -28,7 +28,8 @@ def list_clips(source: Path) -> Listing:
     for video in find_files(source, ".mpg", ".mpeg", ".mp4"):
         name = video.stem.lower()
         split = split_by_hash(name)
-        if (text := sentence(name)) is None:
+        text = sentence(name)
+        if text is None:
             listing.skip(video, "no transcript: the name is not a GRID sentence such as bbaf2n", split)
             continue
         folders = [part.lower() for part in (source.name, *video.relative_to(source).parent.parts)]

@@ -49,7 +49,8 @@ class ArrowCell:
         # Many data sets hold the segment itself, and their times only say where it was cut from.
         start, end = self.span
         with suppress(UnusableError):
-            seconds = len(whole := read_sound(source)) / SAMPLE_RATE
+            whole = read_sound(source)
+            seconds = len(whole) / SAMPLE_RATE
             if end is None or seconds <= end - start + SLACK_SECONDS or seconds < end - SLACK_SECONDS:
                 return Signals(whole)
         return Signals(read_sound(source, self.span))
@@ -67,12 +68,14 @@ def load(about: object, *arguments: Any, **options: Any) -> Any:
 
 def list_rows(data: Any, about: str, part: str, folder: Path, listing: Listing) -> None:
     """`part` is the name of the split or file, such as test.clean."""
-    if not (columns := meanings(data.column_names)).keys() >= {"sound", "text"}:
+    columns = meanings(data.column_names)
+    if not columns.keys() >= {"sound", "text"}:
         raise InputError(f"{about}: needs {EXPECTED}, but has {', '.join(data.column_names)}.")
     wanted = {
         meaning: columns[meaning] for meaning in ("id", "text", "split", "speaker", *_TIMES) if meaning in columns
     }
-    number, of_file = 0, split_named(part)
+    number = 0
+    of_file = split_named(part)
     for arrow in (entry["filename"] for entry in data.cache_files):
         with pa.memory_map(arrow) as mapped:
             rows = (
@@ -86,7 +89,8 @@ def list_rows(data: Any, about: str, part: str, folder: Path, listing: Listing) 
             row = {meaning: plain(value) for meaning, value in values.items()}
             times = {name: row[name] for name in _TIMES if isinstance(values.get(name), int | float)}
             number += 1
-            where, name = f"{about}, row {number}", f"{part}/{number:08}" if row.get("id") is None else str(row["id"])
+            where = f"{about}, row {number}"
+            name = f"{part}/{number:08}" if row.get("id") is None else str(row["id"])
             split = row_split(row.get("split"), of_file, name, where)
             if row["text"] is None:
                 listing.skip(where, "no transcript", split)

@@ -46,7 +46,8 @@ def _list_folder(folder: Path, listing: Listing) -> None:
 
 
 def _sound_path(key: str, value: str, folder: Path) -> Path:
-    if plain := _PLAIN_FLAC.fullmatch(value):
+    plain = _PLAIN_FLAC.fullmatch(value)
+    if plain:
         value = next(filter(None, plain.groups()))
     elif value.endswith("|") or re.search(r":\d+$", value) or not value:
         what = "a command, which nanbench never runs" if value.endswith("|") else "not a sound file's path"
@@ -61,7 +62,8 @@ def _sound_path(key: str, value: str, folder: Path) -> Path:
 
 
 def _segment(key: str, value: str, folder: Path) -> tuple[str, Span, int | None]:
-    where, fields = f'{folder / "segments"}, "{key}"', value.split()
+    where = f'{folder / "segments"}, "{key}"'
+    fields = value.split()
     if len(fields) not in (3, 4):
         raise InputError(f"{where}: expected a recording, a start and an end.")
     start, end = (parse_seconds(field, where) for field in fields[1:3])

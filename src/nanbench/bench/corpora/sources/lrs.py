@@ -25,7 +25,8 @@ Word = tuple[str, float, float]
 
 def list_clips(source: Path) -> Listing:
     for prepared in (auto_avsr, av_hubert):
-        if lists := prepared.find_lists(source):
+        lists = prepared.find_lists(source)
+        if lists:
             return prepared.list_clips(lists)
 
     found: dict[Path, dict[str, Path]] = {}  # by the path without its ending
@@ -39,7 +40,8 @@ def list_clips(source: Path) -> Listing:
     lrs2_roots = {stem.parents[2] for stem in found if stem.parents[1].name.lower() == "main"}
     listed = {root / name: split for root in sorted(lrs2_roots) for name, split in _lrs2_lists(root)}
     for stem in sorted(found.keys() | listed.keys()):
-        files, top = found.get(stem, {}), stem.parents[1].name.lower()
+        files = found.get(stem, {})
+        top = stem.parents[1].name.lower()
         split = listed.get(stem) or _SPLIT_OF_FOLDER.get(top)
         if split is None:
             listing.skip(next(iter(files.values())), "in none of train.txt, val.txt and test.txt", "train")
@@ -48,7 +50,8 @@ def list_clips(source: Path) -> Listing:
         elif ".txt" not in files:
             listing.skip(files[".mp4"], "no transcript", split)
         else:
-            name, subset = f"{top}/{stem.parent.name}/{stem.name}", "lrs2" if stem.parents[2] in lrs2_roots else "lrs3"
+            name = f"{top}/{stem.parent.name}/{stem.name}"
+            subset = "lrs2" if stem.parents[2] in lrs2_roots else "lrs3"
             try:
                 pieces = list(_pieces(*_read_transcript(files[".txt"])))
             except InputError as error:
@@ -78,7 +81,9 @@ def _lrs2_lists(root: Path) -> Iterator[tuple[str, str]]:
 
 
 def _read_transcript(path: Path) -> tuple[str, list[Word]]:
-    text, words, in_table = None, [], False
+    text = None
+    words = []
+    in_table = False
     for number, line in read_lines(path):
         fields = line.split()
         if text is None and (match := re.fullmatch(r"(?i)text\s*:(.*)", line)):
@@ -104,7 +109,8 @@ def _pieces(text: str, words: list[Word]) -> Iterator[tuple[str, Span]]:
         return
 
     def span(first: int, last: int) -> tuple[float, float]:
-        start, end = words[first][1], words[last][2]
+        start = words[first][1]
+        end = words[last][2]
         start = max(start - _MARGIN, (words[first - 1][2] + start) / 2 if first else 0)
         end = min(end + _MARGIN, (end + words[last + 1][1]) / 2 if last + 1 < len(words) else end)
         return round(start * FRAME_RATE) / FRAME_RATE, round(end * FRAME_RATE) / FRAME_RATE

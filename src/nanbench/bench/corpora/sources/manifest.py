@@ -21,9 +21,13 @@ def list_clips(source: Path) -> Listing:
     listing = Listing()
     for path in paths:
         table = Table(path, split_lines(path), meanings, ("sound", "text"), EXPECTED, _is_sound_file)
-        folders, of_file = [path.parent, path.parent / "clips", Path.cwd()], split_named(path.stem)
+        folders = [path.parent, path.parent / "clips", Path.cwd()]
+        of_file = split_named(path.stem)
         for where, columns, row in table.rows():
-            sound, text, video, span = row["sound"], row["text"], row.get("video"), row_span(row, columns, where)
+            sound = row["sound"]
+            text = row["text"]
+            video = row.get("video")
+            span = row_span(row, columns, where)
             stem = str(PurePosixPath((sound or "").replace("\\", "/"))).rpartition(".")[0] or sound
             name = row.get("id") or f"{stem}{'' if span == WHOLE else f'@{span[0]:g}'}"
             split = row_split(row.get("split"), of_file, name, where)

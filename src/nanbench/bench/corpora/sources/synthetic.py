@@ -59,14 +59,16 @@ class Spoken:
         sound = np.pad(soxr.resample(samples, rate, SAMPLE_RATE), (int(before * SAMPLE_RATE), int(after * SAMPLE_RATE)))
         sound = random.uniform(0.4, 0.9) * sound + random.normal(0, 1e-3, len(sound))
         shapes = _shapes_over_time([(start + before, phone) for start, phone in phones], len(sound))
-        centre, skin = MOUTH_SIZE / 2 + random.uniform(-3, 3, 2), random.randint(150, 200)
+        centre = MOUTH_SIZE / 2 + random.uniform(-3, 3, 2)
+        skin = random.randint(150, 200)
         mouths = np.stack([_draw(shape, centre, skin) for shape in shapes])
         return Signals(sound, (mouths + random.randint(-4, 5, mouths.shape)).astype(np.uint8))
 
 
 def _shapes_over_time(phones: list[tuple[float, str]], samples: int) -> np.ndarray:
     """(frames, 3): the mean shape during each frame, so that the lips glide from phone to phone."""
-    frames, steps = samples // SAMPLES_PER_FRAME + 1, 8
+    frames = samples // SAMPLES_PER_FRAME + 1
+    steps = 8
     by_character = {character: shape for characters, shape in _SHAPES.items() for character in characters}
     shapes = np.array([_AT_REST, *(by_character.get(phone[:1], _AT_REST) for _, phone in phones)])
     times = np.arange(frames * steps) / (FRAME_RATE * steps)
@@ -77,7 +79,8 @@ def _shapes_over_time(phones: list[tuple[float, str]], samples: int) -> np.ndarr
 def _draw(shape: np.ndarray, centre: np.ndarray, skin: int) -> np.ndarray:
     opening, width, teeth = shape
     x, y = centre
-    half_width, half_height = 16 + 14 * width, 14 * opening
+    half_width = 16 + 14 * width
+    half_height = 14 * opening
     image = np.full((MOUTH_SIZE, MOUTH_SIZE), skin, np.uint8)
     for middle, across, down, grey in (
         (y, half_width + 5, half_height + 7, skin - 60),
@@ -93,7 +96,8 @@ def list_clips(count: int = CLIPS) -> Listing:
     listing = Listing(synthetic=True)
     for seed in range(count):
         words = [str(random.choice(list(slot.values()))) for slot in GRAMMAR]
-        text, voice = " ".join(words[: random.randint(3, len(words) + 1)]), _VOICES[seed % len(_VOICES)]
+        text = " ".join(words[: random.randint(3, len(words) + 1)])
+        voice = _VOICES[seed % len(_VOICES)]
         # Splitting by the text keeps every test sentence out of training.
         listing.clips.append(Clip(f"synthetic-{seed:04}", text, split_by_hash(text), Spoken(seed, text, voice), voice))
     return listing

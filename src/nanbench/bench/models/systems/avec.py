@@ -41,7 +41,8 @@ class SoundFrontEnd(nn.Module):
         self.project = nn.Linear(config.sound_channels * _BANDS // 2, width)
 
     def forward(self, batch: Batch) -> Frames:
-        features, lengths = log_mel(batch["sound"], _BANDS), batch["samples"] // HOP + 1
+        features = log_mel(batch["sound"], _BANDS)
+        lengths = batch["samples"] // HOP + 1
         if self.training:
             features = spec_augment(features, lengths, self.spec_augment)
         image = features[..., None].to(self.project.weight.dtype).permute(0, 3, 1, 2)  # channels last
@@ -80,7 +81,8 @@ class Stack(nn.Module):
     def __init__(self, stack: StackSettings, config: AvecSettings, vocabulary: int, patch: int = 1) -> None:
         super().__init__()
         self.dropout = Dropout(config.dropout)
-        self.blocks, self.intermediate = nn.ModuleList(), nn.ModuleDict()
+        self.blocks = nn.ModuleList()
+        self.intermediate = nn.ModuleDict()
         for stage, (width, count) in enumerate(zip(stack.widths, stack.blocks, strict=True)):
             for index in range(count):
                 closes_stage = index == count - 1 and stage < len(stack.strides)
@@ -91,7 +93,8 @@ class Stack(nn.Module):
 
     def forward(self, frames: Frames) -> tuple[Frames, list[Frames]]:
         """The output, and the logits of each intermediate CTC."""
-        x, lengths = self.dropout(frames.values), frames.lengths
+        x = self.dropout(frames.values)
+        lengths = frames.lengths
         heads = []
         for number, block in enumerate(self.blocks, 1):
             x = block(x, padding_mask(lengths, x.shape[1]))

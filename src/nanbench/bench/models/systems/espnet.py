@@ -52,7 +52,8 @@ def _build(config: dict[str, Any], vocabulary: int) -> Any:
     if is_global:
         model.normalize = _GlobalNormaliser(model.frontend.output_size())
     for prefix in config.get("freeze_param") or ():
-        if not (frozen := [weight for name, weight in model.named_parameters() if f"{name}.".startswith(f"{prefix}.")]):
+        frozen = [weight for name, weight in model.named_parameters() if f"{name}.".startswith(f"{prefix}.")]
+        if not frozen:
             print(f'nanbench: freeze_param "{prefix}" in "model.config" names no parameter.', file=sys.stderr)
         for weight in frozen:
             weight.requires_grad_(False)
@@ -70,7 +71,9 @@ class Model(HybridSystem):
 
     def __init__(self, config: EspnetSettings, task: Task) -> None:
         super().__init__(config, task)
-        self.espnet, self.end, self._config = _build(config.config, task.vocabulary), task.vocabulary, config.config
+        self.espnet = _build(config.config, task.vocabulary)
+        self.end = task.vocabulary
+        self._config = config.config
         if config.faster_kernels:
             use_faster_kernels(self.espnet)
         self.has_ctc, self.has_decoder = self.espnet.ctc is not None, self.espnet.decoder is not None

@@ -35,7 +35,8 @@ def _register_fp32_scores() -> None:
 @torch.no_grad()
 def _head_for(task: Task, published: nn.Linear, tokenizer: Any) -> nn.Linear:
     """With the published rows for the blank and for each letter that both know, so that it can read at once."""
-    head, known = nn.Linear(published.in_features, task.vocabulary), tokenizer.get_vocab()
+    head = nn.Linear(published.in_features, task.vocabulary)
+    known = tokenizer.get_vocab()
     if not task.alphabet:
         return head
     head.bias.fill_(_UNHEARD)
@@ -44,8 +45,10 @@ def _head_for(task: Task, published: nn.Linear, tokenizer: Any) -> nn.Linear:
         *(tokenizer.word_delimiter_token if letter == " " else letter for letter in task.alphabet),
     ]
     for unit, name in enumerate(names):
-        if (row := known.get(name, known.get(name.upper()))) is not None:
-            head.weight[unit], head.bias[unit] = published.weight[row], published.bias[row]
+        row = known.get(name, known.get(name.upper()))
+        if row is not None:
+            head.weight[unit] = published.weight[row]
+            head.bias[unit] = published.bias[row]
     return head
 
 
@@ -74,11 +77,9 @@ class Model(CtcSystem):
         )
         if kind != "ctc" or self.published.main_input_name != "input_values":
             raise InputError(f"{config.checkpoint}: only a CTC model that reads the waveform can be fine-tuned here.")
-        self.regularised, self.normalises, self.masks = (
-            config.dropout,
-            extractor.do_normalize,
-            extractor.return_attention_mask,
-        )
+        self.regularised = config.dropout
+        self.normalises = extractor.do_normalize
+        self.masks = extractor.return_attention_mask
         self.published.lm_head = head = _head_for(task, self.published.lm_head, tokenizer)
         self.published.freeze_feature_encoder()
         if not config.key_bias:
@@ -91,7 +92,8 @@ class Model(CtcSystem):
     def _drop_idle_biases(self, name: str) -> None:
         noise = torch.randn(1, SAMPLE_RATE, generator=torch.Generator().manual_seed(0))
         probe = Rerun(self.published, lambda model, x: model(x).logits.logsumexp(-1).sum(), noise, "fp32", 1, False)
-        if (remedy := idle_biases(probe)) is None:
+        remedy = idle_biases(probe)
+        if remedy is None:
             raise InputError(f"{name}: its output depends on every bias, so none can be dropped. Use another variant.")
         remedy.apply(self.published)
 
@@ -101,7 +103,8 @@ class Model(CtcSystem):
         return self
 
     def ctc_log_probs(self, batch: Batch) -> tuple[Tensor, Tensor]:
-        sound, samples = batch["sound"], batch["samples"][:, None]
+        sound = batch["sound"]
+        samples = batch["samples"][:, None]
         inside = torch.arange(sound.shape[1], device=sound.device) < samples
         if self.normalises:
             sound = (sound - sound.sum(1, keepdim=True) / samples) * inside

@@ -30,9 +30,14 @@ from nanbench.bench.models.transformer import (
     surviving,
 )
 
-_BANDS, _STACKED = 26, 4
-_PIXEL_MEAN, _PIXEL_SPREAD = 0.421, 0.165
-_GAN_WEIGHT, _MUTUAL_WEIGHT, _MUTUAL_TEMPERATURE, _SMOOTHING = 0.01, 0.005, 0.1, 0.1
+_BANDS = 26
+_STACKED = 4
+_PIXEL_MEAN = 0.421
+_PIXEL_SPREAD = 0.165
+_GAN_WEIGHT = 0.01
+_MUTUAL_WEIGHT = 0.005
+_MUTUAL_TEMPERATURE = 0.1
+_SMOOTHING = 0.1
 
 
 class Streams(NamedTuple):
@@ -46,7 +51,8 @@ class Streams(NamedTuple):
 class TwoStreamLayer(nn.Module):
     def __init__(self, config: MirGanSettings) -> None:
         super().__init__()
-        self.sound, self.video = TransformerLayer(config, cross=True), TransformerLayer(config, cross=True)
+        self.sound = TransformerLayer(config, cross=True)
+        self.video = TransformerLayer(config, cross=True)
 
     def forward(self, sound: Tensor, video: Tensor) -> tuple[Tensor, Tensor]:
         layers = (self.sound, self.video)
@@ -75,7 +81,9 @@ class Refinement(nn.Module):
 class GeneratorLayer(nn.Module):
     def __init__(self, width: int) -> None:
         super().__init__()
-        self.sound, self.video, self.norm = Refinement(width), Refinement(width), nn.LayerNorm(width)
+        self.sound = Refinement(width)
+        self.video = Refinement(width)
+        self.norm = nn.LayerNorm(width)
 
     def forward(self, fused: Tensor, sound: Tensor, video: Tensor) -> Tensor:
         return self.norm(fused + self.sound(fused, sound) + self.video(fused, video))
@@ -105,15 +113,19 @@ class Model(HybridSystem):
 
     def __init__(self, config: MirGanSettings, task: Task) -> None:
         super().__init__(config, task)
-        self.config, self.end, self.has_ctc = config, task.vocabulary, config.ctc_weight > 0
+        self.config = config
+        self.end = task.vocabulary
+        self.has_ctc = config.ctc_weight > 0
         width = config.width
         self.lips = LipResNet(config.lips, nn.PReLU, stem_bias=False)
         self.project_sound = nn.Linear(_BANDS * _STACKED, width)
         self.project_video = nn.Linear(config.lips.channels[-1], width)
         self.fuse = nn.Sequential(nn.LayerNorm(2 * width), nn.Linear(2 * width, width))
-        self.sound_positions, self.video_positions = PositionConvolution(config), PositionConvolution(config)
+        self.sound_positions = PositionConvolution(config)
+        self.video_positions = PositionConvolution(config)
         self.two_stream = nn.ModuleList(TwoStreamLayer(config) for _ in range(config.two_stream_layers))
-        self.sound_norm, self.video_norm = nn.LayerNorm(width), nn.LayerNorm(width)
+        self.sound_norm = nn.LayerNorm(width)
+        self.video_norm = nn.LayerNorm(width)
         self.generator = nn.ModuleList(GeneratorLayer(width) for _ in range(config.generator_layers))
         self.encoder = Encoder(config, config.encoder_layers)
         decoder = config.model_copy(update={"heads": config.decoder_heads, "layer_drop": 0})
@@ -123,7 +135,8 @@ class Model(HybridSystem):
             self.head = nn.Linear(width, task.vocabulary)
 
     def _streams(self, batch: Batch, lengths: Tensor) -> Streams:
-        config, frames = self.config, batch["mouths"].shape[1]
+        config = self.config
+        frames = batch["mouths"].shape[1]
         mel = log_mel(batch["sound"], _BANDS)
         stacked = F.pad(mel.mT, (0, _STACKED * frames - mel.shape[1]), "replicate").mT.reshape(len(mel), frames, -1)
         pixels = (
@@ -135,10 +148,12 @@ class Model(HybridSystem):
         return self.refine(self.fuse(torch.cat([sound, video], dim=-1)), sound, video)
 
     def refine(self, fused: Tensor, sound: Tensor, video: Tensor) -> Streams:
-        sound, video = self.sound_positions(sound), self.video_positions(video)
+        sound = self.sound_positions(sound)
+        video = self.video_positions(video)
         for layer in surviving(self.two_stream, self.config.layer_drop, self.training):
             sound, video = layer(sound, video)
-        sound, video = self.sound_norm(sound), self.video_norm(video)
+        sound = self.sound_norm(sound)
+        video = self.video_norm(video)
         for layer in self.generator:
             fused = layer(fused, sound, video)
         return Streams(sound, video, fused)
@@ -181,7 +196,8 @@ class Model(HybridSystem):
 
     def losses(self, batch: Batch, step: Step) -> Iterator[Loss]:
         """One forward pass, and two steps: the discriminator's, then everyone's."""
-        config, size = self.config, len(batch["sound"])
+        config = self.config
+        size = len(batch["sound"])
         with torch.set_grad_enabled(step.progress >= config.frozen_encoder):
             streams, memory, lengths = self._without_graph(batch) if step.accumulating else self(batch)
         yield Loss(self.discriminator_loss(streams), size)

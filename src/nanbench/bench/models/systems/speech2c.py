@@ -38,8 +38,10 @@ class Model(HybridSystem):
 
     def __init__(self, config: Speech2cSettings, task: Task) -> None:
         super().__init__(config, task)
-        self.config, self.end = config, task.vocabulary
-        depth, symbols = config.width // config.heads, task.labels + _SPECIAL_SYMBOLS
+        self.config = config
+        self.end = task.vocabulary
+        depth = config.width // config.heads
+        symbols = task.labels + _SPECIAL_SYMBOLS
         self.front_end = MaskedFrontEnd(config.front_end, config.masks, config.width, config.dropout)
         self.encoder = Encoder(config, config.encoder_layers, OffsetTable(config.encoder_reach, depth))
         self.decoder = Decoder(config, config.decoder_layers, OffsetTable(config.decoder_reach, depth))
@@ -94,7 +96,8 @@ class Model(HybridSystem):
 
     def _pretraining_loss(self, batch: Batch) -> Loss:
         features, memory, truth, encoder_nats = self._masked_prediction(batch)
-        codes, symbols = batch["labels"][:, : memory.shape[1]], len(self.code_vectors)
+        codes = batch["labels"][:, : memory.shape[1]]
+        symbols = len(self.code_vectors)
         merged, counts = without_repeats(codes, features.lengths)
         inputs, expected = teacher_forcing(merged, counts, symbols - 1)
         decoder_nats = summed_cross_entropy(self.decoder(self.codes, inputs, memory, features.lengths), expected)

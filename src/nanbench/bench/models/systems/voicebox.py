@@ -19,8 +19,12 @@ from nanbench.bench.models.vocoder import griffin_lim
 from nanbench.errors import InputError
 from nanbench.precision.policy import at_least_fp32, no_autocast
 
-_BANDS, _FLOOR, _KERNEL = 80, 1e-5, 31
-_HIDE_ALL, _SHORTEST_SPAN, _DROP_CONDITIONS = 0.3, 0.7, 0.2
+_BANDS = 80
+_FLOOR = 1e-5
+_KERNEL = 31
+_HIDE_ALL = 0.3
+_SHORTEST_SPAN = 0.7
+_DROP_CONDITIONS = 0.2
 
 
 def _mel(batch: Batch) -> tuple[Tensor, Tensor]:
@@ -45,7 +49,9 @@ class Model(System):
         super().__init__(config, task)
         if config.conditioned and not task.labels:
             raise InputError('A conditioned Voicebox needs "labels". Set them, or "model.conditioned" to false.')
-        self.conditioned, self.task, self.null_label = config.conditioned, task, task.labels
+        self.conditioned = config.conditioned
+        self.task = task
+        self.null_label = task.labels
         self.standardiser = Standardiser(_BANDS)
         self.embed_frames = nn.Linear(_BANDS, config.width)
         if config.conditioned:
@@ -77,7 +83,8 @@ class Model(System):
         """(batch,): the mean over each clip's hidden frames."""
         mel, lengths = _mel(batch)
         clean = self.standardiser(mel)
-        noise, hidden = torch.randn_like(clean), hidden_frames(lengths, clean.shape[1])
+        noise = torch.randn_like(clean)
+        hidden = hidden_frames(lengths, clean.shape[1])
         times, chance = torch.rand(2, len(clean), device=clean.device)
         dropped = (chance < _DROP_CONDITIONS)[:, None]
         context = clean.masked_fill((hidden | dropped)[..., None], 0)
@@ -89,12 +96,15 @@ class Model(System):
     def generate(self, labels: Tensor, lengths: Tensor, steps: int, guidance: float) -> Tensor:
         """Log-mel frames from the labels and noise alone, by the midpoint rule. There is no context to copy."""
         x = torch.randn(*labels.shape, _BANDS, device=labels.device)
-        context, null = torch.zeros_like(x), torch.full_like(labels, self.null_label)
+        context = torch.zeros_like(x)
+        null = torch.full_like(labels, self.null_label)
 
         def velocity(at: Tensor, time: float) -> Tensor:
             times = torch.full((len(at),), time, device=at.device)
             steered = self(at, context, labels, times, lengths)
-            return steered + guidance * (steered - self(at, context, null, times, lengths)) if guidance else steered
+            if guidance:
+                return steered + guidance * (steered - self(at, context, null, times, lengths))
+            return steered
 
         for step in range(steps):
             x = x + velocity(x + velocity(x, step / steps) / (2 * steps), (step + 0.5) / steps) / steps
@@ -104,7 +114,8 @@ class Model(System):
         """What the judge hears in the samples, and for scale: the true mel, null labels and the real sound."""
         if not (self.conditioned and self.task.judge):
             return {}
-        (mel, lengths), labels = _mel(batch), batch["labels"]
+        (mel, lengths) = _mel(batch)
+        labels = batch["labels"]
         samples = self.generate(labels, lengths, decoding.ode_steps, decoding.guidance)
         if not decoding.references:
             with no_autocast():

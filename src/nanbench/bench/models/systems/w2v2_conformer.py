@@ -61,7 +61,9 @@ def equal_counts(masked: Tensor) -> Tensor:
 
 
 def _block(config: W2v2Settings) -> ConformerBlock:
-    width, heads, dropout = config.width, config.heads, config.dropout
+    width = config.width
+    heads = config.heads
+    dropout = config.dropout
     relative = config.positions == "relative"
     positions = RelativePositions(width, heads, query_biases=True) if relative else RotaryInput(heads)
     attention = Attention(width, heads, config.attention, positions, dropout=dropout)
@@ -124,7 +126,8 @@ class Model(CtcSystem):
         features = self.front_end(batch, pretraining=True)
         masked = equal_counts(self.front_end.pretraining_mask(features))
         context = self.encode(self.front_end.encoder_input(features, masked), features.lengths)
-        size, frames = len(masked), int(masked[0].sum())
+        size = len(masked)
+        frames = int(masked[0].sum())
         targets, codes, unused = self.quantiser(
             self.dropout(features.normed[masked]).view(size, frames, -1), temperature
         )
