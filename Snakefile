@@ -178,9 +178,9 @@ checkpoint ended:
 rule report:
     input:
         made_from=lambda wildcards: plan.made_from(wildcards.name),
-        ends=lambda wildcards: [f"{OUT}/cells/{name}/ended" for name in plan.awaited(wildcards.name)],
-        records=lambda wildcards: list(plan.report[wildcards.name]),
-        decided=lambda wildcards: plan.decided(wildcards.name, lambda name: checkpoints.ended.get(name=name)),
+        ends=lambda wildcards: [f"{OUT}/cells/{name}/ended" for name in plan.needs.awaited(wildcards.name)],
+        records=lambda wildcards: list(plan.needs.fixed[wildcards.name]),
+        decided=lambda wildcards: plan.needs.decided(wildcards.name, lambda name: checkpoints.ended.get(name=name)),
     output:
         [f"{OUT}/report/{{name}}/{file}" for file in REPORT_FILES],
     log:

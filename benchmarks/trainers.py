@@ -20,8 +20,8 @@ import torch
 from keeping import keep
 from timing import median_seconds
 
-from nanbench.bench.config.cell import Cell
 from nanbench.bench.config.recipes import recipe_files
+from nanbench.bench.config.run_spec import RunSpec
 from nanbench.bench.config.schema import Batches
 from nanbench.bench.corpora.clip import SAMPLE_RATE
 from nanbench.bench.corpora.store import Corpus
@@ -39,8 +39,8 @@ Turn = Callable[[], object]
 
 def trainer_on(data: Path, *, faster_kernels: bool) -> Trainer:
     overrides = {"batches.joined": 0, "model.faster_kernels": faster_kernels}
-    cell, corpus = Cell.of("espnet_conformer", overrides=overrides), Corpus(data)
-    trainer = make_trainer(cell, load_targets(cell, corpus, data), CPU)
+    spec, corpus = RunSpec.of("espnet_conformer", overrides=overrides), Corpus(data)
+    trainer = make_trainer(spec, load_targets(spec, corpus, data), CPU)
     trainer.model.train()
     return trainer
 
@@ -124,8 +124,8 @@ def race(contestants: dict[str, Callable[[Path], Turn]], data: Path, rounds: int
 
 
 def padding(corpus: Corpus, settings: Batches, epochs: int = 5) -> float:
-    cell, samples = Cell.of("avec_ao"), corpus.train.samples
-    batches = TrainingBatches(load_targets(cell, corpus, corpus.folder).examples("train", video=False), settings, 0)
+    spec, samples = RunSpec.of("avec_ao"), corpus.train.samples
+    batches = TrainingBatches(load_targets(spec, corpus, corpus.folder).examples("train", video=False), settings, 0)
     number = seen = padded = 0
     while seen < epochs * len(samples):
         indices = batches.indices(number)
@@ -136,7 +136,7 @@ def padding(corpus: Corpus, settings: Batches, epochs: int = 5) -> float:
 def start_up(recipe: str, data: Path, scratch: Path) -> float:
     """From the command's start until the checkpoint of its first update is on disk. The targets are made before."""
     common = [recipe, "--data", str(data), "--set", "updates=50"]
-    common += ["--set", "labels.teacher.updates=5"] if Cell.of(recipe).teacher else []
+    common += ["--set", "labels.teacher.updates=5"] if RunSpec.of(recipe).teacher else []
     nanbench = [sys.executable, "-m", "nanbench"]
     subprocess.run([*nanbench, "targets", *common, "--out", scratch], check=True, capture_output=True)
     times = []
@@ -175,7 +175,7 @@ def main() -> None:
         ratios = f"{seconds["ESPnet's trainer"] / taken:.2f}", f"{seconds['the bare step'] / taken:.0%}"
         lines.append([name, f"{speech / taken:.0f}", *ratios])
     note = f"The median of {options.rounds} rounds, on {corpus.summary['corpus']}."
-    for size in (trainer.cell.config.batches.seconds, 150):
+    for size in (trainer.spec.config.batches.seconds, 150):
         shares = [padding(corpus, Batches(seconds=size, order=order)) for order in ("bucketed", "shuffled")]
         note += " Padding in batches of {:g} s: {:.1f}% bucketed, {:.1f}% shuffled.".format(size, *shares)
     keep("loop", lines, note)

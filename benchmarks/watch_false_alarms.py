@@ -7,8 +7,8 @@ from pathlib import Path
 
 from keeping import keep
 
-from nanbench.bench.config.cell import Cell
 from nanbench.bench.config.recipes import recipe_files
+from nanbench.bench.config.run_spec import RunSpec
 from nanbench.bench.records import RECORD_FILE, Record
 from nanbench.bench.report.captions import data_note, hardware_note
 from nanbench.bench.report.words import recipe_title
@@ -32,10 +32,10 @@ def kinds_found(folder: Path) -> str:
 
 def nominal_run(recipe: str, out: Path) -> tuple[Record, str]:
     """Its record is that of the same cell without the watch, and can be published as such."""
-    cell, corpus = Cell.of(recipe, "fixed", "fp16", "main"), "librispeech" if recipe == "w2v2_finetune" else "grid"
+    spec, corpus = RunSpec.of(recipe, "fixed", "fp16", "main"), "librispeech" if recipe == "w2v2_finetune" else "grid"
     if not ((folder := out / "watched" / recipe) / RECORD_FILE).exists():
-        targets = ["--targets", out / "targets" / corpus / cell.targets_key] if cell.targets_key else []
-        axes = ["--variant", cell.variant, "--precision", cell.precision, "--size", cell.size, *targets]
+        targets = ["--targets", out / "targets" / corpus / spec.targets_key] if spec.targets_key else []
+        axes = ["--variant", spec.variant, "--precision", spec.precision, "--size", spec.size, *targets]
         watched(folder, "-m", "nanbench", "train", recipe, "--data", out / "data" / corpus, "--out", folder, *axes)
     return Record.read(folder / RECORD_FILE), kinds_found(folder)
 

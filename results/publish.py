@@ -15,8 +15,8 @@ from scaling import Scaling
 
 from nanbench.bench.analysis.memory import MEMORY_FILE, Memory
 from nanbench.bench.analysis.speed import SPEED_FILE, Speed
-from nanbench.bench.config.cell import digest
 from nanbench.bench.config.recipes import recipe_files
+from nanbench.bench.config.run_spec import digest
 from nanbench.bench.privacy import public
 from nanbench.bench.records import RECORD_FILE, Record
 from nanbench.bench.report.benchmark import BENCHMARK_FILE, Benchmark

@@ -78,4 +78,4 @@ def test_planning_a_suite_loads_neither_a_model_nor_torch(suite):
         f"import sys; from nanbench.bench.workflow.plan import Plan; Plan({{'suite': {suite!r}}}); print(*sys.modules)"
     )
     loaded = subprocess.run([sys.executable, "-c", plan], capture_output=True, text=True, check=True).stdout.split()
-    assert "nanbench.bench.config.cell" in loaded and not {"torch", "nanbench.bench.models"} & set(loaded)
+    assert "nanbench.bench.config.run_spec" in loaded and not {"torch", "nanbench.bench.models"} & set(loaded)

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from nanbench.bench.config.cell import Cell
+from nanbench.bench.config.run_spec import RunSpec
 from nanbench.bench.models.attention import padding_mask
 from nanbench.bench.models.building import build_model
 from nanbench.bench.models.system import Task
@@ -83,7 +83,9 @@ def our_layer(name: str, variant: str = "reported") -> tuple[Layer, dict[str, li
     """Also the shapes of the weights that it uses."""
     case = CASES[name]
     settings = _SETTINGS[case.recipe] | ({} if case.recipe == "voicebox" else {"dropout": 0})
-    model = build_model(Cell.of(case.recipe, variant, size="quick", overrides={"model": settings}), Task(VOCABULARY, 5))
+    model = build_model(
+        RunSpec.of(case.recipe, variant, size="quick", overrides={"model": settings}), Task(VOCABULARY, 5)
+    )
     part = _Part(model, _RUN[name])
     part(**{key: drawn(key, shape) for key, shape in case.inputs.items()}).sum().backward()
     shapes = {key: list(weight.shape) for key, weight in model.named_parameters() if weight.grad is not None}

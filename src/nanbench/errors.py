@@ -13,7 +13,7 @@ class InputError(ValueError):
 
 
 def suggestion(name: str, valid: Iterable[str]) -> str:
-    """A sentence that offers the nearest valid name, or all of them when none is near."""
+    """Returns a sentence that offers the nearest valid name, or all of them when none is near."""
     names = sorted(valid)
     nearest = difflib.get_close_matches(name.lower(), names, n=1, cutoff=0.5)
     if nearest:

@@ -35,7 +35,7 @@ def write_text(path: Path, text: str) -> None:
 
 
 def write_json(path: Path, value: Any) -> None:
-    """Strict JSON with a line for each top-level key: small, and readable in a diff."""
+    """Writes strict JSON with a line for each top-level key: small, and readable in a diff."""
     lines = [f" {json.dumps(key)}: {json.dumps(item, allow_nan=False)}" for key, item in value.items()]
     write_text(path, "{\n" + ",\n".join(lines) + "\n}\n")
 
@@ -46,7 +46,7 @@ def without_colours(text: str) -> str:
 
 
 def read_text(path: Path) -> str:
-    """UTF-8 or UTF-16, with every line end as a newline."""
+    """Reads uTF-8 or UTF-16, with every line end as a newline."""
     try:
         if path.stat().st_size > MAX_TEXT_BYTES:
             raise InputError(f"{path}: larger than the limit of {MAX_TEXT_BYTES >> 20} MB for a text file.")
@@ -73,7 +73,7 @@ def split_lines(path: Path) -> list[str]:
 
 
 def read_lines(path: Path) -> Iterator[tuple[int, str]]:
-    """The lines that are not blank, stripped, each with its number."""
+    """Gives the lines that are not blank, stripped, each with its number."""
     for number, line in enumerate(split_lines(path), 1):
         stripped = line.strip()
         if stripped:
@@ -81,7 +81,7 @@ def read_lines(path: Path) -> Iterator[tuple[int, str]]:
 
 
 def read_keyed(path: Path) -> dict[str, str]:
-    """A Kaldi-style table: a key, white space, and the rest of the line, which may be empty."""
+    """Reads a Kaldi-style table: a key, white space, and the rest of the line, which may be empty."""
     table: dict[str, str] = {}
     for number, line in read_lines(path):
         key, value = [*line.split(None, 1), ""][:2]

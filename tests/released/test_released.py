@@ -12,7 +12,7 @@ import torch
 
 import nanbench
 from nanbench.bench.analysis.speed import Speed
-from nanbench.bench.config.cell import Cell
+from nanbench.bench.config.run_spec import RunSpec
 from nanbench.bench.corpora.store import Corpus
 from nanbench.bench.data.targets import load_targets
 from nanbench.bench.models.building import load_model
@@ -87,8 +87,8 @@ def test_its_model_loads_and_its_cells_incident_replays_on_it():
 
 
 def test_its_targets_and_its_measured_checkpoint_open():
-    cell = Cell.of("speech2c", overrides={"labels.clusters": 4, "units.kind": "bpe", "units.size": 32})
-    targets = load_targets(cell, Corpus(Path("corpus")), Path("targets"))
+    spec = RunSpec.of("speech2c", overrides={"labels.clusters": 4, "units.kind": "bpe", "units.size": 32})
+    targets = load_targets(spec, Corpus(Path("corpus")), Path("targets"))
     assert (targets.task.vocabulary, targets.task.labels, len(targets.labels["train"])) == (32, 4, 13)
     assert "149,522" in Pretrained.read(Path("pretrained.json")).page()
 
@@ -117,5 +117,5 @@ def test_its_unfinished_runs_go_on(capsys, folder, arguments, protocol):
     assert main(f"train avec_ao --data corpus --out {folder} {common} {arguments}".split()) == 0
     assert f"going on from update {history['updates']}" in capsys.readouterr().err
     record = Record.read(Path(folder, "record.json"))
-    assert (record.updates, record.protocol) == (record.budget, protocol) and Cell.recorded(record, folder)
+    assert (record.updates, record.protocol) == (record.budget, protocol) and RunSpec.recorded(record, folder)
     assert record.curves["loss"][0] == pytest.approx(history["points"][0]["loss"])

@@ -25,7 +25,7 @@ def _without_folders(value: Any) -> Any:
 
 
 def _location(location: str) -> str:
-    """Of FILE:LINE. A library's own folders stay, and so does the recipe's."""
+    """Shortens a FILE:LINE. A library's own folders stay, and so does the recipe's."""
     path = Path(location).absolute()
     if path.is_relative_to(PACKAGE):
         return str(path.relative_to(PACKAGE.parent))
@@ -36,7 +36,7 @@ def _location(location: str) -> str:
 
 
 def public(stored: dict[str, Any]) -> dict[str, Any]:
-    """A record, a speed or any other measurement, as it may be shown to anyone."""
+    """Returns a record, a speed or any other measurement, as it may be shown to anyone."""
     values = stored | {
         key: _without_folders(stored[key]) for key in ("overrides", "config", "diagnosis", "model") if key in stored
     }

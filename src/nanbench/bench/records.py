@@ -1,4 +1,4 @@
-"""The record: the one small JSON file in which a cell ends."""
+"""The record: the one small JSON file in which a run ends."""
 
 import math
 import re
@@ -21,11 +21,13 @@ _EXACT = ("stress", "data", "overrides", "config")  # what repeats a run is neve
 
 
 class Part(BaseModel):
+    """This is a frozen piece of a stored file, in which every number is finite."""
+
     model_config = ConfigDict(frozen=True, allow_inf_nan=False, defer_build=True, arbitrary_types_allowed=True)
 
 
 class Stored(Part):
-    """A whole file. Each kind gives `format` its own version as the default."""
+    """This is a whole file. Each kind gives `format` its own version as the default."""
 
     format: int
     is_quoted: bool = Field(default=False, exclude=True)  # a report took it from the published results; never stored
@@ -41,6 +43,8 @@ class Stored(Part):
 
 
 class Score(Part):
+    """These are the errors on one split, under one condition and one way of reading."""
+
     split: str
     subset: str | None
     condition: str
@@ -51,6 +55,8 @@ class Score(Part):
 
 
 class HeldOut(Part):
+    """This is a held-out loss, beside that of a trivial guess."""
+
     loss: float | None
     baseline: str
     baseline_loss: float
@@ -58,23 +64,31 @@ class HeldOut(Part):
 
 
 class Parent(Part):
+    """This is the run that a fork went on from, and the update at which it did."""
+
     key: str
     update: NonNegativeInt
 
 
 class SplitSize(Part):
+    """This says how much speech a split has, and how many of its clips were unusable."""
+
     utterances: int
     seconds: float
     lost: int
 
 
 class Splits(Part):
+    """These are the sizes of a corpus's splits."""
+
     train: SplitSize
     validation: SplitSize | None = None
     test: SplitSize
 
 
 class Data(Part):
+    """This says which data a run read."""
+
     fingerprint: str
     transcripts: str | None = None  # the part of the fingerprint that another encoding leaves as it is
     sound: str | None = None  # the fingerprint without the video, of a run that read none
@@ -88,6 +102,8 @@ class Data(Part):
 
 
 class Teacher(Part):
+    """This is the run whose model made the labels."""
+
     recipe: str
     variant: str
     key: str
@@ -97,7 +113,7 @@ class Teacher(Part):
 
 
 class Told(Part):
-    """A finding of the watch."""
+    """This is a finding of the watch."""
 
     step: int
     kind: str
@@ -113,6 +129,8 @@ class WeightUse(Part):
 
 
 class Record(Stored):
+    """This says what was trained, how it ended, and what it takes to train it again."""
+
     format: int = FORMAT
     protocol: int
     recipe: str
@@ -187,6 +205,11 @@ class Record(Stored):
         write_json(path, {name: value if name in _EXACT else rounded(value) for name, value in values.items()})
 
     @property
+    def ended_in_nan(self) -> bool:
+        """The stored word is older than the watch's "diverged", which is a finite loss that ran away."""
+        return self.outcome == "diverged"
+
+    @property
     def on_cpu(self) -> bool:
         return self.hardware.endswith((" thread", " threads"))
 
@@ -231,17 +254,17 @@ class Record(Stored):
 
     @property
     def slope(self) -> float | None:
-        """The rise of the rate in each update, if it rises to the end, as in the scaling experiment."""
+        """This is the rise of the rate in each update, if it rises to the end, as in the scaling experiment."""
         if self.config.get("schedule", {}).get("warmup") != 1:
             return None
         return rounded(self.peak_rate / self.budget)
 
     def repeats(self, other: "Record") -> bool:
-        """To every digit."""
+        """Says whether the two runs agree to every digit."""
         return all(getattr(self, name) == getattr(other, name) for name in ("outcome", "updates", "curves", "scores"))
 
     def holds_under(self, protocol: int) -> bool:
-        """Whether that protocol gives this very run, so that the two may share a table."""
+        """Says whether that protocol gives this very run, so that the two may share a table."""
         earliest = earliest_protocol(self.precision, self.config)
         if self._ends_otherwise_since_protocol_3:
             return protocol == self.protocol
@@ -256,15 +279,15 @@ class Record(Stored):
 
     @property
     def readings(self) -> dict[str, Score]:
-        """Of the whole clean test split, the system's own way of reading first."""
+        """These are the scores on the whole clean test split, the system's own way of reading first."""
         wanted = ("test", None, "clean")
         return {score.reading: score for score in self.scores if (score.split, score.subset, score.condition) == wanted}
 
     @property
     def published_path(self) -> Path:
-        """Under results/records/: HARDWARE/CORPUS/RECIPE/CELL-KEY.json."""
-        cell = f"{self.variant}-{self.precision}-x{self.stress:g}-seed{self.seed}-{self.key}.json"
-        return Path(slug_of(self.hardware), *map(file_name, (self.corpus, self.recipe, cell)))
+        """It lies under results/records/: HARDWARE/CORPUS/RECIPE/RUN-KEY.json."""
+        spec = f"{self.variant}-{self.precision}-x{self.stress:g}-seed{self.seed}-{self.key}.json"
+        return Path(slug_of(self.hardware), *map(file_name, (self.corpus, self.recipe, spec)))
 
 
 def slug_of(text: str) -> str:
@@ -276,7 +299,7 @@ def file_name(text: str) -> str:
 
 
 def published_records(folder: Path, hardware: str = "*") -> dict[tuple[str, str], list[Path]]:
-    """By corpus and key, which are read from the paths."""
+    """Returns their paths by corpus and key, which are read from the paths."""
     found = defaultdict(list)
     for path in sorted(folder.glob(f"{hardware}/*/*/*.json")):
         found[path.parents[1].name, path.stem.rpartition("-")[2]].append(path)

@@ -73,7 +73,7 @@ class ScalesByHand:
         self._lines: set[str | None] = set()  # a scale can sink, and is still one
 
     def note(self, node: Node, args: tuple[Any, ...]) -> None:
-        """Before the call."""
+        """Call it before the call."""
         if node.name in _PRODUCTS and len(args) == 2:
             loss, factor = args if getattr(args[0], "requires_grad", False) else args[::-1]
             is_factor = isinstance(factor, int | float) or (
@@ -84,7 +84,7 @@ class ScalesByHand:
                 node.factor = factor.clone() if isinstance(factor, Tensor) else factor
 
     def find(self, last: Node) -> Node | None:
-        """Among the last few calls before the backward pass, the one that may scale the loss."""
+        """Finds, among the last few calls before the backward pass, the one that may scale the loss."""
         node = last
         for _ in range(3):
             outputs = [source for source in node.sources if isinstance(source, Output)]

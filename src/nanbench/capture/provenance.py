@@ -25,7 +25,7 @@ _DEEPEST = 16
 
 @dataclass(frozen=True)
 class TensorOrigin:
-    """A call that may have made a tensor non-finite. A value on a GPU is looked at only after a failure."""
+    """This is a call that may have made a tensor non-finite. A value on a GPU is looked at only after a failure."""
 
     name: str
     location: str | None
@@ -59,7 +59,7 @@ def _is_on_host(tensor: Tensor) -> bool:
 
 
 class Provenance:
-    """By storage, so that a view shares it and nothing is kept longer than its tensor."""
+    """It keeps origins by storage, so that a view shares one and nothing is kept longer than its tensor."""
 
     def __init__(self) -> None:
         self._made: WeakKeyDictionary[Any, TensorOrigin] = WeakKeyDictionary()

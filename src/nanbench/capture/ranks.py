@@ -27,7 +27,10 @@ class Ranks:
 
     @classmethod
     def of(cls, wrappers: Iterable[nn.Module]) -> "Ranks | None":
-        """At a forward pass through these. None unless every rank will take its backward pass together."""
+        """Call it at a forward pass through these.
+
+        Returns None unless all ranks will take the backward pass together.
+        """
         for wrapper in wrappers if is_distributed() else ():
             device = next(wrapper.parameters()).device
             if is_fsdp2(wrapper):
@@ -42,7 +45,7 @@ class Ranks:
         return bool(flag)
 
     def everyones(self, value: Any) -> list[Any]:
-        """Of plain data, by rank."""
+        """Returns every rank's value, which must be plain data."""
         own = torch.tensor(list(json.dumps(value).encode()), dtype=torch.uint8, device=self.device)
         longest = torch.tensor(len(own), device=self.device)
         dist.all_reduce(longest, dist.ReduceOp.MAX, self.group)

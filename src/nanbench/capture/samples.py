@@ -16,7 +16,7 @@ Name = int | str
 
 @dataclass(frozen=True)
 class BatchSource:
-    """One batch of a DataLoader."""
+    """This is one batch of a DataLoader."""
 
     dataset: Any
     indices: list[Any]
@@ -41,7 +41,8 @@ def _arrays(sample: Any) -> Iterator[Tensor]:
 def id_lists(value: Any, key: str = "", depth: int = 0) -> Iterator[list[str]]:
     """Lists of strings that may name a batch's samples. One under a key such as "text" does not."""
     if isinstance(value, list | tuple) and value and all(isinstance(item, str) for item in value):
-        if any(word in key.lower() for word in _ID_WORDS) or not (key or any(" " in item for item in value)):
+        is_named_as_ids = any(word in key.lower() for word in _ID_WORDS)
+        if is_named_as_ids or not (key or any(" " in item for item in value)):
             yield list(value)
     elif depth < 4 and not isinstance(value, Tensor):
         parts: Mapping[Any, Any] = (
@@ -52,7 +53,7 @@ def id_lists(value: Any, key: str = "", depth: int = 0) -> Iterator[list[str]]:
 
 
 def _lies_in(sample: Tensor, row: Tensor) -> bool:
-    """At the start of the padded row."""
+    """Looks at the start of the padded row."""
     if not (sample.is_floating_point() and sample.dim() == row.dim() > 0 and sample.numel()):
         return False
     start = row[tuple(map(slice, sample.shape))].detach().cpu()

@@ -20,7 +20,7 @@ Explained = tuple[str, Any]  # in words, and for --json
 
 
 def add_arguments(parser: ArgumentParser) -> None:
-    parser.add_argument("path", type=Path, metavar="PATH", help="also a diverged cell's folder or record")
+    parser.add_argument("path", type=Path, metavar="PATH", help="also a NaN run's folder or record")
     parser.add_argument("--json", action="store_true")
 
 
@@ -103,7 +103,10 @@ def _of_incident(path: Path) -> Explained:
 
 
 def _of_incidents(paths: list[Path]) -> Explained:
-    """The earliest. Within a step, a rank whose loss failed comes before those that were handed its gradients."""
+    """Explains the earliest.
+
+    Within a step, a rank whose loss failed comes before those that were handed its gradients.
+    """
 
     def order(path: Path) -> tuple[int, bool, bool]:
         about = read_incident(path)[1]

@@ -41,8 +41,8 @@ def run(options: Namespace) -> int:
         raise InputError("torch sees no GPU here. To rehearse, add --cpu --size tiny.")
     require_trainable(Corpus(options.data))
     default_to_one_thread()
-    cells = published_runs(precisions_of(device), options.seeds)
-    tasks = list(tasks_for(cells, options.data, options.out, _REHEARSED_UPDATES if options.cpu else None))
+    specs = published_runs(precisions_of(device), options.seeds)
+    tasks = list(tasks_for(specs, options.data, options.out, _REHEARSED_UPDATES if options.cpu else None))
     tour = Tour(
         options.out, device, tasks, usable_cores(), 60 * options.training_minutes, options.size, options.seconds
     )

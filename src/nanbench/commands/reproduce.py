@@ -9,7 +9,7 @@ from nanbench.commands.shared import default_to_one_thread, usable_cores
 from nanbench.errors import InputError
 
 if TYPE_CHECKING:
-    from nanbench.bench.config.cell import Cell
+    from nanbench.bench.config.run_spec import RunSpec
     from nanbench.bench.corpora.store import Corpus
     from nanbench.bench.records import Record
     from nanbench.bench.training.forks import Origin
@@ -23,12 +23,12 @@ def add_arguments(parser: ArgumentParser) -> None:
     parser.add_argument("--mirror", metavar="URL", help="a folder on the web that has the archives")
     parser.add_argument("--data", type=Path, metavar="DIR", help="its prepared corpus; default: found or prepared")
     parser.add_argument("--out", type=Path, metavar="DIR", help="default: out/reproduced/KEY")
-    parser.add_argument("--from", dest="origin", type=Path, metavar="CELL", help="a fork's parent, as it was run here")
+    parser.add_argument("--from", dest="origin", type=Path, metavar="RUN", help="a fork's parent, as it was run here")
 
 
 def run(options: Namespace) -> int:
     from nanbench.bench.claims import local_record
-    from nanbench.bench.config.cell import Cell
+    from nanbench.bench.config.run_spec import RunSpec
     from nanbench.bench.corpora.downloading import require_web_address
     from nanbench.bench.corpora.store import Corpus
     from nanbench.bench.report.agreement import compare
@@ -41,8 +41,8 @@ def run(options: Namespace) -> int:
     default_to_one_thread()
     path = find_record(options.record, _OUT, machine.hardware(devices.find_device()))
     old = local_record(path)
-    cell = Cell.recorded(old, path)
-    out = options.out or _OUT / "reproduced" / cell.key
+    spec = RunSpec.recorded(old, path)
+    out = options.out or _OUT / "reproduced" / spec.key
     if (out / "record.json").resolve() == path.resolve():
         raise InputError(f"{out}: holds the record itself, which would be overwritten. Choose another --out.")
     origin = _origin(old, path, options.origin)
@@ -50,18 +50,18 @@ def run(options: Namespace) -> int:
         corpus = Corpus(options.data)
     else:
         corpus = data_of(
-            old, Places(_OUT, options.corpora, options.mirror), video=cell.reads_video, jobs=usable_cores()
+            old, Places(_OUT, options.corpora, options.mirror), video=spec.reads_video, jobs=usable_cores()
         )
     other_data = encoding_note(old, corpus)
 
-    agreement = compare(old, _train(cell, corpus, out, origin), published_beside(old))
+    agreement = compare(old, _train(spec, corpus, out, origin), published_beside(old))
     if other_data:
         print(other_data)
-    if old.code != cell.code:
-        print(f"The record is of other code than is in {' or '.join(map(str, cell.own_files))} now.")
-    if not old.holds_under(cell.protocol):
-        print(f"The record is of protocol {old.protocol}. This run is of protocol {cell.protocol}, which corrects it.")
-    print(f"{plain_table(agreement.lines)}\n{cell.name} {agreement.finding}")
+    if old.code != spec.code:
+        print(f"The record is of other code than is in {' or '.join(map(str, spec.own_files))} now.")
+    if not old.holds_under(spec.protocol):
+        print(f"The record is of protocol {old.protocol}. This run is of protocol {spec.protocol}, which corrects it.")
+    print(f"{plain_table(agreement.lines)}\n{spec.name} {agreement.finding}")
     return 0 if agreement.agrees else 1
 
 
@@ -78,17 +78,18 @@ def _origin(record: "Record", path: Path, given: Path | None) -> "Origin | None"
     return Origin.read(folder)
 
 
-def _train(cell: "Cell", corpus: "Corpus", out: Path, origin: "Origin | None") -> "Record":
+def _train(spec: "RunSpec", corpus: "Corpus", out: Path, origin: "Origin | None") -> "Record":
     from nanbench.bench.claims import CLAIM_FILE, Claim
     from nanbench.bench.data.targets import load_targets
     from nanbench.bench.records import RECORD_FILE, Record
+    from nanbench.bench.training.folder import claim_folder
     from nanbench.bench.training.labelling import ensure_targets
-    from nanbench.bench.training.run import claim_folder, run_cell
+    from nanbench.bench.training.run import train_and_score
 
     with writing_to(out):
-        if claim_folder(cell, corpus, out):  # an earlier reproduction proves nothing of today's code
-            Claim.of(cell, corpus.summary["fingerprint"]).write(out / CLAIM_FILE)
+        if claim_folder(spec, corpus, out):  # an earlier reproduction proves nothing of today's code
+            Claim.of(spec, corpus.summary["fingerprint"]).write(out / CLAIM_FILE)
             (out / RECORD_FILE).unlink()
-        targets = load_targets(cell, corpus, ensure_targets(cell, corpus, out / "targets"))
-        run_cell(cell, targets, out, origin=origin)
+        targets = load_targets(spec, corpus, ensure_targets(spec, corpus, out / "targets"))
+        train_and_score(spec, targets, out, origin=origin)
     return Record.read(out / RECORD_FILE)

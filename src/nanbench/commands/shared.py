@@ -41,7 +41,10 @@ def usable_cores() -> int:
 
 
 def default_to_one_thread() -> None:
-    """As in the workflow. The count of threads changes the order of sums, and so the last bits of a run."""
+    """Uses one thread, as the workflow does.
+
+    The count of threads changes the order of sums, and so the last bits of a run.
+    """
     import torch
 
     if "OMP_NUM_THREADS" not in os.environ:

@@ -36,11 +36,11 @@ def run(options: Namespace) -> None:
     known = find_recipe(options.recipe)[1].variants
     variants = options.variants or [name for name in ("reported", "fixed") if name in known] or list(known)
     size = options.size or ("tiny" if find_device().type == "cpu" else "paper")
-    cells = contestants(options.recipe, size, variants, options.precisions, overrides(options))
+    specs = contestants(options.recipe, size, variants, options.precisions, overrides(options))
     corpus = Corpus(options.data) if options.data else None
     default_to_one_thread()
     with writing_to(options.out):
-        *_, speed = measure_speed(cells, corpus, options.out / SPEED_FILE, options.seconds)
+        *_, speed = measure_speed(specs, corpus, options.out / SPEED_FILE, options.seconds)
     if IN_WORKFLOW in os.environ:  # whose report has the table
         print(f"{speed.recipe}: timed in {len(speed.timings)} cells")
         return

@@ -1,4 +1,4 @@
-"""Make the subword units and frame labels that a recipe needs, once for all its cells."""
+"""Make the subword units and frame labels that a recipe needs, once for all its runs."""
 
 from argparse import ArgumentParser, Namespace
 from pathlib import Path
@@ -20,18 +20,18 @@ def add_arguments(parser: ArgumentParser) -> None:
 
 
 def run(options: Namespace) -> None:
-    from nanbench.bench.config.cell import Cell
+    from nanbench.bench.config.run_spec import RunSpec
     from nanbench.bench.corpora.store import Corpus
     from nanbench.bench.training.labelling import ensure_targets
     from nanbench.bench.training.run import require_trainable
 
-    cell = Cell.of(options.recipe, options.variant, size=options.size, overrides=overrides(options))
+    spec = RunSpec.of(options.recipe, options.variant, size=options.size, overrides=overrides(options))
     corpus = Corpus(options.data)
-    if cell.targets_key is None:
-        print(f"{cell.recipe} needs no units or labels at this size.")
+    if spec.targets_key is None:
+        print(f"{spec.recipe} needs no units or labels at this size.")
         return
     require_trainable(corpus)
     require_gpus(options)
     default_to_one_thread()
     with writing_to(options.out):
-        ensure_targets(cell, corpus, options.out, options.teacher)
+        ensure_targets(spec, corpus, options.out, options.teacher)

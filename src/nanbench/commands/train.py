@@ -1,4 +1,4 @@
-"""Train and score one cell, and write its record.json."""
+"""Train and score one run, and write its record.json."""
 
 import math
 import os
@@ -19,7 +19,7 @@ from nanbench.commands.shared import (
 from nanbench.errors import InputError
 
 if TYPE_CHECKING:
-    from nanbench.bench.config.cell import Cell
+    from nanbench.bench.config.run_spec import RunSpec
     from nanbench.bench.records import Record
     from nanbench.bench.training.forks import Origin
 
@@ -33,11 +33,11 @@ def add_arguments(parser: ArgumentParser) -> None:
     parser.add_argument("--stress", type=float, metavar="X", help="multiplies the learning rate")
     parser.add_argument("--updates", type=int, metavar="N", help="the budget; a teacher's shrinks with it")
     parser.add_argument(
-        "--from", dest="origin", type=Path, metavar="CELL", help="fork that run's folder; what is not given is its own"
+        "--from", dest="origin", type=Path, metavar="RUN", help="fork that run's folder; what is not given is its own"
     )
     parser.add_argument("--at", type=int, metavar="UPDATE", help="of a checkpoint that it kept; default: near its end")
     parser.add_argument(
-        "--pretrained", type=Path, metavar="CELL", help="a run with this same pre-training, to go on from"
+        "--pretrained", type=Path, metavar="RUN", help="a run with this same pre-training, to go on from"
     )
     parser.add_argument("--keep-stale", action="store_true", help="go on although your own Python has changed")
     parser.add_argument("--targets", type=Path, metavar="DIR", help="from `nanbench targets`; default: made here")
@@ -52,22 +52,22 @@ def add_arguments(parser: ArgumentParser) -> None:
     parser.set_defaults(**dict.fromkeys(_AXES))
 
 
-def _cell(options: Namespace, origin: "Origin | None") -> "Cell":
-    from nanbench.bench.config.cell import Cell
+def _spec(options: Namespace, origin: "Origin | None") -> "RunSpec":
+    from nanbench.bench.config.run_spec import RunSpec
 
     usual: dict[str, Any] = {name: getattr(origin.record, name) for name in _AXES} if origin else _AXES
     axes = {name: usual[name] if getattr(options, name) is None else getattr(options, name) for name in _AXES}
     settings = overrides(options) | ({} if options.updates is None else {"updates": options.updates})
     if origin:
         origin.require_recipe(options.recipe)
-        return origin.fork(Cell.of(options.recipe, **axes, overrides=origin.inherited(settings)), options.at)
-    cell = Cell.of(options.recipe, **axes, overrides=settings)
-    teacher = cell.teacher
-    if teacher and not (options.targets or teacher.overrides) and (options.updates or math.inf) < cell.full_budget:
+        return origin.fork(RunSpec.of(options.recipe, **axes, overrides=origin.inherited(settings)), options.at)
+    spec = RunSpec.of(options.recipe, **axes, overrides=settings)
+    teacher = spec.teacher
+    if teacher and not (options.targets or teacher.overrides) and (options.updates or math.inf) < spec.full_budget:
         # Whoever asks for a short run does not expect to wait for a full one first.
-        settings["labels.teacher.updates"] = math.ceil(teacher.full_budget * options.updates / cell.full_budget)
-        return Cell.of(options.recipe, **axes, overrides=settings)
-    return cell
+        settings["labels.teacher.updates"] = math.ceil(teacher.full_budget * options.updates / spec.full_budget)
+        return RunSpec.of(options.recipe, **axes, overrides=settings)
+    return spec
 
 
 def _origin(options: Namespace) -> "Origin | None":
@@ -87,7 +87,7 @@ def run(options: Namespace) -> None:
     from nanbench.bench.corpora.store import Corpus
 
     origin = _origin(options)
-    cell = _cell(options, origin)
+    spec = _spec(options, origin)
     if (options.workers or 0) < 0 or options.gpu_memory < 0:
         raise InputError("--workers and --gpu-memory cannot be negative.")
     if options.workers is None and options.gpu_memory and not options.gpus:
@@ -105,41 +105,43 @@ def run(options: Namespace) -> None:
     from nanbench.bench.data.targets import load_targets
     from nanbench.bench.runtime.cards import gpu_share
     from nanbench.bench.runtime.ranks import Ranks
+    from nanbench.bench.training.folder import claim_folder
     from nanbench.bench.training.labelling import ensure_targets
-    from nanbench.bench.training.run import claim_folder, require_trainable, run_cell
+    from nanbench.bench.training.run import require_trainable, train_and_score
 
     require_trainable(corpus)
-    ranks = Ranks.of(cell.config)
+    ranks = Ranks.of(spec.config)
     folder = options.targets or options.out / "targets"
-    if origin and cell.targets_key and not options.targets:
-        folder = origin.targets_for(cell) or folder
+    if origin and spec.targets_key and not options.targets:
+        folder = origin.targets_for(spec) or folder
     default_to_one_thread()
     with ExitStack() as held:
         if options.own_gpu and ranks.size == 1:
             held.enter_context(gpu_share(options.gpu_memory))
         if ranks.leads:
             held.enter_context(writing_to(options.out))
-        if options.keep_stale and has_other_code(options.out, cell):
-            accept_code(options.out, cell)
-        ended = claim_folder(cell, corpus, options.out, ranks)
+        if options.keep_stale and has_other_code(options.out, spec):
+            accept_code(options.out, spec)
+        ended = claim_folder(spec, corpus, options.out, ranks)
         if ended:
             if ranks.leads:
-                print(f"{_ending(cell, ended)} (it had ended already)")
+                print(f"{_ending(spec, ended)} (it had ended already)")
             return
-        if cell.targets_key and not options.targets:
+        if spec.targets_key and not options.targets:
             with writing_to(folder):  # the first rank to come makes them, however long that takes
-                ensure_targets(cell, corpus, folder)
-        targets = load_targets(cell, corpus, folder)
-        record = run_cell(
-            cell, targets, options.out, options.checkpoint_seconds, ranks, options.workers, origin, options.pretrained
+                ensure_targets(spec, corpus, folder)
+        targets = load_targets(spec, corpus, folder)
+        record = train_and_score(
+            spec, targets, options.out, options.checkpoint_seconds, ranks, options.workers, origin, options.pretrained
         )
     if record:
-        print(_ending(cell, record))
+        print(_ending(spec, record))
 
 
-def _ending(cell: "Cell", record: "Record") -> str:
-    wer = "" if record.wer is None else f", {'CER' if record.counts_characters else 'WER'} {record.wer:.1f}%"
+def _ending(spec: "RunSpec", record: "Record") -> str:
+    unit = "CER" if record.counts_characters else "WER"
+    wer = "" if record.wer is None else f", {unit} {record.wer:.1f}%"
     reason = f": {record.reason}" if record.reason else ""
-    fork = f" from update {cell.parent.update}" if cell.parent else ""
+    fork = f" from update {spec.parent.update}" if spec.parent else ""
     learned = "" if record.learned or record.outcome != "finished" else ", and has not learned"
-    return f"{cell.name}{fork} {record.outcome} after {record.updates} updates{wer}{learned}{reason}"
+    return f"{spec.name}{fork} {record.outcome} after {record.updates} updates{wer}{learned}{reason}"

@@ -1,4 +1,4 @@
-"""Print the published verdicts: what failed, and what cured it."""
+"""Print the published verdicts: what failed, and what fixed it."""
 
 from argparse import ArgumentParser, Namespace
 

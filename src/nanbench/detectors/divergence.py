@@ -30,6 +30,8 @@ Sign = Literal["blow_up", "spike", "rate", "weights", "frozen"]
 
 @dataclass(frozen=True)
 class Diverged(FiniteFailure):
+    """The loss has left the level that it had reached."""
+
     kind = "diverged"
     stage = "optimizer"
     sign: Sign
@@ -75,6 +77,8 @@ class Diverged(FiniteFailure):
 
 
 class Divergence(Detector):
+    """This follows the loss, and tells when it leaves its level for good."""
+
     def __init__(self, run: Run) -> None:
         super().__init__(run)
         self._last_look = 0

@@ -19,6 +19,8 @@ _HANDLING = frozenset(
 
 @dataclass(frozen=True)
 class FailedOutput(Failure):
+    """A model in evaluation gave an output that is not finite."""
+
     spoils_update = False
     output: Output
 

@@ -55,6 +55,8 @@ class FailedCall(Failure):
 
 
 class Exceptions(Detector):
+    """This looks at each exception that a model raises, or that ends the script."""
+
     def __init__(self, run: Run) -> None:
         super().__init__(run)
         self._last: tuple[int, FailedCall] | None = None  # by the error's id. The script may catch it, and go on

@@ -28,6 +28,8 @@ _CAN_ENLARGE = PRODUCTS | {"add", "add_", "mul", "mul_", "to", "batch_norm", "cu
 
 
 class _Seen(NamedTuple):
+    """This is the largest value of one place in one sample."""
+
     value: float
     in_fp16: float  # the largest that fp16 had to hold
     logits: list[Tensor]  # of an attention, the largest of each matrix, for each call
@@ -77,6 +79,8 @@ class Climb:
 
 @dataclass(frozen=True)
 class Growing(FiniteFailure):
+    """A value has climbed over many samples."""
+
     kind = "growth"
     stage = "forward"
     fails_in_fp32 = None
@@ -85,7 +89,9 @@ class Growing(FiniteFailure):
     def explanation(self) -> str:
         climb = self.climb
         updates = self.climb.overflow_in()
-        sentences = [climb.words(), *["A healthy one stays under about 100."] * climb.is_attention]
+        sentences = [climb.words()]
+        if climb.is_attention:
+            sentences.append("A healthy one stays under about 100.")
         if updates is None:
             return " ".join([*sentences, "It has room in this dtype, but a run can collapse with no NaN."])
         room = f"fp16 must hold {number(climb.latest[-1][1].in_fp16)}, and its limit is {number(FP16_LIMIT)}."
@@ -101,6 +107,8 @@ class Growing(FiniteFailure):
 
 
 class Growth(Detector):
+    """This follows the largest values from sample to sample, and tells of those that keep climbing."""
+
     def __init__(self, run: Run) -> None:
         super().__init__(run)
         self.climbs: dict[object, Climb] = {}

@@ -43,7 +43,10 @@ class Curve:
 
 
 class History:
-    """Of the updates whose loss was finite. A block has their medians, but their first step and their largest norm."""
+    """It holds the updates whose loss was finite.
+
+    A block has their medians, but their first step and their largest norm.
+    """
 
     def __init__(self) -> None:
         self.recent: deque[Measures] = deque(maxlen=4 * BLOCK)
@@ -108,7 +111,8 @@ class History:
         self.count += 1
         if not math.isfinite(self.first_norm):
             self.first_norm = update.norm
-        self._first += [update.loss] * (len(self._first) < _FIRST)
+        if len(self._first) < _FIRST:
+            self._first.append(update.loss)
         if self.has_new_block:
             steps, losses, norms, *others = zip(*list(self.recent)[-BLOCK:], strict=True)
             largest = max(filter(math.isfinite, norms), default=math.nan)

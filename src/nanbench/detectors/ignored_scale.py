@@ -20,6 +20,8 @@ _LEAST_SCALE = 64
 
 @dataclass(frozen=True)
 class TinyGradients(Failure):
+    """The gradients are far too small for the loss scale that they should carry."""
+
     kind = "lost_update"
     spoils_update = False
     backward: BackwardPass
@@ -39,6 +41,8 @@ class TinyGradients(Failure):
 
 @dataclass(frozen=True)
 class NeverScaled(FiniteFailure):
+    """The scaler unscales gradients of a loss that it never scaled."""
+
     kind = "lost_update"
     stage = "backward"
     scale: float
@@ -51,6 +55,8 @@ class NeverScaled(FiniteFailure):
 
 
 class IgnoredScale(Detector):
+    """This holds the gradients' size against the loss scale."""
+
     def __init__(self, run: Run) -> None:
         super().__init__(run)
         self._passes = 0

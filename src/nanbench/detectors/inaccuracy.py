@@ -45,6 +45,8 @@ _READ_ABSOLUTELY = (
 
 
 class _Rounding(NamedTuple):
+    """This is the place where a value parted from its twin, and by how much."""
+
     place: Place
     error: float
     size: float
@@ -57,6 +59,8 @@ class _Rounding(NamedTuple):
 
 @dataclass(frozen=True)
 class Departure(FiniteFailure):
+    """A finite value is far from what fp32 computes."""
+
     kind = "inaccurate"
     stage = "forward"
     fails_in_fp32 = False
@@ -82,6 +86,8 @@ def _trial_of_accuracy(rerun: Rerun) -> Trial:
 
 @dataclass(frozen=True)
 class Inaccurate(Departure):
+    """The error of one line has reached the end of the pass."""
+
     rounding: _Rounding  # where it began
     seen_in: str | None  # the operation that made a large relative error of it
     error_at_end: float = 0
@@ -110,6 +116,8 @@ class Inaccurate(Departure):
 
 @dataclass(frozen=True)
 class RoundedInteger(Departure):
+    """A whole number has become another, as its dtype cannot hold it."""
+
     dtype: torch.dtype
     got: int
     wanted: int
@@ -125,6 +133,8 @@ class RoundedInteger(Departure):
 
 
 class _Mark(NamedTuple):
+    """This is what is known of one value's error, as it is handed from operation to operation."""
+
     error: float = 0
     is_learned: bool = False  # it depends on a weight
     coarse: _Rounding | None = None  # the first rounding that left it a large absolute error
@@ -132,7 +142,7 @@ class _Mark(NamedTuple):
 
 
 def _errors(real: Tensor, twin: Tensor) -> tuple[float, float, float]:
-    """The relative error, the largest absolute one, and the largest value. Masks are left out."""
+    """Returns the relative error, the largest absolute one, and the largest value. Masks are left out."""
     unused = ~(twin.isfinite() & (twin > _MASKED))
     twin = twin.masked_fill(unused, 0)
     gap = (real - twin).masked_fill_(unused, 0).abs_().nan_to_num_(math.inf, math.inf)
@@ -141,6 +151,8 @@ def _errors(real: Tensor, twin: Tensor) -> tuple[float, float, float]:
 
 
 class Inaccuracy(Detector):
+    """This compares each sampled operation with its fp32 twin, and follows an error to the loss."""
+
     def __init__(self, run: Run) -> None:
         super().__init__(run)
         self._marks: WeakKeyDictionary[Any, _Mark] = WeakKeyDictionary()
@@ -192,9 +204,9 @@ class Inaccuracy(Detector):
             is_amplified = coarse and error < math.inf and operation.call.name in _READ_ABSOLUTELY
             start = coarse if coarse and is_amplified else own
             parted = Inaccurate(start.place, start, operation.call.name if is_amplified else None)
-        return _Mark(
-            relative, False, (coarse or own) if error >= _COARSE else None, parted if relative > _STILL_APART else None
-        )
+        coarsest = (coarse or own) if error >= _COARSE else None
+        still_apart = parted if relative > _STILL_APART else None
+        return _Mark(relative, is_learned=False, coarse=coarsest, parted=still_apart)
 
     def _of_integers(self, real: Tensor, twin: Tensor, coarse: _Rounding) -> None:
         is_a_near_tie = coarse.place.op in _TO_INTEGERS and not coarse.skips_integers  # as any quantiser has

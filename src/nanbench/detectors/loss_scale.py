@@ -25,6 +25,8 @@ _ORDINARY = 4  # times the recent loss
 
 @dataclass(frozen=True)
 class DoubtfulSkip(Failure):
+    """An update was skipped, and a lower scale may not help."""
+
     backward: BackwardPass
     is_certain: bool  # no scaler skips so long, or sinks so low, without a fault
     proved_normal: Callable[[], None]
@@ -42,6 +44,8 @@ class DoubtfulSkip(Failure):
 
 
 class LossScale(Detector):
+    """This follows the scaler's skips, and has a doubtful one tried at a lower scale."""
+
     def __init__(self, run: Run) -> None:
         super().__init__(run)
         self._passes = 0

@@ -18,6 +18,8 @@ _MOST_LINES = 256
 
 @dataclass(frozen=True)
 class FailedPass(Failure):
+    """A backward pass ended with a value that is not finite."""
+
     backward: BackwardPass
     spoilt: str
 
@@ -31,6 +33,8 @@ class FailedPass(Failure):
 
 @dataclass(frozen=True)
 class AbandonedLoss(Failure):
+    """The script read a loss that is not finite, and took no backward pass from it."""
+
     spoils_update = False  # the script has taken no backward pass on it
     loss: Output
 
@@ -43,6 +47,8 @@ class AbandonedLoss(Failure):
 
 
 class NonFinite(Detector):
+    """This tells of each non-finite value that no loss scaler is there to absorb."""
+
     def __init__(self, run: Run) -> None:
         super().__init__(run)
         self._read: AbandonedLoss | None = None  # unless a backward pass follows

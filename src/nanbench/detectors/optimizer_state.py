@@ -17,6 +17,8 @@ _SECOND_MOMENTS = ("exp_avg_sq", "square_avg", "sum")
 
 @dataclass(frozen=True)
 class StateUnderflows(FiniteFailure):
+    """Much of the second moment is zero, although its gradients are not."""
+
     kind = "lost_update"
     stage = "optimizer"
     fails_in_fp32 = False
@@ -33,6 +35,8 @@ class StateUnderflows(FiniteFailure):
 
 
 class OptimizerState(Detector):
+    """This looks at the moments of an optimizer that holds them in fp16."""
+
     def stepped(self, step: Stepped) -> None:
         counts = []
         for weight in weights_of(step.optimizer) if step.number in _CHECKED_AT else ():

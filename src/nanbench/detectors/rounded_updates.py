@@ -24,6 +24,8 @@ _FIRST_CHECK = 16
 
 @dataclass(frozen=True)
 class RoundedAway(FiniteFailure):
+    """Most of a weight's values have not moved, although their steps added up to enough."""
+
     kind = "lost_update"
     stage: ClassVar[Stage] = "optimizer"
     fails_in_fp32 = False
@@ -43,6 +45,8 @@ class RoundedAway(FiniteFailure):
 
 @dataclass(frozen=True)
 class AverageRoundedAway(RoundedAway):
+    """The same has happened to an average that the script keeps."""
+
     stage = "state"
 
     def advice(self) -> str:
@@ -55,7 +59,7 @@ def _sample(tensor: Tensor) -> Tensor:
 
 
 def _stuck_share(start: Tensor, now: Tensor, asked: Tensor) -> float:
-    """Among those that fp32 would have moved by at least one step of their own dtype."""
+    """Returns the share that never moved, of those that fp32 would have moved by a step of their own dtype."""
     due = asked > start.float().abs().clamp(min=torch.finfo(start.dtype).tiny) * torch.finfo(start.dtype).eps
     count, stuck = torch.stack([due.sum(), (due & (now == start)).sum()]).tolist()
     if count >= max(_FEWEST, len(start) / 4):
@@ -65,6 +69,8 @@ def _stuck_share(start: Tensor, now: Tensor, asked: Tensor) -> float:
 
 @dataclass
 class _Average:
+    """This is a sample of a tensor that the script updates in place."""
+
     place: Place
     step: int
     start: Tensor
@@ -73,6 +79,8 @@ class _Average:
 
 
 class RoundedUpdates(Detector):
+    """This keeps a sample of each half weight and average, and checks from time to time that it has moved."""
+
     def __init__(self, run: Run) -> None:
         super().__init__(run)
         self._starts = WeakIdKeyDictionary()

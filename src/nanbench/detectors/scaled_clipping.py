@@ -11,6 +11,8 @@ from nanbench.tracing.operations import Place
 
 @dataclass(frozen=True)
 class ClippedWhileScaled(FiniteFailure):
+    """The clip's limit was applied to gradients that were still scaled."""
+
     kind = "lost_update"
     stage = "clip"
     limit: float
@@ -27,6 +29,8 @@ class ClippedWhileScaled(FiniteFailure):
 
 
 class ScaledClipping(Detector):
+    """This checks at each clip whether the scaler has unscaled the gradients."""
+
     _is_told = False
 
     def clipped(self, clip: MeasuredClip) -> None:

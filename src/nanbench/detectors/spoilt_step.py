@@ -40,6 +40,8 @@ class UnskippedOverflow(Failure):
 
 @dataclass(frozen=True)
 class ChangedGradients(Failure):
+    """The gradients were finite after the backward pass, and are not at the step."""
+
     origin: TensorOrigin
 
     def diagnose(self, triage: Triage) -> DiagnosedFailure:
@@ -50,6 +52,8 @@ class ChangedGradients(Failure):
 
 @dataclass(frozen=True)
 class SpoiltWeight(Failure):
+    """The optimizer's step has made a weight non-finite."""
+
     spoils_update = False  # it has been taken
     stepped: Stepped
     weight: Tensor
@@ -64,6 +68,8 @@ class SpoiltWeight(Failure):
 
 
 class SpoiltStep(Detector):
+    """This checks the gradients before each step, and the weights after it."""
+
     def __init__(self, run: Run) -> None:
         super().__init__(run)
         self._clip: events.Clip | None = None

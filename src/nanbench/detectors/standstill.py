@@ -16,6 +16,8 @@ _SUBSTANTIAL = 0.05  # of the first loss. A hinge that is learned comes down to 
 
 @dataclass(frozen=True)
 class NoGradient(FiniteFailure):
+    """Every gradient has been zero from the start."""
+
     kind = "lost_update"
     stage = "backward"
     fails_in_fp32 = None
@@ -30,6 +32,8 @@ class NoGradient(FiniteFailure):
 
 @dataclass(frozen=True)
 class LossVanished(FiniteFailure):
+    """The loss has dropped to nothing, and the gradients with it."""
+
     kind = "lost_update"
     stage = "forward"
     fails_in_fp32 = None
@@ -47,6 +51,8 @@ class LossVanished(FiniteFailure):
 
 
 class Standstill(Detector):
+    """This counts the updates in a row whose gradients are all zero."""
+
     def updated(self) -> None:
         history = self.run.history
         if "lost_update" in self.run.told or not history.recent[-1].norm <= _NOTHING * history.first_norm:

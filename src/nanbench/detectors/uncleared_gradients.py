@@ -21,6 +21,8 @@ _SKIPS_IN_A_ROW = 2
 
 @dataclass(frozen=True)
 class NotCleared(FiniteFailure):
+    """A backward pass adds to the gradients of an earlier update."""
+
     kind = "lost_update"
     stage = "backward"
     after_skip: bool
@@ -38,7 +40,7 @@ class NotCleared(FiniteFailure):
 
 
 def _condition_around(location: str) -> str:
-    """The line of the `if` that guards this one, which is the line to change."""
+    """Returns the line of the `if` that guards this one, which is the line to change."""
     file, _, line = location.rpartition(":")
     with suppress(SyntaxError):
         tests = [node for node in ast.walk(ast.parse("".join(linecache.getlines(file)))) if isinstance(node, ast.If)]
@@ -48,6 +50,8 @@ def _condition_around(location: str) -> str:
 
 
 class UnclearedGradients(Detector):
+    """This checks before a backward pass that the last update's gradients are gone."""
+
     def __init__(self, run: Run) -> None:
         super().__init__(run)
         self._has_cleared = False

@@ -20,6 +20,8 @@ _LEARNED = 0.01  # of the first loss. A batch that the model has learned so well
 
 @dataclass(frozen=True)
 class GradientsUnderflow(Failure):
+    """Most gradients of a pass are zero, which fp32's may not be."""
+
     kind = "lost_update"
     spoils_update = False
     backward: BackwardPass
@@ -29,6 +31,8 @@ class GradientsUnderflow(Failure):
 
 
 class Underflow(Detector):
+    """This follows a sampled backward pass, for an operation that rounds its result to zero."""
+
     follows_backward = True  # in the first update, and after any whose gradients were mostly zero
 
     def __init__(self, run: Run) -> None:

@@ -13,6 +13,8 @@ _SAMPLES_IN_A_ROW = 3  # one batch of short clips is ordinary
 
 @dataclass(frozen=True)
 class CtcZeroed(FiniteFailure):
+    """The loss of some samples is zero, as they have more labels than frames."""
+
     kind = "lost_update"
     stage = "forward"
     zeroed: int
@@ -29,6 +31,8 @@ class CtcZeroed(FiniteFailure):
 
 
 class ZeroedCtc(Detector):
+    """This counts the zeroed samples of each sampled CTC loss."""
+
     _found: CtcZeroed | None = None
     _in_a_row = 0
 

@@ -13,6 +13,8 @@ from nanbench.diagnosis.triage import Triage
 
 @dataclass(frozen=True)
 class NormOverflows(Failure):
+    """The gradients were finite, but their norm was not."""
+
     spoils_update = False  # it is lost, but harms nothing
     clip: MeasuredClip
 
@@ -21,6 +23,8 @@ class NormOverflows(Failure):
 
 
 class ZeroingClip(Detector):
+    """This reads the norm that each clip returns."""
+
     def clipped(self, clip: MeasuredClip) -> None:
         if clip.norm == math.inf and clip.were_finite:
             self.run.tell(NormOverflows(clip, step=clip.step))

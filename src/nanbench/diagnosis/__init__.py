@@ -1,1 +1,1 @@
-"""Where a non-finite value was born, why, and what cures it. Imports only torch and the standard library."""
+"""Where a non-finite value was born, why, and what removes it. Imports only torch and the standard library."""

@@ -17,6 +17,6 @@ def for_this_run(diagnosis: Diagnosis, *, has_scaler: bool) -> Diagnosis:
     advice = diagnosis.advice or ""
     if has_scaler:
         return replace(diagnosis, advice=advice.replace(USE_A_SCALER, _WITH_A_SCALER) or None)
-    cures = [cure for cure in diagnosis.cures if not isinstance(cure, LowerLossScale | RaiseLossScale)]
+    cures = [remedy for remedy in diagnosis.cures if not isinstance(remedy, LowerLossScale | RaiseLossScale)]
     advice = advice.replace(LOWER_THE_SCALE, _WITHOUT_A_SCALE)
     return replace(diagnosis, cures=cures, remedies=list(map(str, cures)), advice=advice or None)

@@ -26,8 +26,8 @@ class LostConstant(NamedTuple):
         sentence = f"The constant {self.value:.10g} in the {self.op} before it is {self.becomes:g} in {name}."
         info = torch.finfo(self.dtype)
         nearest = info.tiny if self.becomes == 0 else self.becomes * (1 - info.eps)
-        cure = f"Apply that constant in fp32, or use one that {name} can hold, such as {nearest:.3g}."
-        return Mechanism(f"{mechanism.sentence} {sentence}", cure)
+        advice = f"Apply that constant in fp32, or use one that {name} can hold, such as {nearest:.3g}."
+        return Mechanism(f"{mechanism.sentence} {sentence}", advice)
 
 
 class LostConstants:

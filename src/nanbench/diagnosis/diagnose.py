@@ -37,9 +37,8 @@ def examine(rerun: Rerun, *, may_underflow: bool = False) -> Diagnosis:
     if ending.spoilt:
         return investigate(rerun, ending)
     finite = f"The loss ({ending.loss:.4g}), the gradients and the buffers are finite."
-    return (underflow(rerun) if ending.stands_still or may_underflow else None) or Diagnosis(
-        True, rerun.precision, finite
-    )
+    stall = underflow(rerun) if ending.stands_still or may_underflow else None
+    return stall or Diagnosis(ok=True, precision=rerun.precision, explanation=finite)
 
 
 def investigate(rerun: Rerun, ending: Ending) -> Diagnosis:
@@ -49,7 +48,8 @@ def investigate(rerun: Rerun, ending: Ending) -> Diagnosis:
     loss_scale = rerun.loss_scale
     if ending.error:
         rerun = replace(rerun, symptom=symptom_of(ending.error))
-    site = origin.site if origin else Site("backward" if ending.spoilt == "gradients" else "forward", "")
+    phase = "backward" if ending.spoilt == "gradients" else "forward"
+    site = origin.site if origin else Site(phase, "")
     explanation = (
         origin.mechanism.sentence
         if origin
@@ -62,7 +62,7 @@ def investigate(rerun: Rerun, ending: Ending) -> Diagnosis:
         fails_in_fp32 = True
     elif in_fp32.passed and not overflow:
         explanation += f" In fp32 it gets other operands: rounding to {precision} made them so."
-    advice = origin.mechanism.cure if origin else None
+    advice = origin.mechanism.advice if origin else None
     if ending.error:
         explanation += f" That raises {first_line(ending.error)}"
     elif ending.spoilt == "gradients" and site.phase == "forward":
@@ -76,13 +76,10 @@ def investigate(rerun: Rerun, ending: Ending) -> Diagnosis:
     if not scale:  # an overflow that the scaler would skip must not make a true remedy look useless
         rerun = replace(rerun, loss_scale=min(loss_scale, 1))
     # Stand-ins change the gradients, so a fault that shows in the forward pass is judged there.
-    samples = (
-        []
-        if scale or site.phase == "state"
-        else guilty_samples(
-            replace(rerun, backward=rerun.backward and (ending.spoilt == "gradients" or site.phase == "backward"))
-        )
-    )
+    samples = []
+    if not scale and site.phase != "state":
+        needs_backward = ending.spoilt == "gradients" or site.phase == "backward"
+        samples = guilty_samples(replace(rerun, backward=rerun.backward and needs_backward))
     cures = list(working_remedies(rerun, origin, samples, scale, fails_in_fp32))
     return Diagnosis(
         ok=False,

@@ -37,7 +37,7 @@ class DiagnosedFailure:
         """An exact remedy, which keeps the function and costs nothing, stays before it."""
         if edit is None:
             return self
-        cures = sorted([edit, *self.diagnosis.cures], key=lambda cure: not isinstance(cure, DropBias))
+        cures = sorted([edit, *self.diagnosis.cures], key=lambda remedy: not isinstance(remedy, DropBias))
         return replace(self, diagnosis=replace(self.diagnosis, cures=cures, remedies=list(map(str, cures))))
 
     def to_finding(self, step: int) -> Finding:
@@ -46,16 +46,16 @@ class DiagnosedFailure:
         model = None
         if self.models:
             model, module = self.models.split(diagnosis.module or "")
-            parts = [cure.by_model(self.models.split) for cure in diagnosis.cures]
+            parts = [remedy.by_model(self.models.split) for remedy in diagnosis.cures]
             cures = [some[0][1] for some in parts if len(some) == 1 and some[0][0] in (None, model)]
             own = None if diagnosis.module is None else module or model or ""
             remedies = list(map(self._sentence, cures)) if diagnosis.cures else diagnosis.remedies
             diagnosis = replace(diagnosis, module=own, cures=cures, remedies=remedies)
         return Finding(step, self.kind, self.stage, diagnosis, list(self.samples), own_rank(), model)
 
-    def _sentence(self, cure: Remedy) -> str:
-        if not isinstance(cure, LeaveOutSamples):
-            return str(cure)
+    def _sentence(self, remedy: Remedy) -> str:
+        if not isinstance(remedy, LeaveOutSamples):
+            return str(remedy)
         if self.samples:
-            return cure.naming(self.samples)
-        return f"{cure.naming(cure.samples)} of the batch, counted by its rows"
+            return remedy.naming(self.samples)
+        return f"{remedy.naming(remedy.samples)} of the batch, counted by its rows"

@@ -15,6 +15,8 @@ _PURE_DRAWS = ("bernoulli_", "normal_", "uniform_", "exponential_", "rand", "ran
 
 
 class _Draw(NamedTuple):
+    """This is what one random operation gave."""
+
     name: str
     dtype: torch.dtype
     values: Tensor
@@ -40,6 +42,8 @@ class Draws:
 
 
 class _Holding(TorchDispatchMode):
+    """This mode shows each random operation to the draws, which keep its result or replace it."""
+
     def __init__(self, kept: dict[int, _Draw], *, is_recording: bool) -> None:
         super().__init__()
         self._kept = kept

@@ -29,7 +29,7 @@ def _error(own: Tensor | None, true: Tensor | None) -> float | None:
 
 
 class Crossings:
-    """A sample of the first tensor that crosses each border, and of its gradient."""
+    """This is a sample of the first tensor that crosses each border, and of its gradient."""
 
     def __init__(self) -> None:
         self.values: dict[Border, Tensor] = {}
@@ -60,7 +60,7 @@ class Crossings:
 
 
 def jumps(own: Crossings, true: Crossings) -> dict[str, float]:
-    """By module: how far the relative error rose in its own code, above all that had come before it there."""
+    """Returns how far the relative error rose in each module's own code, above all that came before it there."""
     found: dict[str, float] = {}
     passes = (
         ("in", list(true.values), own.values, true.values),

@@ -35,7 +35,7 @@ def _trial_on(rerun: Rerun, indices: Sequence[int]) -> Trial:
 
 
 def guilty_samples(rerun: Rerun) -> list[int]:
-    """By halving. A healthy sample stands in for those left out, so shapes and dropout stay as they were."""
+    """Finds them by halving. A healthy sample stands in for those left out, so shapes and dropout stay as they were."""
     size = batch_size(rerun.batch)
     everyone = range(size)
     tried = everyone[:: math.ceil(size / _STAND_INS_TRIED)] if size > 1 else []
@@ -91,7 +91,7 @@ def twins(model: nn.Module, name: str) -> tuple[str, ...]:
 
 
 def _fp32_choices(model: nn.Module, name: str) -> Iterator[InFp32]:
-    """The module alone, then with its twins; then its parent."""
+    """Gives the module alone, then with its twins; then its parent."""
     while name:
         yield from map(InFp32, dict.fromkeys([(name,), twins(model, name)]))
         name = name.rpartition(".")[0]

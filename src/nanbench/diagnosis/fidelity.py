@@ -23,7 +23,7 @@ _SHOWN = 5
 
 @dataclass(frozen=True)
 class ModuleFidelity:
-    """Of all the weights in a module and below it."""
+    """This is the fidelity of all the weights in a module and below it."""
 
     cosine: float
     error_share: float  # of the whole gradient's squared error
@@ -31,6 +31,8 @@ class ModuleFidelity:
 
 @dataclass(frozen=True)
 class Fidelity:
+    """This says how near the gradient is to fp32's, as a whole and module by module."""
+
     precision: str
     cosine: float  # NaN if the step is not finite at any loss scale
     modules: dict[str, ModuleFidelity]
@@ -102,7 +104,8 @@ def fidelity(
 
     In fp16 the loss scale starts at `loss_scale`, or at 65,536, and is lowered until the gradient is finite.
     """
-    scale = (65536 if precision == "fp16" else 1) if loss_scale is None else loss_scale
+    usual_scale = 65536 if precision == "fp16" else 1
+    scale = usual_scale if loss_scale is None else loss_scale
     rerun = Rerun.of(model, loss_fn, batch, precision, scale, whole_model)
     own_crossings = Crossings()
     true_crossings = Crossings()

@@ -23,6 +23,8 @@ Gradient = dict[str, Tensor]  # by parameter, unscaled and in fp32
 
 
 class Probe(Protocol):
+    """This is set up on a model for one step, to look at its passes."""
+
     def __call__(self, model: nn.Module, scale: float, /) -> AbstractContextManager[None]: ...
 
 
@@ -67,7 +69,7 @@ def _without_attention_dropout() -> Iterator[None]:
 
 
 def gradient_of(reruns: Sequence[Rerun], probe: Probe | None = None) -> Gradient | None:
-    """Summed over the steps. A scale that overflows is lowered, as a scaler would. None if none is finite."""
+    """Sums it over the steps. A scale that overflows is lowered, as a scaler would. Returns None if none is finite."""
     total: Gradient = {}
     for rerun in reruns:
         while True:
@@ -94,7 +96,7 @@ def gradient_of(reruns: Sequence[Rerun], probe: Probe | None = None) -> Gradient
 
 @dataclass(frozen=True)
 class Overlap:
-    """What a cosine is made of, which adds up over parameters."""
+    """This is what a cosine is made of, which adds up over parameters."""
 
     product: float = 0
     own_square: float = 0
@@ -108,7 +110,7 @@ class Overlap:
 
     @property
     def cosine(self) -> float:
-        """0 if only one of the two vanishes, as when all of it underflows."""
+        """It is 0 if only one of the two vanishes, as when all of it underflows."""
         if not (self.own_square and self.true_square):
             return float(self.own_square == self.true_square)
         return self.product / math.sqrt(self.own_square * self.true_square)

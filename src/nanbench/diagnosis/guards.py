@@ -14,7 +14,7 @@ _ALONG_A_DIMENSION = ("gather", "index_select", "scatter", "index_add", "index_c
 
 
 def _indices(call: Call) -> Iterator[tuple[Tensor, int, int]]:
-    """Each tensor of indices that the operation is given, with the range in which they must lie."""
+    """Gives each tensor of indices that the operation is given, with the range in which they must lie."""
     given = call.by_name
     name = call.name.rstrip("_")
     if name in ("index", "index_put", "index_put_impl"):

@@ -28,6 +28,8 @@ _NEARLY_ALL = 0.9
 
 @dataclass(frozen=True)
 class Headroom:
+    """This says how far each module is from the limits of a dtype."""
+
     precision: str
     loss_scale: float
     modules: dict[str, ModuleRange]  # the tightest first
@@ -36,7 +38,7 @@ class Headroom:
 
     @property
     def underflows(self) -> bool:
-        """Whether most modules have nearly all their gradients below the normal numbers."""
+        """Says whether most modules have nearly all their gradients below the normal numbers."""
         shares = [module.underflow for module in self.modules.values() if module.underflow is not None]
         return bool(shares) and median(shares) > _NEARLY_ALL
 
@@ -53,7 +55,12 @@ class Headroom:
         return json.dumps({"safe": self.safe, "bits": self.bits if self.modules else None, **asdict(self)}, indent=1)
 
     def __str__(self) -> str:
-        verdict = "Safe" if self.safe else "Not shown to be safe" if self.obstacle else "Not safe"
+        if self.safe:
+            verdict = "Safe"
+        elif self.obstacle:
+            verdict = "Not shown to be safe"
+        else:
+            verdict = "Not safe"
         lines = [
             f"{verdict} in {self.precision} on this batch: the tightest module has {self.bits:.1f} bits of headroom."
         ]

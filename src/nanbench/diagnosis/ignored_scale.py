@@ -20,6 +20,8 @@ _FOLLOWS = 4  # a norm that grows by less has not followed the factor
 
 
 class _Passage(NamedTuple):
+    """This is the size of a gradient as it enters a custom backward, and as it leaves."""
+
     function: type
     incoming: float
     outgoing: float

@@ -32,7 +32,7 @@ _STEP_FILE = "step.pt"
 
 @dataclass(frozen=True)
 class Incident:
-    """All as it was before the step."""
+    """This holds all that a step read, as it was before the step."""
 
     batch: Any
     state: dict[str, Tensor]
@@ -55,7 +55,10 @@ class Incident:
         scale: float,
         stock_autocast: bool = False,
     ) -> "Incident":
-        """Of the model as it is now. What a later step may write is copied to the host; the weights are not."""
+        """Makes one of the model as it is now.
+
+        What a later step may write is copied to the host; the weights are not.
+        """
         state = {name: weight.detach() for name, weight in model.named_parameters()}
         buffers, plain = (
             {name: each.detach().to("cpu", copy=True) for name, each in some}

@@ -60,15 +60,18 @@ def _sample_names(replay: Replay, rows: list[int]) -> list[Name]:
 def _proven(rerun: Rerun, diagnosis: Diagnosis, replay: Replay, may_change_weights: bool) -> Remedy | None:
     """A precision was tried on the whole step. Applied, it covers only `forward`, so each is tried again as applied."""
     is_lightning = any(hasattr(module, "training_step") for module in replay.modules)  # whose `forward` is not called
-    modules = [
-        part for each in replay.modules for part in (each.children() if hasattr(each, "training_step") else [each])
-    ]
+    modules: list[nn.Module] = []
+    for module in replay.modules:
+        modules += module.children() if hasattr(module, "training_step") else [module]
     called = tuple(name for name in map(replay.models.name_of, modules) if name is not None)
     whole = [InFp32(called)] if called and diagnosis.fails_in_fp32 is False else []
-    for cure in (cure for cure in (*diagnosis.cures, *whole) if cure.changes_model):
-        lasts = may_change_weights if isinstance(cure, DropBias) else isinstance(cure, InFp32) or not is_lightning
-        if lasts and replace(rerun, remedy=cure, keep_dtypes=True, loss_scale=min(1, rerun.loss_scale)).trial().passed:
-            return cure
+    for remedy in (remedy for remedy in (*diagnosis.cures, *whole) if remedy.changes_model):
+        lasts = may_change_weights if isinstance(remedy, DropBias) else isinstance(remedy, InFp32) or not is_lightning
+        if (
+            lasts
+            and replace(rerun, remedy=remedy, keep_dtypes=True, loss_scale=min(1, rerun.loss_scale)).trial().passed
+        ):
+            return remedy
     return None
 
 
@@ -83,7 +86,8 @@ def incident_of(replay: Replay, model: nn.Module, precision: str, loss_scale: fl
         tensors = iter(given)
         args, kwargs = map_tensors(lambda _: next(tensors), first.template)
         args = tuple(each for each in args if not isinstance(each, nn.Module))
-        batch = batch if args and kwargs else args or kwargs
+        if not (args and kwargs):
+            batch = args or kwargs
     if isinstance(batch, tuple) and len(batch) == 1:
         batch = batch[0]
     is_stock = precision != "fp32" and not first.autocast.emulated and all(each.is_cpu for each in model.parameters())
@@ -138,7 +142,7 @@ def _plan(
     remedy = _proven(rerun, diagnosis, replay, may_change_weights)
     if remedy:
         return Plan(remedy, backward_outside=is_half_backward)
-    is_rare = bool(diagnosis.samples) or any(isinstance(cure, LowerLossScale) for cure in diagnosis.cures)
+    is_rare = bool(diagnosis.samples) or any(isinstance(remedy, LowerLossScale) for remedy in diagnosis.cures)
     # An exception leaves no update to drop.
     if (is_rare or diagnosis.phase == "input") and diagnosis.spoilt != "exception":
         return Plan()

@@ -49,7 +49,7 @@ def _candidate_biases(model: nn.Module) -> Iterator[str]:
 
 
 def _outputs(rerun: Rerun, evaluating: bool, change: Callable[[nn.Module], object]) -> list[Tensor]:
-    """The loss, what the outermost modules return, and the buffers, which a batch norm writes a bias into."""
+    """Returns the loss, what the outermost modules return, and the buffers, which a batch norm writes a bias into."""
     outputs: list[Tensor] = []
     running: list[None] = []
 
@@ -72,7 +72,7 @@ def _outputs(rerun: Rerun, evaluating: bool, change: Callable[[nn.Module], objec
 
 
 def _agree(these: list[Tensor], those: list[Tensor]) -> bool:
-    """Row by row, so that one loud sample cannot hide what happens to the others."""
+    """Compares row by row, so that one loud sample cannot hide what happens to the others."""
 
     def close(this: Tensor, that: Tensor) -> bool:
         if this.shape != that.shape or not torch.equal(this.isfinite(), that.isfinite()):
@@ -106,7 +106,7 @@ def _disturb(biases: Sequence[str], model: nn.Module) -> None:
 
 
 def idle_biases(rerun: Rerun) -> DropBias | None:
-    """Every bias that the fp32 output is shown not to depend on: in this step, on ordinary input, and in evaluation."""
+    """Finds the biases that the fp32 output does not depend on: in this step, on ordinary input, and in evaluation."""
     with rerun.in_fp32.staged() as (model, batch):
         rerun.in_fp32.passes(model, batch)
         candidates = list(_candidate_biases(model))

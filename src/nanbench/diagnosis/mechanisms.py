@@ -22,8 +22,10 @@ _FAST_PATHS = ("transformer_encoder_layer_fwd", "multi_head_attention")
 
 @dataclass(frozen=True)
 class Mechanism:
+    """This is the explanation of one origin, with any advice that follows from it."""
+
     sentence: str
-    cure: str | None  # a change to the code or the data. It is advice: unlike a remedy, it was not tried
+    advice: str | None  # a change to the code or the data. Unlike a remedy, it was not tried
     overflow: bool = False
 
 
@@ -65,7 +67,7 @@ def _ranges(call: Call) -> str:
 
 
 def is_masked_softmax(call: Call) -> bool:
-    """Whether it is a softmax whose only non-finite operands are -inf."""
+    """Says whether it is a softmax whose only non-finite operands are -inf."""
     is_softmax = any(word in call.name for word in ("softmax", "attention", "logsumexp"))
     return is_softmax and all((tensor < math.inf).all() for tensor in call.operands if is_real_or_complex(tensor))
 
@@ -88,7 +90,9 @@ def of_origin(call: Call, outputs: list[Tensor], born: list[Tensor], site: Site)
     output = outputs[which]
     places = born[which]
     is_derivative = site.phase == "backward" and not site.by_hand
-    subject = f"The derivative of {site.op}" if is_derivative else "The cast" if call.name == "to" else call.name
+    subject = "The cast" if call.name == "to" else call.name
+    if is_derivative:
+        subject = f"The derivative of {site.op}"
     limit = f"{dtype_name(output.dtype)}'s limit of {_number(torch.finfo(output.dtype).max)}"
     made = _number(float(output[places][0]))
 
@@ -98,14 +102,14 @@ def of_origin(call: Call, outputs: list[Tensor], born: list[Tensor], site: Site)
         peak = float(values[values.abs().argmax()])
         if abs(peak) <= torch.finfo(output.dtype).max:
             sentence = f"{subject} gives {made} where fp64 gives {_number(peak)}: a step inside it leaves the range"
-            cure = _singular_cure(site, [], False) if output.dtype == torch.float32 else None
+            advice = _singular_advice(site, [], False) if output.dtype == torch.float32 else None
             return Mechanism(
                 f"{sentence} of {dtype_name(output.dtype)}; {_ranges(call)}.",
-                cure or "Compute it in a wider dtype.",
+                advice or "Compute it in a wider dtype.",
                 True,
             )
         sentence = f"{subject} overflows: its result reaches {_number(peak)}, past {limit}; {_ranges(call)}."
-        return Mechanism(sentence, _overflow_cure(call, peak, is_derivative), overflow=True)
+        return Mechanism(sentence, _overflow_advice(call, peak, is_derivative), overflow=True)
 
     if call.name in _FAST_PATHS and _hides_a_whole_row(call):
         return Mechanism(
@@ -129,7 +133,7 @@ def of_origin(call: Call, outputs: list[Tensor], born: list[Tensor], site: Site)
     what = f"computes {call.name}({', '.join(map(_number, point))}) = {made}" if point else f"gives {made}"
     return Mechanism(
         f"{subject} {what}, as it would on these operands in any dtype; {_ranges(call)}.",
-        _singular_cure(site, point, is_derivative),
+        _singular_advice(site, point, is_derivative),
     )
 
 
@@ -139,7 +143,7 @@ def of_runaway(call: Call, peak: float) -> Mechanism:
 
 
 def of_exception(call: Call, error: Exception) -> Mechanism | None:
-    """Of an operation that refused a constant, as `masked_fill` does one that its dtype cannot hold."""
+    """Explains an operation that refused a constant, as `masked_fill` does one that its dtype cannot hold."""
     dtypes = [tensor.dtype for tensor in call.operands if tensor.is_floating_point()]
     dtype = call.kwargs.get("dtype") or next(iter(dtypes), None)
     if not dtype or not dtype.is_floating_point:
@@ -183,7 +187,7 @@ def _of_ctc(call: Call, subject: str, made: str) -> Mechanism | None:
 
 
 def _operands_at(call: Call, places: Tensor) -> list[float]:
-    """For an elementwise operation, its operands at the first bad element."""
+    """Returns an elementwise operation's operands at the first bad element."""
     if torch.Tag.pointwise not in call.op.tags or any(tensor.is_complex() for tensor in call.operands):
         return []
     index = tuple(places.nonzero()[0].tolist())
@@ -194,7 +198,7 @@ def _operands_at(call: Call, places: Tensor) -> list[float]:
     return [float(value) for value in values if isinstance(value, Tensor | int | float)]
 
 
-def _overflow_cure(call: Call, peak: float, is_derivative: bool) -> str:
+def _overflow_advice(call: Call, peak: float, is_derivative: bool) -> str:
     if is_derivative:
         return LOWER_THE_SCALE
     is_masked = any(
@@ -211,7 +215,7 @@ def _overflow_cure(call: Call, peak: float, is_derivative: bool) -> str:
     return "Normalise what goes into it, or keep it and what reads it in fp32."
 
 
-def _singular_cure(site: Site, point: list[float], is_derivative: bool) -> str | None:
+def _singular_advice(site: Site, point: list[float], is_derivative: bool) -> str | None:
     op = site.op or ""
     if is_derivative and len(point) == 2 and point[0] == 0 and not op.startswith("log"):  # no gradient arrives there
         return UNUSED_BRANCH

@@ -21,7 +21,7 @@ from nanbench.tracing.state import is_finite
 
 
 def _step_again(optimizer: Any, weight: Tensor, dtype: torch.dtype) -> tuple[bool, Origin | None]:
-    """On a copy of one weight, with what the step corrupted made zero. The moments are those that it left."""
+    """Steps on a copy of one weight, with what the step corrupted made zero. The moments are those that it left."""
 
     def healed(value: Any) -> Any:
         is_moment = isinstance(value, Tensor) and value.is_floating_point() and value.shape == weight.shape

@@ -24,7 +24,7 @@ def origin_of(call: Callable[[], Any], location: str | None) -> Origin | None:
 
 
 def with_maker(diagnosis: Diagnosis, made: TensorOrigin) -> Diagnosis:
-    """For a value that the script made outside any model."""
+    """Names the line of a value that the script made outside any model."""
     origin = made.again and origin_of(made.again, made.location)
     if origin:
         return with_origin(diagnosis, origin)
@@ -40,7 +40,7 @@ def with_maker(diagnosis: Diagnosis, made: TensorOrigin) -> Diagnosis:
 
 def with_origin(diagnosis: Diagnosis, origin: Origin) -> Diagnosis:
     explanation = origin.mechanism.sentence
-    advice = origin.mechanism.cure
+    advice = origin.mechanism.advice
     if diagnosis.explanation:
         explanation = f"{diagnosis.explanation} It was made on this line: {explanation}"
         advice = f"Look at the data that this line reads. {advice or ''}".strip()

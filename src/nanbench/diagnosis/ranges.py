@@ -22,6 +22,8 @@ _KEPT_IN_FP32 = cuda_rules.FP32 | cuda_rules.FP32_UNLESS_DTYPE_GIVEN | {"safe_so
 
 @dataclass(frozen=True)
 class ModuleRange:
+    """This is the largest value in one module, and how much of its gradient is too small."""
+
     largest: float
     bits: float  # doublings left before the dtype's limit; negative past it
     op: str | None  # that made the largest value
@@ -45,7 +47,7 @@ class RangeMeter(TorchDispatchMode):
             yield
 
     def ranges(self) -> dict[str, ModuleRange]:
-        """The tightest first."""
+        """Returns them with the tightest first."""
         limit = torch.finfo(self._dtype).max
         ranges = {}
         for module, (peak, op) in sorted(self._peaks.items(), key=lambda item: -item[1][0]):
@@ -90,7 +92,7 @@ class RangeMeter(TorchDispatchMode):
 
 
 class ForecastingMeter(RangeMeter):
-    """In an fp32 pass, reads the values that autocast would hold in `dtype`: products, and what is made of them."""
+    """In an fp32 pass, it reads the values that autocast would hold in `dtype`: products, and what is made of them."""
 
     def __init__(self, dtype: torch.dtype) -> None:
         super().__init__(dtype)
@@ -133,13 +135,15 @@ class ForecastingMeter(RangeMeter):
     def _follows_half(self, call: Call, operands: list[Tensor]) -> bool:
         """An fp32 operand promotes an elementwise result, unless it is written in place."""
         promotes = torch.Tag.pointwise in call.op.tags and not call.written
-        return bool(operands) and all(
-            tensor.untyped_storage() in self._half for tensor in (operands if promotes else operands[:1])
-        )
+        deciding = operands if promotes else operands[:1]
+        return bool(operands) and all(tensor.untyped_storage() in self._half for tensor in deciding)
 
 
 class _AutocastSwitch(TorchFunctionMode):
-    """Whether autocast is on for the current call. By the time that a dispatch mode sees an op, it is always off."""
+    """This notes whether autocast is on for the current call.
+
+    By the time that a dispatch mode sees an op, it is always off.
+    """
 
     on = True
 

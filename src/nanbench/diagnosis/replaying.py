@@ -43,6 +43,8 @@ def unnoticed() -> Iterator[None]:
 
 
 class _HalfSpy(private.TorchDispatchMode):
+    """This mode notes the half dtypes that a pass computes in."""
+
     def __init__(self) -> None:
         super().__init__()
         self.dtypes: set[torch.dtype] = set()
@@ -61,7 +63,7 @@ class _HalfSpy(private.TorchDispatchMode):
 
 
 class Replay:
-    """Of one node and all that led to it. Without a `place`, the node is a call that raised."""
+    """This runs one node again, and all that led to it. Without a `place`, the node is a call that raised."""
 
     def __init__(self, node: Node, place: int | None, models: Models, backward: AutocastState | None = None) -> None:
         self.node = node
@@ -109,7 +111,10 @@ class Replay:
 
     @contextmanager
     def opened(self, loss_scale: float, whole_weights: Mapping[int, Tensor]) -> Iterator[Rerun]:
-        """The step as the script ran it, on stand-ins for the weights. So DDP, hooks and open graphs notice nothing."""
+        """Gives the step as the script ran it, on stand-ins for the weights.
+
+        So DDP, hooks and open graphs notice nothing.
+        """
         model = self.models.whole
         everything = self._everything()
         if any(map(sharding.is_sharded_otherwise, everything)) or (

@@ -124,7 +124,7 @@ class Rerun:
         loss_scale: float,
         whole_model: bool | None,
     ) -> "Rerun":
-        """From a user's arguments. Unless told, a model with half weights runs as a whole in half."""
+        """Makes one from a user's arguments. Unless told, a model with half weights runs as a whole in half."""
         dtype_of(precision)
         if not 0 < loss_scale < math.inf:
             raise InputError(f"loss_scale must be a positive number, not {loss_scale}.")
@@ -133,13 +133,15 @@ class Rerun:
 
     @contextmanager
     def staged(self) -> Iterator[tuple[nn.Module, Any]]:
-        """The model and a copy of the batch, under these conditions. All is put back, the random state too."""
+        """Gives the model and a copy of the batch, under these conditions. All is put back, the random state too."""
         model = unwrapped(self.model)
         count_pass()
         with left_as_found(model), torch.enable_grad(), no_autocast(), eagerly(), ExitStack() as stack:
             torch.clear_autocast_cache()  # inside an open region it would hand one rerun's casts to the next
             old = weights_dtype(model)
-            new = dtype_of(self.precision) if self.whole_model else torch.float32 if old in HALF_DTYPES else old
+            new = torch.float32 if old in HALF_DTYPES else old
+            if self.whole_model:
+                new = dtype_of(self.precision)
             if self.as_written:
                 old = dtype_of(self.as_written)
                 new = dtype_of(self.precision)
@@ -162,7 +164,7 @@ class Rerun:
             yield model, batch
 
     def passes(self, model: nn.Module, batch: Any) -> Tensor:
-        """Inside `staged`, the forward and the backward pass. Returns the loss."""
+        """Runs the forward and the backward pass, inside `staged`. Returns the loss."""
         with self._arithmetic(model):
             loss = scalar_loss(self.loss_fn, model, batch)
         # A non-finite loss settles the matter, and its backward pass would only spread it.

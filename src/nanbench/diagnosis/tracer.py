@@ -31,6 +31,8 @@ _GROWING = 1e15
 
 @dataclass(frozen=True)
 class Origin:
+    """This is an operation that made a non-finite value from finite ones, or the place where one was given."""
+
     site: Site
     mechanism: mechanisms.Mechanism
     deliberate: bool = False  # an infinity that someone wrote on purpose, as masks are
@@ -38,7 +40,7 @@ class Origin:
 
 
 def _fill(values: Tensor, places: Tensor, number: int) -> None:
-    """Through positions in the storage, as an expanded tensor cannot be written to."""
+    """Writes through positions in the storage, as an expanded tensor cannot be written to."""
     whole = values.as_strided((values.untyped_storage().nbytes() // values.element_size(),), (1,), 0)
     positions = torch.arange(len(whole), device=whole.device)
     whole[positions.as_strided(values.shape, values.stride(), values.storage_offset())[places]] = number
@@ -52,6 +54,8 @@ def _largest(tensors: list[Tensor]) -> float:
 
 
 class Tracer(TorchDispatchMode):
+    """This mode labels each non-finite element with its origin, and hands the labels on through every operation."""
+
     def __init__(self) -> None:
         super().__init__()
         self.sites = Sites()
@@ -73,7 +77,7 @@ class Tracer(TorchDispatchMode):
                 self._label(values, places, self._add(origin))
 
     def first_origin(self, tensors: Iterable[Tensor]) -> Origin | None:
-        """The earliest origin among the non-finite elements of these tensors."""
+        """Returns the earliest origin among the non-finite elements of these tensors."""
         found = {
             number for tensor in filter(is_real_or_complex, tensors) for number in self._numbers(real_view(tensor))
         }
@@ -82,7 +86,10 @@ class Tracer(TorchDispatchMode):
         return None
 
     def origin_of(self, error: BaseException) -> Origin | None:
-        """Of an exception that a non-finite value or a dtype's limit caused. A mask's -inf explains none."""
+        """Returns the origin of an exception that a non-finite value or a dtype's limit caused.
+
+        A mask's -inf explains none.
+        """
         if not may_be_numerical(error):
             return None
         found = [
@@ -183,7 +190,7 @@ class Tracer(TorchDispatchMode):
                     numbers.masked_fill_(places, new)
 
     def _operand_labels(self, original: Tensor, operand: Tensor, site: Site) -> Tensor:
-        """The origin of each non-finite element. One with none came from a constant or a plain attribute."""
+        """Returns the origin of each non-finite element. One with none came from a constant or a plain attribute."""
         values = real_view(operand)
         shadow = self._shadow(real_view(original))
         bad = ~values.isfinite()

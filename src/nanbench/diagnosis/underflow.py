@@ -26,7 +26,7 @@ USE_A_SCALER = "Use a GradScaler, which finds the scale by itself."
 
 
 def flushes(call: Call, result: Any) -> float | None:
-    """If fp16 rounds most of its result to zero, and with that much of its size, the typical value that it lost."""
+    """Returns the typical value that was lost, if fp16 rounds most of the result, and most of its size, to zero."""
     outputs = [] if call.written else call.outputs(result)
     if not outputs or outputs[0].dtype != torch.float16 or outputs[0].count_nonzero() > _MOST * outputs[0].numel():
         return None
@@ -38,7 +38,7 @@ def flushes(call: Call, result: Any) -> float | None:
 
 
 class _Flush(TorchDispatchMode):
-    """The first operation of the backward pass that rounds most of its result to zero."""
+    """This finds the first operation of the backward pass that rounds most of its result to zero."""
 
     def __init__(self) -> None:
         super().__init__()
@@ -60,8 +60,12 @@ class _Flush(TorchDispatchMode):
 
 
 def _lost_share(own: Gradient | None, true: Gradient) -> float:
-    """Of fp32's non-zero gradients, those that are zero here. Small ones may go, if the update keeps its way."""
-    if own is None or not (count := sum(int(part.count_nonzero()) for part in true.values())):
+    """Returns the share of fp32's non-zero gradients that are zero here.
+
+    Small ones may go, if the update keeps its way.
+    """
+    count = sum(int(part.count_nonzero()) for part in true.values())
+    if own is None or not count:
         return 0
     lost = {name: int(((own[name] == 0) & (part != 0)).sum()) for name, part in true.items() if name in own}
     if cosine(own, true) > 1 - _MOST:
@@ -70,7 +74,7 @@ def _lost_share(own: Gradient | None, true: Gradient) -> float:
 
 
 def underflow(rerun: Rerun) -> Diagnosis | None:
-    """None unless fp16 loses most of the gradient that fp32 has."""
+    """Returns none unless fp16 loses most of the gradient that fp32 has."""
     if rerun.precision != "fp16" or not (true := gradient_of([rerun.in_fp32])):
         return None
     flush = _Flush()

@@ -13,7 +13,7 @@ _MOST_FILES = 10_000
 
 
 def is_checkpoint(path: Path) -> bool:
-    """By its name, or else by the first bytes of torch's two formats."""
+    """Judges by its name, or else by the first bytes of torch's two formats."""
     if _NAME.search(path.name) or path.name.lower().endswith(_INDEX):
         return True
     with path.open("rb") as file:
@@ -22,7 +22,7 @@ def is_checkpoint(path: Path) -> bool:
 
 
 def _named_by(path: Path) -> list[Path]:
-    """All shards, given their index or any one of them."""
+    """Returns all shards, given their index or any one of them."""
     if path.name.lower().endswith(_INDEX):
         shards = read_json(path).get("weight_map")
         if not (isinstance(shards, dict) and all(isinstance(name, str) for name in shards.values())):

@@ -23,6 +23,8 @@ _WEIGHTS = "weights or other buffers"
 
 @dataclass(frozen=True)
 class Nonfinite:
+    """This is one tensor that holds a NaN or an infinity."""
+
     name: str
     kind: str
     nans: int
@@ -37,6 +39,8 @@ class Nonfinite:
 
 @dataclass
 class Inspection:
+    """This says what was read of a checkpoint, what was not finite, and what could not be read."""
+
     tensors: int = 0
     spoilt: list[Nonfinite] = field(default_factory=list)
     unread: list[str] = field(default_factory=list)
@@ -60,7 +64,8 @@ def _nonfinite(name: str, tensor: Tensor) -> Nonfinite | None:
 def inspect_checkpoint(given: Path, files: list[Path]) -> Inspection:
     found = Inspection()
     for file in files:
-        label = f"{file.relative_to(given if given.is_dir() else given.parent)}: " * (files != [given])
+        folder = given if given.is_dir() else given.parent
+        label = "" if files == [given] else f"{file.relative_to(folder)}: "
         try:
             tensors = tensors_of(file)
         except InputError as error:
@@ -81,7 +86,7 @@ def inspect_checkpoint(given: Path, files: list[Path]) -> Inspection:
 
 
 def _listed(title: str, items: list[str]) -> list[str]:
-    more = [f"    and {len(items) - _LISTED} more"] * (len(items) > _LISTED)
+    more = [f"    and {len(items) - _LISTED} more"] if len(items) > _LISTED else []
     if items:
         return [f"  {title} ({len(items)})", *(f"    {item}" for item in items[:_LISTED]), *more]
     return []

@@ -9,7 +9,7 @@ NUMBER = r"""(?:tensor\()?["']?([-+]?(?:\d+\.?\d*|\.\d+)(?:[eE][-+]?\d+)?|[-+]?(
 
 
 class Report(NamedTuple):
-    """A line of progress."""
+    """This is a line of progress."""
 
     place: str
     loss: float | None
@@ -27,7 +27,7 @@ class Report(NamedTuple):
 
 
 class Skip(NamedTuple):
-    """An update that was not taken."""
+    """This is an update that was not taken."""
 
     scale: float | None = None  # from now on
     rank: str | None = None
@@ -35,13 +35,15 @@ class Skip(NamedTuple):
 
 
 class Probe(NamedTuple):
-    """A module that the trainer's own hooks named."""
+    """This is a module that the trainer's own hooks named."""
 
     module: str
     is_forward_infinity: bool
 
 
 class Message(NamedTuple):
+    """This is one of a trainer's own messages, with what it means."""
+
     text: str  # as the log has it
     meaning: str
     is_fatal: bool = False
@@ -52,6 +54,8 @@ Event = Report | Skip | Probe
 
 @dataclass(frozen=True)
 class Trainer:
+    """This is what is particular to one trainer's logs."""
+
     name: str
     signature: str  # a pattern that only its logs have
     reports: Callable[[str], Iterable[Report]]  # of one line that has the word "loss", or an iteration's number

@@ -28,6 +28,8 @@ _LINES_OF_A_NEW_START = 3
 
 
 class State(Enum):
+    """This says whether a line of progress is healthy, or what is wrong with it."""
+
     HEALTHY = auto()
     BAD_LOSS = auto()
     BAD_NORM = auto()  # under a scaler, that is a skip
@@ -38,6 +40,8 @@ class State(Enum):
 
 
 class Point(NamedTuple):
+    """This is a line of progress, with its state."""
+
     line: int
     report: Report
     state: State
@@ -46,6 +50,8 @@ class Point(NamedTuple):
 
 @dataclass(frozen=True)
 class Judgement:
+    """This is the verdict on a log, with the lines that it rests on."""
+
     verdict: Verdict
     points: list[Point]  # of training, on the rank that fared worst
     evaluations: list[Point]
@@ -155,9 +161,8 @@ def _of_end(points: list[Point]) -> Verdict:
         >= _FATAL_SKIPS
     ):
         return "failed"
-    if sum(point.state is not State.RUNAWAY for point in end) >= (
-        _FATAL_NORMS if earlier and end[0].state is State.BAD_NORM else _FATAL_SKIPS
-    ):
+    fatal = _FATAL_NORMS if earlier and end[0].state is State.BAD_NORM else _FATAL_SKIPS
+    if sum(point.state is not State.RUNAWAY for point in end) >= fatal:
         return "failed"
     if earlier and len(end) <= _NORMAL_NORMS and (end[-1].report.batches or 0) <= 1:
         return "no_failure"

@@ -21,12 +21,16 @@ Rows = Iterator[tuple[str, str]]
 def _described(point: Point) -> str:
     report = point.report
     values = {"loss": report.loss, "gradient norm": report.norm, "loss scale": report.scale}
-    place = report.place + f" on rank {report.rank}" * bool(report.rank) + f" (line {point.line})" * bool(point.line)
+    place = report.place
+    if report.rank:
+        place += f" on rank {report.rank}"
+    if point.line:
+        place += f" (line {point.line})"
     return f"{place}: " + ", ".join(f"{name} {value:g}" for name, value in values.items() if value is not None)
 
 
 def _places(points: list[Point]) -> str:
-    more = f", and {len(points) - _MOST_LISTED} more" * (len(points) > _MOST_LISTED)
+    more = f", and {len(points) - _MOST_LISTED} more" if len(points) > _MOST_LISTED else ""
     return "; ".join(point.report.place for point in points[:_MOST_LISTED]) + more
 
 
@@ -60,9 +64,9 @@ def _of_training(found: Judgement) -> Rows:
 def _reason(end: list[Point]) -> str:
     first = end[0].report
     if end[0].state is State.SKIPPING:
-        return "Most updates are skipped." + " The loss is finite, which points at the backward pass." * (
-            first.loss is not None
-        )
+        if first.loss is None:
+            return "Most updates are skipped."
+        return "Most updates are skipped. The loss is finite, which points at the backward pass."
     if end[0].state is State.OFTEN_SKIPPING:
         return "Many updates are skipped. If the run accumulates gradients, that may be most of them."
     if end[0].state is State.LOW_SCALE:

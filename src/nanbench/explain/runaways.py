@@ -12,6 +12,8 @@ _FALLS_AGAIN = 0.7  # of the level after a step up, as when a term has joined th
 
 
 class Runaway(NamedTuple):
+    """This says where the loss left its level, and what that level was."""
+
     start: int  # the place of its first loss
     level: float  # before it
     is_certain: bool

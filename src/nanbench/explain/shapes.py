@@ -14,6 +14,8 @@ _USUAL = 3  # records of one shape, beside which a lone one of another is a sett
 
 
 class Role(Enum):
+    """This is what a named number stands for."""
+
     EPOCH = auto()
     STEP = auto()
     RANK = auto()

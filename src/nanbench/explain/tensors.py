@@ -61,6 +61,8 @@ def _with_attributes(rebuild: Any, kind: Any, args: Any, state: Any) -> Any:
 
 
 class _Unpickler(pickle.Unpickler):
+    """This builds tensors and plain containers, and puts a stand-in for every other class."""
+
     def find_class(self, module: str, name: str) -> Any:
         if module == "torch._utils" and name in _REBUILDERS:
             return private.rebuilder(name)
@@ -120,7 +122,7 @@ def _safetensors(path: Path) -> Iterator[Found]:
 
 
 def tensors_of(path: Path) -> list[Found]:
-    """The floating and complex ones. They are mapped, so a large file takes no memory."""
+    """Returns the floating and complex ones. They are mapped, so a large file takes no memory."""
     try:
         is_safe = path.suffix.lower() == ".safetensors"
         found = list(_safetensors(path) if is_safe else _within(_unpickled(path), "", set(), path))

@@ -24,6 +24,8 @@ def operation_words(op: str | None) -> str:
 
 @dataclass(frozen=True)
 class Diagnosis:
+    """This says whether a step is healthy. If it is not, it says where, why, and which remedies made it pass."""
+
     ok: bool
     precision: str
     explanation: str
@@ -43,13 +45,13 @@ class Diagnosis:
     def from_dict(cls, stored: Any, where: object) -> "Diagnosis":
         try:
             known = {part.name: stored[part.name] for part in fields(cls) if part.name in stored}
-            known["cures"] = [Remedy.from_dict(cure, where) for cure in stored.get("cures", [])]
+            known["cures"] = [Remedy.from_dict(remedy, where) for remedy in stored.get("cures", [])]
             return cls(**known)
         except (AttributeError, KeyError, TypeError):
             raise InputError(f"{where}: its diagnosis is damaged.") from None
 
     def to_dict(self) -> dict[str, Any]:
-        return asdict(self) | {"cures": [cure.to_dict() for cure in self.cures]}
+        return asdict(self) | {"cures": [remedy.to_dict() for remedy in self.cures]}
 
     def to_json(self) -> str:
         return json.dumps(self.to_dict(), indent=1)
@@ -149,7 +151,7 @@ def not_run(precision: str, spoilt: str, obstacle: str) -> Diagnosis:
 
 
 def read_incident(path: Path) -> tuple[Path, dict[str, Any]]:
-    """From an incident's folder, its incident.json, or a diverged cell's folder or record."""
+    """Reads it from an incident's folder, its incident.json, or a diverged cell's folder or record."""
     folder = path.parent if path.is_file() else path
     for candidate in (folder, folder / "incident"):
         if (candidate / INCIDENT_FILE).is_file():
@@ -157,5 +159,5 @@ def read_incident(path: Path) -> tuple[Path, dict[str, Any]]:
             require_format(candidate / INCIDENT_FILE, about, INCIDENT_FORMAT)
             return candidate, about
     inside = sorted(folder.glob(f"*/{INCIDENT_FILE}"))
-    hint = f" Did you mean {inside[0].parent}?" if inside else " A run that did not diverge leaves none."
+    hint = f" Did you mean {inside[0].parent}?" if inside else " A run without a NaN leaves none."
     raise InputError(f"{path}: no incident here (there is no {INCIDENT_FILE}).{hint}")

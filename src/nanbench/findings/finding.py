@@ -41,6 +41,8 @@ def cause_of(location: str | None, op: str | None, module: str | None) -> Cause:
 
 @dataclass(frozen=True)
 class Finding:
+    """This is a diagnosis, with the update at which the watch made it and what was done about it."""
+
     step: int  # the update, counted from 1 with the skipped ones
     kind: Kind
     stage: Stage

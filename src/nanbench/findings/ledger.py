@@ -50,6 +50,8 @@ class Tally:
 
 @dataclass(frozen=True)
 class Findings:
+    """This is all that the watch has to say of one run."""
+
     findings: list[Finding] = field(default_factory=list)
     watched: bool = False  # whether any process was seen to train. If not, an empty list proves nothing
     notes: list[str] = field(default_factory=list)  # of what the watch could not check
@@ -99,7 +101,7 @@ class Findings:
 
 
 class Ledger:
-    """One process's way to the run's findings.json."""
+    """This is one process's way to the run's findings.json."""
 
     def __init__(self, path: Path) -> None:
         self.path = path
@@ -118,13 +120,13 @@ class Ledger:
         return self.change(lambda stored: stored)[0]
 
     def add(self, finding: Finding) -> bool:
-        """Whether it is news."""
+        """Returns whether it is news."""
         before, after = self.change(
             lambda old: replace(old, findings=first_causes([*old.findings, finding]), watched=True)
         )
         return finding in after.findings and all(finding.identity != other.identity for other in before.findings)
 
     def note(self, text: str) -> bool:
-        """Whether it is news."""
+        """Returns whether it is news."""
         before, after = self.change(lambda old: replace(old, notes=list(dict.fromkeys([*old.notes, text]))))
         return before != after

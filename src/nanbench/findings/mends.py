@@ -8,7 +8,7 @@ from nanbench.remedies.kinds import DropBias
 
 
 class Mend(NamedTuple):
-    """This is what --mend did about one finding, and what kept that from being a cure."""
+    """This is what --mend did about one finding, and what it could not set right."""
 
     changes: Sequence[Change] = ()
     obstacle: str | None = None

@@ -86,13 +86,13 @@ def _evidence(finding: Finding) -> list[str]:
 
 def _next_step(finding: Finding, cause: Cause) -> str:
     diagnosis = finding.diagnosis
-    cure = diagnosis.cures[0] if diagnosis.cures else None
-    remedy = diagnosis.remedies[0] if diagnosis.remedies else None
-    if isinstance(cure, EditSource):
-        return f"Change your source, to {remedy}. The change is shown with the finding."
-    is_blunt = cure is None or isinstance(cure, UsePrecision) or cause == "code"
-    if remedy and not (is_blunt and diagnosis.advice):
-        return f"{remedy[0].upper()}{remedy[1:]}."
+    remedy = diagnosis.cures[0] if diagnosis.cures else None
+    sentence = diagnosis.remedies[0] if diagnosis.remedies else None
+    if isinstance(remedy, EditSource):
+        return f"Change your source, to {sentence}. The change is shown with the finding."
+    is_blunt = remedy is None or isinstance(remedy, UsePrecision) or cause == "code"
+    if sentence and not (is_blunt and diagnosis.advice):
+        return f"{sentence[0].upper()}{sentence[1:]}."
     if diagnosis.advice:
         return diagnosis.advice
     if diagnosis.location:

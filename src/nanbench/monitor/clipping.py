@@ -29,6 +29,8 @@ _NOT_PROVEN = "no weights were found that lower these scores and change nothing 
 
 @dataclass
 class _Followed:
+    """This is one attention whose scores are climbing, with what has been tried on it."""
+
     climb: Climb
     finding: Finding
     forecasts: int = 0  # of a near overflow, in a row

@@ -176,7 +176,9 @@ class Mender:
         self.clipper.agree_on([each["factors"] for each in everyones], backward)
         if any(each["failed"] for each in everyones):
             plans = [Plan.from_dict(each["plan"]) for each in everyones if each["plan"]]
-            agreed = plans[0] if plans else None if any(each["has_cause"] for each in everyones) else Plan()
+            agreed = plans[0] if plans else None
+            if not plans and not any(each["has_cause"] for each in everyones):
+                agreed = Plan()
             models = Models(module for call in backward.calls for module in call.modules)
             troubles = self._troubles
             self._troubles = []

@@ -13,7 +13,7 @@ from nanbench.findings.page import Curves
 
 
 class Outlet(Protocol):
-    """The command's writes findings.json. That of a `Watch` gives warnings."""
+    """The command's outlet writes findings.json. That of a `Watch` gives warnings."""
 
     def note(self, text: str) -> None: ...
 

@@ -25,7 +25,7 @@ def _has_norm(dtype: torch.dtype) -> bool:
 
 @torch.no_grad()
 def norms(tensors: Sequence[Tensor]) -> Tensor:
-    """Of each, in one vector. That of an integer tensor, such as a quantised weight, is 0."""
+    """Returns the norm of each, in one vector. That of an integer tensor, such as a quantised weight, is 0."""
     kinds = set(map(_kind, tensors))
     if len(kinds) == 1:  # as nearly always, and this runs three times in each update
         kind, layout, _, dtype = kinds.pop()
@@ -49,7 +49,7 @@ def norms(tensors: Sequence[Tensor]) -> Tensor:
 
 
 def send_to_host(tensor: Tensor) -> tuple[Tensor, Any]:
-    """With the event of its arrival, or None if it is there."""
+    """Returns the copy, with the event of its arrival, or None if it is there."""
     if not tensor.is_cuda:
         return (tensor.clone() if tensor.is_cpu else tensor.cpu()), None
     copy = tensor.to("cpu", non_blocking=True)
@@ -78,7 +78,7 @@ class Readings:
         return [copy.tolist() for copy, _ in copies]
 
     def read(self, *, leaving: float = float("inf")) -> None:
-        """All that have arrived. It waits only while more than `leaving` are left."""
+        """Reads all that have arrived. It waits only while more than `leaving` are left."""
         if self._is_reading:
             return
         self._is_reading = True

@@ -61,6 +61,8 @@ def _on_cpu(function: Callable[..., Any]) -> Callable[..., Any]:
 
 
 class _StayOnCpu(TorchFunctionMode):
+    """This mode puts on the CPU whatever the script asks to have on a GPU."""
+
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         name = getattr(func, "__name__", "")
         kwargs = kwargs or {}

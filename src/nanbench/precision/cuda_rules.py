@@ -64,7 +64,7 @@ def cast_arguments(
 def apply_rule(
     name: str, args: tuple[Any, ...], kwargs: dict[str, Any], half: torch.dtype, cached: Convert
 ) -> Arguments:
-    """The arguments with which CUDA autocast would call the operation `name`."""
+    """Returns the arguments with which CUDA autocast would call the operation `name`."""
     if name in RECURRENT:
         return cast_arguments(args, kwargs, torch.float16)
     if name in HALF:

@@ -24,6 +24,8 @@ _CAN_CALL_STOCK = hasattr(torch.library, "get_kernel")  # from torch 2.9
 
 
 class _State(threading.local):
+    """This is the emulation that one thread is in."""
+
     emulating = False
     widen = True
     blocks = 0
@@ -155,7 +157,10 @@ def installed() -> Iterator[None]:
 
 @contextmanager
 def emulate(dtype: torch.dtype, *, cast: bool) -> Iterator[None]:
-    """With `cast`, CUDA's autocast. Without, only its fp32 sums, for a model that is half throughout."""
+    """With `cast`, the block gets CUDA's autocast.
+
+    Without, it gets only the fp32 sums, for a model that is half throughout.
+    """
     with installed(), ExitStack() as restore:
         restore.callback(vars(_state).update, emulating=_state.emulating, casts=_state.casts)
         restore.callback(torch.set_autocast_enabled, "cuda", torch.is_autocast_enabled("cuda"))
@@ -174,7 +179,7 @@ def emulate(dtype: torch.dtype, *, cast: bool) -> Iterator[None]:
 
 @contextmanager
 def sums_left_in_half() -> Iterator[None]:
-    """For a dispatch mode that wants to see half sums as such, and calls `widened` itself."""
+    """This is for a dispatch mode that wants to see half sums as such, and calls `widened` itself."""
     before = _state.widen
     _state.widen = False
     try:

@@ -28,7 +28,7 @@ class MasterWeights:
 
     @torch.no_grad()
     def round_into_model(self, *, every: bool = False) -> None:
-        """By default only those with a gradient: a later phase's backward pass may need the others untouched."""
+        """By default it takes only those with a gradient: a later phase may need the others untouched."""
         pairs = [(own, master) for own, master in self._copies if every or master.grad is not None]
         if pairs:
             private.foreach_copy([own for own, _ in pairs], [master for _, master in pairs])

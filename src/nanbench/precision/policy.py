@@ -48,7 +48,7 @@ def no_autocast() -> Iterator[None]:
 
 @contextmanager
 def arithmetic(precision: str, *, whole_model: bool, device: torch.device, emulated: bool = True) -> Iterator[None]:
-    """The context of a forward pass. A GPU gets plain torch, and so does a CPU that is not to emulate one."""
+    """This is the context of a forward pass. A GPU gets plain torch, and so does a CPU that is not to emulate one."""
     dtype = dtype_of(precision)
     if device.type == "cuda" and dtype == torch.bfloat16 and not torch.cuda.is_bf16_supported(False):
         raise InputError(f"{torch.cuda.get_device_name(device)} has no bf16 arithmetic. Use fp16 or fp32.")
@@ -74,7 +74,7 @@ def in_fp32(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
 
 
 def weights_dtype(model: nn.Module) -> torch.dtype:
-    """Half only if most of the weights are."""
+    """Returns half only if most of the weights are."""
     sizes: Counter[torch.dtype] = Counter()
     for weight in model.parameters():
         sizes[weight.dtype] += weight.numel() * weight.is_floating_point()

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-# An overflow that a loss scale of at least this cures is a scaler's normal skip. One that needs less is a fault.
+# An overflow that a loss scale of at least this avoids is a scaler's normal skip. One that needs less is a fault.
 SUNK_SCALE = 2**-7
 
 

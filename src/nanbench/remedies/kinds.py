@@ -5,7 +5,8 @@ from dataclasses import dataclass
 from pathlib import PurePath
 from typing import TYPE_CHECKING
 
-from nanbench.remedies.remedy import Remedy, Undo
+from nanbench.remedies.remedy import Remedy
+from nanbench.remedies.undo import Undo
 
 if TYPE_CHECKING:
     from torch import nn
@@ -18,6 +19,8 @@ def _with_twins(names: tuple[str, ...]) -> str:
 
 @dataclass(frozen=True)
 class RestoreState(Remedy):
+    """The weights or buffers were spoilt before the step, so the run must go back to a checkpoint."""
+
     kind = "restore_state"
     changes_model = False
 
@@ -65,6 +68,8 @@ class CentreKeys(Remedy):
 
 @dataclass(frozen=True)
 class InFp32(Remedy):
+    """These modules compute in fp32."""
+
     kind = "in_fp32"
     names_field = "modules"
     modules: tuple[str, ...]
@@ -106,6 +111,8 @@ class UsePrecision(Remedy):
 
 @dataclass(frozen=True)
 class LowerLossScale(Remedy):
+    """The step passes at this lower loss scale."""
+
     kind = "lower_loss_scale"
     changes_model = False
     scale: float
@@ -116,6 +123,8 @@ class LowerLossScale(Remedy):
 
 @dataclass(frozen=True)
 class RaiseLossScale(Remedy):
+    """The gradients survive at this higher loss scale."""
+
     kind = "raise_loss_scale"
     changes_model = False
     scale: float
@@ -126,6 +135,8 @@ class RaiseLossScale(Remedy):
 
 @dataclass(frozen=True)
 class LeaveOutSamples(Remedy):
+    """These samples fail in fp32 too, and the step passes without them."""
+
     kind = "leave_out_samples"
     changes_model = False
     samples: tuple[int, ...]
@@ -135,7 +146,8 @@ class LeaveOutSamples(Remedy):
 
     @staticmethod
     def naming(names: Sequence[object]) -> str:
-        return f"leave out sample{'s' * (len(names) > 1)} {', '.join(map(str, names))}"
+        noun = "samples" if len(names) > 1 else "sample"
+        return f"leave out {noun} {', '.join(map(str, names))}"
 
 
 @dataclass(frozen=True)
@@ -165,6 +177,3 @@ class EditSource(Remedy):
         lines = source.split("\n")
         lines[self.start - 1 : self.start + self.old.count("\n")] = [self.new]
         return "\n".join(lines)
-
-
-KINDS: dict[str, type[Remedy]] = {kind.kind: kind for kind in Remedy.__subclasses__()}

@@ -14,7 +14,7 @@ from torch import Tensor, nn
 
 from nanbench.errors import InputError, suggestion
 from nanbench.precision.policy import dtype_of, in_fp32, weights_dtype
-from nanbench.remedies.remedy import Undo
+from nanbench.remedies.undo import Undo
 from nanbench.torch_compat import private
 from nanbench.torch_compat.dtypes import HALF_DTYPES
 from nanbench.torch_compat.nested import recast, tensors_in
@@ -135,6 +135,8 @@ class Forward:
 
 
 class _InDtype(Forward):
+    """This calls a module's forward in one dtype, whatever surrounds it."""
+
     def __init__(self, module: nn.Module, dtype: torch.dtype, output: torch.dtype) -> None:
         super().__init__(module)
         self.dtype = dtype

@@ -8,17 +8,17 @@ from typing import TYPE_CHECKING, Any, ClassVar
 
 from nanbench.errors import InputError, require_known
 from nanbench.files import parse_json, require_format
+from nanbench.remedies.undo import Undo
 
 if TYPE_CHECKING:
     from torch import nn
 
 FORMAT = 1
-Undo = Callable[[], None]
 
 
 @dataclass(frozen=True)
 class Remedy:
-    """A change that made a failing step finite. `str` gives its sentence, and `line` the code to paste."""
+    """This is a change that made a failing step finite. `str` gives its sentence, and `line` the code to paste."""
 
     kind: ClassVar[str]
     changes_model: ClassVar[bool] = True
@@ -72,13 +72,12 @@ class Remedy:
 
     @staticmethod
     def from_dict(stored: Any, where: object = "The remedy") -> "Remedy":
-        from nanbench.remedies.kinds import KINDS
-
         if not isinstance(stored, dict):
             raise InputError(f"{where}: expected a JSON object, as `to_json` writes.")
         require_format(where, stored, FORMAT)
-        require_known("kind of remedy", str(stored.get("kind")), KINDS, where)
-        kind = KINDS[stored["kind"]]
+        kinds = {kind.kind: kind for kind in Remedy.__subclasses__()}
+        require_known("kind of remedy", str(stored.get("kind")), kinds, where)
+        kind = kinds[stored["kind"]]
         values = {name: value for name, value in stored.items() if name not in ("format", "kind")}
         types = {field.name: field.type for field in fields(kind)}
         if values.keys() != types.keys() or not all(_fits(values[name], wanted) for name, wanted in types.items()):

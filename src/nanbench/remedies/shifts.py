@@ -10,7 +10,7 @@ from torch import Tensor, nn
 
 from nanbench.precision.policy import at_least_fp32
 from nanbench.remedies.patching import Forward, modules_named, named
-from nanbench.remedies.remedy import Undo
+from nanbench.remedies.undo import Undo
 
 
 def parts_of(model: nn.Module, biases: Sequence[str]) -> list[tuple[Tensor, slice]]:
@@ -49,6 +49,8 @@ def centred(keys: Tensor, axis: int) -> Tensor:
 
 
 class _Centred(Forward):
+    """This takes the mean over time from a layer's output."""
+
     def __init__(self, module: nn.Module, axis: int) -> None:
         super().__init__(module)
         self.axis = axis

@@ -21,6 +21,8 @@ def is_distributed() -> bool:
 
 
 class _Refused(TorchDispatchMode):
+    """This mode refuses a collective that cannot be answered alone."""
+
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if "c10d" in func.namespace:
             raise RuntimeError("the step talks to other ranks, so one rank cannot run it again")

@@ -14,7 +14,7 @@ _SEQUENCES = (list, tuple)
 
 
 def fields_of(value: Any) -> dict[Any, Any] | None:
-    """The parts of a mapping, a dataclass or a namespace, by name. None for anything else."""
+    """Returns the parts of a mapping, a dataclass or a namespace, by name. Returns None for anything else."""
     if type(value) in _LEAVES:
         return None
     if isinstance(value, Mapping):
@@ -52,7 +52,10 @@ def tensors_in(value: Any) -> list[Tensor]:
 
 
 def map_tensors(change: Callable[[Tensor], Any], value: Any, lists: Callable[[list[Any]], Any] = list) -> Any:
-    """A copy of the same shape and types. `lists` gets each list that holds no tensor, such as utterance ids."""
+    """Returns a copy of the same shape and types.
+
+    `lists` gets each list that holds no tensor, such as utterance ids.
+    """
     if isinstance(value, Tensor):
         return change(value)
     if type(value) is dict:
@@ -77,7 +80,7 @@ def map_tensors(change: Callable[[Tensor], Any], value: Any, lists: Callable[[li
 
 
 def recast(value: Any, old: Container[torch.dtype], new: torch.dtype) -> Any:
-    """With the tensors of the `old` dtypes in the `new`. A value that has none comes back as it is."""
+    """Returns it with the tensors of the `old` dtypes in the `new`. A value that has none comes back as it is."""
     if not any(tensor.dtype in old for tensor in tensors_in(value)):
         return value
     return map_tensors(lambda tensor: tensor.to(new) if tensor.dtype in old else tensor, value)

@@ -17,7 +17,10 @@ def is_fsdp2(module: nn.Module) -> bool:
 
 
 def is_sharded_otherwise(module: nn.Module) -> bool:
-    """By the first FSDP, or by DeepSpeed's ZeRO-3. A replay would upset their bookkeeping."""
+    """Says whether it is sharded by the first FSDP, or by DeepSpeed's ZeRO-3.
+
+    A replay would upset their bookkeeping.
+    """
     return type(module).__name__ == "FullyShardedDataParallel" or any(
         hasattr(each, "ds_id") for each in module._parameters.values()
     )

@@ -15,7 +15,7 @@ from nanbench.torch_compat.private import TorchDispatchMode
 
 
 def unwrapped(model: nn.Module) -> nn.Module:
-    """Without the parallel wrappers, which need other ranks or threads, and torch.compile, which hides operations."""
+    """Takes off the parallel wrappers, which need other ranks or threads, and torch.compile, which hides operations."""
     if isinstance(model, nn.parallel.DistributedDataParallel | nn.DataParallel):
         return unwrapped(model.module)
     original = private.compiled_original(model)
@@ -31,6 +31,8 @@ def eagerly() -> AbstractContextManager[Any]:
 
 
 class _Imposed(threading.local):
+    """This is the dtype that one thread's autocast regions are given."""
+
     dtype: torch.dtype | None = None
 
 
@@ -62,6 +64,8 @@ def imposing(dtype: torch.dtype, *, keep_enabled: bool = False) -> Iterator[None
 
 
 class _Retyped(TorchDispatchMode):
+    """This mode turns each cast to a half dtype into one to fp32."""
+
     def __init__(self, dtype: torch.dtype) -> None:
         super().__init__()
         self._dtype = dtype
@@ -73,7 +77,7 @@ class _Retyped(TorchDispatchMode):
 
 @contextmanager
 def really_in(dtype: torch.dtype, *, keep_enabled: bool = False) -> Iterator[None]:
-    """As `imposing`. In fp32 a model's own `.half()` gives fp32 too."""
+    """It does what `imposing` does. In fp32 a model's own `.half()` gives fp32 too."""
     with imposing(dtype, keep_enabled=keep_enabled), ExitStack() as stack:
         if dtype == torch.float32:
             stack.enter_context(_Retyped(dtype))

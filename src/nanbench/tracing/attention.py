@@ -23,6 +23,8 @@ class Attention(NamedTuple):
 
 
 class _Product(NamedTuple):
+    """This is a batched product that may yet reach a softmax."""
+
     place: Place
     peak: float
     in_fp16: float

@@ -35,7 +35,7 @@ def real_view(tensor: Tensor) -> Tensor:
 
 
 def clone_in_place(tensor: Tensor) -> Tensor:
-    """A copy with the same strides. Fused attention refuses a mask whose rows are no longer aligned."""
+    """Returns a copy with the same strides. Fused attention refuses a mask whose rows are no longer aligned."""
     if not (is_real_or_complex(tensor) and tensor.numel()) or tensor.is_contiguous() or tensor.is_conj():
         return tensor.clone()
     extent = 1 + sum((size - 1) * stride for size, stride in zip(tensor.shape, tensor.stride(), strict=True))
@@ -44,6 +44,8 @@ def clone_in_place(tensor: Tensor) -> Tensor:
 
 @dataclass(frozen=True)
 class Call:
+    """This is one operation as a dispatch mode saw it."""
+
     op: Any
     args: tuple[Any, ...]
     kwargs: dict[str, Any]
@@ -58,7 +60,7 @@ class Call:
 
     @property
     def computes(self) -> bool:
-        """False where no new value arises, as for a view."""
+        """It is false where no new value arises, as for a view."""
         aliases = (
             self.op.is_view or self.name in ("unsafe_view", "unsafe_split") or torch.Tag.inplace_view in self.op.tags
         )
@@ -104,7 +106,7 @@ class Call:
         return self.op(*self.args, **self.kwargs)
 
     def outputs(self, result: Any) -> list[Tensor]:
-        """What it returned or wrote to, as real tensors."""
+        """Returns what it returned or wrote to, as real tensors."""
         if self.is_fused_attention:  # its other results are padded with infinities
             result = result[0]
         unique = {id(tensor): tensor for tensor in (*tensors_in(result), *self.written)}
@@ -114,7 +116,10 @@ class Call:
         return Call(self.op, map_tensors(change, self.args), map_tensors(change, self.kwargs))
 
     def in_dtype(self, dtype: torch.dtype) -> "Call":
-        """For operands that have been widened. CUDA's softmax names its dtypes in other arguments than `dtype`."""
+        """Returns the call for operands that have been widened.
+
+        CUDA's softmax names its dtypes in other arguments than `dtype`.
+        """
 
         def wide(name: str, value: Any) -> Any:
             is_narrower = isinstance(value, torch.dtype) and value.is_floating_point and value.itemsize < dtype.itemsize
@@ -128,7 +133,10 @@ class Call:
         )
 
     def rerun(self, like: list[Tensor]) -> list[Tensor] | None:
-        """The outputs, leaving the random state alone. None if it refuses these values or gives other shapes."""
+        """Returns the outputs, leaving the random state alone.
+
+        Returns None if it refuses these values or gives other shapes.
+        """
         try:
             with torch.random.fork_rng({tensor.device for tensor in self.operands if tensor.is_cuda}):
                 outputs = self.outputs(self.run())

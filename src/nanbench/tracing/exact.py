@@ -9,7 +9,7 @@ from nanbench.tracing.calls import Call, is_real_or_complex
 
 
 def in_fp64(call: Call, like: list[Tensor]) -> list[Tensor]:
-    """Its leading outputs, or none if it cannot be run so."""
+    """Returns its leading outputs, or none if it cannot be run so."""
     wide = _widened(call)
     if call.name.startswith("scaled_dot_product"):
         return attention(wide)
@@ -27,7 +27,7 @@ def _widened(call: Call) -> Call:
 
 
 def attention(call: Call) -> list[Tensor]:
-    """Written out, as CUDA's fused kernels refuse fp64. Dropout is left out."""
+    """It is written out, as CUDA's fused kernels refuse fp64. Dropout is left out."""
     given = call.by_name
     query, key, value = (given[name] for name in ("query", "key", "value"))
     groups = query.shape[1] // key.shape[1]

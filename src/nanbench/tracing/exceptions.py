@@ -21,7 +21,7 @@ def may_be_numerical(error: BaseException) -> bool:
 
 
 def shows_a_failure(error: BaseException) -> bool:
-    """Whether a NaN or an overflow is seen to be behind it. A healthy script may catch any other, and go on."""
+    """Says whether a NaN or an overflow is seen to be behind it. A healthy script may catch any other, and go on."""
     if not may_be_numerical(error):
         return False
     held = (tensor for tensors in tensors_by_frame(error) for tensor in tensors)
@@ -36,7 +36,7 @@ def is_out_of_memory(error: BaseException) -> bool:
 
 
 def tensors_by_frame(error: BaseException) -> list[list[Tensor]]:
-    """What each frame held when it was raised, the innermost first."""
+    """Returns what each frame held when it was raised, the innermost first."""
     frames = [frame for frame, _ in traceback.walk_tb(error.__traceback__)][::-1]
     held = ([value for value in frame.f_locals.values() if _is_small(value)] for frame in frames)
     return [tensors_in(values) for values in held]
@@ -56,5 +56,5 @@ def first_line(error: BaseException) -> str:
 
 
 def symptom_of(error: BaseException | str) -> str:
-    """What stays the same when the step is run again in another dtype, or on other samples."""
+    """Returns what stays the same when the step is run again in another dtype, or on other samples."""
     return re.sub(r"[\d.e+-]*\d", "", error if isinstance(error, str) else first_line(error))[:48]

@@ -12,6 +12,8 @@ from nanbench.torch_compat.wrappers import unwrapped
 
 
 class _Together(nn.Module):
+    """This holds several models as one module."""
+
     def __init__(self, roots: list[nn.Module], loose: list[Tensor]) -> None:
         super().__init__()
         names = [type(root).__name__ for root in roots]
@@ -64,14 +66,14 @@ class Models:
         self._are_several = len(weighty) > 1
 
     def split(self, name: str) -> tuple[str | None, str]:
-        """Which model, if there are several, and the name within it."""
+        """Returns the model, if there are several, and the name within it."""
         if not isinstance(self.whole, _Together) or not name:
             return None, name
         model, _, own = name.partition(".")
         return model if self._are_several else None, own
 
     def owner(self, name: str) -> nn.Module:
-        """The model that has this module, or else the largest."""
+        """Returns the model that has this module, or else the largest."""
         if not isinstance(self.whole, _Together):
             return self.whole
         largest = max(self.whole.children(), key=lambda each: sum(weight.numel() for weight in each.parameters()))

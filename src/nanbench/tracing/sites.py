@@ -27,6 +27,8 @@ _NOT_THE_USERS = (
 
 @dataclass(frozen=True)
 class Site:
+    """This is where an operation ran: its pass, its module and its line."""
+
     phase: str
     module: str  # "" is the model itself, or the loss function around it
     op: str | None = None
@@ -40,12 +42,12 @@ def op_name(op: Any) -> str:
 
 
 def call_as_if_from(location: str | None, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-    """For a call that is being replayed, so that its operations keep the line on which the user made it."""
+    """This is for a call that is being replayed, so that its operations keep the line on which the user made it."""
     return function(*args, **kwargs)
 
 
 def users_line(*, inside_backward: bool = False) -> str | None:
-    """With `inside_backward`, only a line that autograd itself has called, as in a custom function or a hook."""
+    """With `inside_backward`, it takes only a line that autograd has called, as in a custom function or a hook."""
     frame: Any = sys._getframe(1)
     while frame and frame.f_code.co_filename.startswith(_NOT_THE_USERS):
         if frame.f_code is call_as_if_from.__code__:
@@ -59,6 +61,8 @@ def users_line(*, inside_backward: bool = False) -> str | None:
 
 
 class Sites:
+    """This follows a step's modules, and remembers the site of each autograd node."""
+
     def __init__(self) -> None:
         self._running: list[str] = []
         self._by_node: dict[int, Site] = {}
@@ -85,7 +89,7 @@ class Sites:
             yield
 
     def current(self, op: Any, operands: list[Tensor]) -> Site:
-        """For a backward operation, the site of the forward one whose derivative it is. Call it for every op."""
+        """A backward operation gets the site of the forward one whose derivative it is. Call it for every op."""
         node = private.current_autograd_node()
         maker = None if node is None else self._maker(node)
         # Activation checkpointing runs forward passes inside the backward one.
@@ -94,7 +98,9 @@ class Sites:
             if own_line:
                 return Site("backward", maker.module, op_name(op), own_line, by_hand=True)
             return replace(maker, phase="backward")
-        module = self._running[-1] if self._running else maker.module if maker else ""
+        module = maker.module if maker else ""
+        if self._running:
+            module = self._running[-1]
         site = Site("forward", module, op_name(op), users_line())
         if any(operand.requires_grad for operand in operands):
             self._claim_nodes(site)

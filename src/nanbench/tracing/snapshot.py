@@ -29,7 +29,7 @@ def attributes(module: nn.Module) -> dict[str, Any]:
 
 
 def is_plain(value: Any) -> bool:
-    """A dense tensor that is no weight, and has no graph behind it."""
+    """Says whether it is a dense tensor that is no weight, and has no graph behind it."""
     return type(value) is Tensor and not (value.requires_grad or value.is_nested) and value.layout == torch.strided
 
 
@@ -51,7 +51,7 @@ def may_remember(module: nn.Module) -> bool:
 
 
 def _rewinder(value: Any) -> Callable[[], object] | None:
-    """For a random generator, or a method of one."""
+    """Returns what sets a random generator back, given the generator or a method of it."""
     owner = getattr(value, "__self__", None) if callable(value) else value
     if type(owner) is random.Random:
         return partial(owner.setstate, owner.getstate())
@@ -108,6 +108,8 @@ def _frozen_weights(module: nn.Module) -> Iterator[Tensor]:
 
 
 class _Remembered(NamedTuple):
+    """This is what one module held."""
+
     module: "ref[nn.Module]"
     buffers: dict[str, Any]
     attributes: dict[str, Any]

@@ -15,7 +15,10 @@ from nanbench.tracing.snapshot import Snapshot, may_remember, plain_tensors
 
 
 def random_state() -> dict[str, Any]:
-    """Of torch, Python and NumPy, in plain types. Hugging Face's wav2vec 2.0 draws its masks from NumPy."""
+    """Returns that of torch, Python and NumPy, in plain types.
+
+    Hugging Face's wav2vec 2.0 draws its masks from NumPy.
+    """
     state = {"torch": torch.get_rng_state(), "python": random.getstate()}
     if torch.cuda.is_initialized():
         state["cudas"] = torch.cuda.get_rng_state_all()  # a model may lie on several, or not on the current one
@@ -39,7 +42,7 @@ def set_random_state(state: dict[str, Any], device: torch.device | None = None) 
 
 
 def named_state(model: nn.Module) -> dict[str, Tensor]:
-    """Unlike a state dict, with the buffers that are not persistent."""
+    """Unlike a state dict, it has the buffers that are not persistent."""
     return dict(chain(model.named_parameters(), model.named_buffers()))
 
 
@@ -75,7 +78,7 @@ def _tables(module: nn.Module) -> list[dict[str, Any]]:
 
 
 def values_of(tensor: Tensor) -> Tensor:
-    """A sparse tensor's stored values, and a sharded one's part on this rank."""
+    """Returns a sparse tensor's stored values, and a sharded one's part on this rank."""
     if tensor.is_sparse:
         return private.sparse_values(tensor)
     return private.local_part(tensor)

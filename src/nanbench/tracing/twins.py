@@ -25,6 +25,8 @@ def _wide(tensor: Tensor) -> Tensor:
 
 
 class _Twin(NamedTuple):
+    """This is the fp32 counterpart of one storage."""
+
     dtype: torch.dtype  # of the real one
     values: Tensor  # of its whole storage, so that views share them
 
@@ -51,7 +53,7 @@ class Twins:
         return twin.values.as_strided(tensor.shape, tensor.stride(), tensor.storage_offset())
 
     def prepare(self, call: Call) -> Call | None:
-        """The same call on twins. Make it before the real one runs, which may write into its operands."""
+        """Returns the same call on twins. Make it before the real one runs, which may write into its operands."""
         floating = list(filter(is_real_or_complex, call.operands))
         in_half = call.kwargs.get("dtype") in HALF_DTYPES or any(each.dtype in HALF_DTYPES for each in floating)
         if not (in_half or any(each.untyped_storage() in self._twins for each in floating)):

@@ -15,11 +15,11 @@ from nanbench.cli import main
 
 
 def test_it_begins_with_the_late_failure_and_gives_every_row_three_seeds_before_any_gets_more():
-    cells = published_rows.published_runs(PRECISIONS, seeds=5)
-    assert {(cell.recipe, cell.stress > 1, cell.seed) for cell in cells[:5]} == {("w2v2_conformer", True, 0)}
-    assert all(("grid", cell.key) in published_records(RESULTS / "records") for cell in cells[:5])
-    later = [cell.seed >= 3 for cell in cells]
-    assert later == sorted(later) and not {"avec_vo", "avec_av", "mirgan"} & {cell.recipe for cell in cells}
+    specs = published_rows.published_runs(PRECISIONS, seeds=5)
+    assert {(spec.recipe, spec.stress > 1, spec.seed) for spec in specs[:5]} == {("w2v2_conformer", True, 0)}
+    assert all(("grid", spec.key) in published_records(RESULTS / "records") for spec in specs[:5])
+    later = [spec.seed >= 3 for spec in specs]
+    assert later == sorted(later) and not {"avec_vo", "avec_av", "mirgan"} & {spec.recipe for spec in specs}
 
 
 def test_a_task_that_fails_costs_only_those_that_need_it(tmp_path):

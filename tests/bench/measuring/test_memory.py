@@ -7,7 +7,7 @@ from torch import nn
 from torch.utils.flop_counter import FlopCounterMode
 
 from nanbench.bench.analysis.memory import Memory
-from nanbench.bench.config.cell import Cell
+from nanbench.bench.config.run_spec import RunSpec
 from nanbench.bench.measuring.dry_run import dry_run, fake_copy
 from nanbench.bench.measuring.memory import check_method, count_stages
 from nanbench.bench.measuring.samples import untrained_model
@@ -26,7 +26,7 @@ def test_a_dry_run_counts_the_bytes_and_the_arithmetic_of_a_real_one():
 
 @pytest.mark.parametrize("recipe", ["avec_av", "mirgan"])
 def test_the_count_is_near_the_profilers_peak(recipe):
-    assert check_method(Cell.of(recipe, size="quick")).ratio == pytest.approx(1, abs=0.1)
+    assert check_method(RunSpec.of(recipe, size="quick")).ratio == pytest.approx(1, abs=0.1)
 
 
 @pytest.mark.slow
@@ -40,8 +40,8 @@ def test_on_fake_cuda_half_precision_takes_less_and_scores_in_fp32_take_some_of_
 
 def test_accumulating_saves_mirgans_memory():
     def peak(count):
-        cell = Cell.of("mirgan", size="quick", overrides={"batches.seconds": 32, "batches.accumulate": count})
-        return next(count_stages(cell, untrained_model(cell), torch.device("cpu"), most=count)).peak_bytes
+        spec = RunSpec.of("mirgan", size="quick", overrides={"batches.seconds": 32, "batches.accumulate": count})
+        return next(count_stages(spec, untrained_model(spec), torch.device("cpu"), most=count)).peak_bytes
 
     batch_bytes = 32 * (25 * 96 * 96 + 4 * 16000)  # which beside so small a model are not small
     assert peak(4) - 3 * batch_bytes < 1.1 * peak(1)

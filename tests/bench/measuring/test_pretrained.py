@@ -3,7 +3,7 @@ from unittest.mock import Mock
 
 import pytest
 import torch
-from cells import small_checkpoint, with_huge_key_bias
+from small_runs import small_checkpoint, with_huge_key_bias
 
 from nanbench.bench.config.recipes import find_recipe
 from nanbench.bench.corpora.store import Corpus

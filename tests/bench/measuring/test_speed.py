@@ -24,7 +24,7 @@ def test_a_side_that_takes_twice_as_long_on_a_drifting_clock_has_half_the_speed(
     clock, update = [1.0], speed.Updater.update
 
     def costly(updater, *args):
-        clock[0] += (1 + clock[0] / 1000) * (2 if updater.cell.variant == "fixed" else 1)
+        clock[0] += (1 + clock[0] / 1000) * (2 if updater.spec.variant == "fixed" else 1)
         return update(updater, *args)
 
     monkeypatch.setattr(speed.Updater, "update", costly)

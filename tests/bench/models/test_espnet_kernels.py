@@ -1,6 +1,6 @@
 import pytest
 import torch
-from cells import batch_of, model_of, summed_loss
+from small_runs import batch_of, model_of, summed_loss
 
 from nanbench.bench.training.peaks import largest_values
 
@@ -12,10 +12,10 @@ NO_DROPOUT = {
 
 @pytest.mark.parametrize("input_layer", ["conv2d", "conv2d2", "conv2d6", "conv2d8"])
 def test_the_faster_kernels_give_espnets_own_loss_gradients_and_peaks(input_layer):
-    from nanbench.bench.config.cell import Cell
+    from nanbench.bench.config.run_spec import RunSpec
     from nanbench.bench.config.settings import overridden
 
-    config = Cell.of("espnet_conformer").config.model["config"]
+    config = RunSpec.of("espnet_conformer").config.model["config"]
     config = overridden(config, NO_DROPOUT | {"encoder_conf.input_layer": input_layer})
     batch, found = batch_of(24_000, 17_000, dtype=torch.float64), []
     for faster in (False, True):

@@ -2,7 +2,7 @@
 
 import pytest
 import torch
-from cells import FROM_SCRATCH, batch_of, model_of, summed_loss
+from small_runs import FROM_SCRATCH, batch_of, model_of, summed_loss
 
 import nanbench
 from nanbench.bench.config.layers import (

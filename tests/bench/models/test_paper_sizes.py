@@ -2,10 +2,10 @@ import os
 
 import pytest
 import torch
-from cells import batch_of, model_of
 from filelock import FileLock
+from small_runs import batch_of, model_of
 
-from nanbench.bench.config.cell import Cell
+from nanbench.bench.config.run_spec import RunSpec
 from nanbench.bench.models.system import Step, Task
 from nanbench.bench.training.update import Updater
 
@@ -29,12 +29,12 @@ def test_a_paper_size_has_its_parameter_count_and_takes_a_step(recipe, common):
     if 30 * (count or 0) > os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE"):
         pytest.skip("too little memory for this model with Adam's state")
     with FileLock(common / "memory.lock"):
-        cell, model = Cell.of(recipe, size="paper"), model_of(recipe, size="paper", task=task)
+        spec, model = RunSpec.of(recipe, size="paper"), model_of(recipe, size="paper", task=task)
         if count:
             assert sum(weight.numel() for weight in model.parameters()) == pytest.approx(count, rel=0.01)
         before = [float(weight.detach().sum()) for weight in model.parameters()]
-        step = Step(cell.config.pretraining is not None, 0)
-        result = Updater(cell, model, torch.device("cpu")).update([batch_of(8000)], step, 1e-4, 0)
+        step = Step(spec.config.pretraining is not None, 0)
+        result = Updater(spec, model, torch.device("cpu")).update([batch_of(8000)], step, 1e-4, 0)
         changed = [float(weight.detach().sum()) != old for weight, old in zip(model.parameters(), before, strict=True)]
         assert result.failure is None and sum(changed) > len(changed) / 2
         del model

@@ -7,7 +7,7 @@ from publish import RESULTS
 from nanbench.bench.analysis.grouping import SIX_ARMS
 from nanbench.bench.analysis.outcomes import Outcome, mostly, outcomes
 from nanbench.bench.analysis.sweeps import hard_stress
-from nanbench.bench.config.cell import Cell
+from nanbench.bench.config.run_spec import RunSpec
 from nanbench.bench.report.pretrained import Arm
 from nanbench.bench.report.words import origins
 
@@ -62,7 +62,7 @@ def test_the_hard_workload_is_the_one_that_its_sweep_chooses(evidence):
 
 def test_every_published_run_can_be_reproduced_from_its_settings(evidence):
     runs = [*evidence.main.measured.records, *evidence.finetuning.measured.records, *evidence.drift]
-    assert all(Cell.recorded(run, run.key).config.updates == run.budget for run in runs)
+    assert all(RunSpec.recorded(run, run.key).config.updates == run.budget for run in runs)
 
 
 def test_every_paper_update_fits_a_card_of_80_gb(evidence):

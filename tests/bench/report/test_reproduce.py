@@ -9,8 +9,8 @@ import pytest
 from loopback import serving
 from media_files import utterances, write_sound
 
-from nanbench.bench.config.cell import Cell
 from nanbench.bench.config.protocol import PROTOCOL
+from nanbench.bench.config.run_spec import RunSpec
 from nanbench.bench.corpora.catalogue import REENCODED_GRID
 from nanbench.bench.corpora.clip import SPLITS
 from nanbench.bench.corpora.sources import grid
@@ -27,7 +27,7 @@ def test_every_published_record_lies_where_it_should_and_has_the_key_of_its_sett
     for path in paths:
         record = Record.read(path)
         assert path == RECORDS / record.published_path
-        assert Cell.recorded(record, path).key == record.key and record.holds_under(PROTOCOL)
+        assert RunSpec.recorded(record, path).key == record.key and record.holds_under(PROTOCOL)
     assert paths
 
 

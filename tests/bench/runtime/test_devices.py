@@ -8,7 +8,7 @@ from types import SimpleNamespace
 
 import pytest
 import torch
-from cells import trainer_of
+from small_runs import trainer_of
 
 from nanbench.bench.config.schema import Gpu
 from nanbench.bench.measuring import gpu_checks

@@ -2,10 +2,10 @@ import copy
 
 import pytest
 import torch
-from cells import FROM_SCRATCH, small_checkpoint, trainer_of
+from small_runs import FROM_SCRATCH, small_checkpoint, trainer_of
 from torch import nn
 
-from nanbench.bench.config.cell import Cell
+from nanbench.bench.config.run_spec import RunSpec
 from nanbench.bench.models.building import place_model
 from nanbench.bench.models.system import Loss, Step, System
 from nanbench.bench.training.update import Updater
@@ -27,8 +27,8 @@ class Slope(System):
 
 
 def updater_of(model, **overrides):
-    cell = Cell.of("avec_ao", precision="bf16-true", overrides={"optimiser.weight_decay": 0} | overrides)
-    return Updater(cell, place_model(cell, model, CPU), CPU)
+    spec = RunSpec.of("avec_ao", precision="bf16-true", overrides={"optimiser.weight_decay": 0} | overrides)
+    return Updater(spec, place_model(spec, model, CPU), CPU)
 
 
 def test_its_updates_are_those_of_a_plain_bf16_loop_to_the_bit():
@@ -100,6 +100,6 @@ def test_a_published_checkpoint_is_fine_tuned_and_forked(train, tmp_path):
 
 def test_a_rounding_is_no_other_computation_in_another_precision():
     def computations(precision):
-        return {Cell.of("w2v2_conformer", variant, precision).computation for variant in ("reported", "kahan")}
+        return {RunSpec.of("w2v2_conformer", variant, precision).computation for variant in ("reported", "kahan")}
 
     assert [len(computations(precision)) for precision in ("fp32", "bf16", "fp16", "bf16-true")] == [1, 1, 1, 2]

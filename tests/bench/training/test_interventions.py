@@ -4,11 +4,11 @@ import copy
 
 import pytest
 import torch
-from cells import FROM_SCRATCH, batch_of, model_of, trainer_of
+from small_runs import FROM_SCRATCH, batch_of, model_of, trainer_of
 from torch import nn
 
-from nanbench.bench.config.cell import Cell
 from nanbench.bench.config.layers import Arithmetic
+from nanbench.bench.config.run_spec import RunSpec
 from nanbench.bench.models.attention import Attention
 from nanbench.bench.models.building import place_model
 from nanbench.bench.models.positions import RelativePositions
@@ -42,8 +42,8 @@ class Attends(System):
 
 def updater_of(model, precision="fp32", **settings):
     plain = {"optimiser.weight_decay": 0, "half": "whole-model", "scaler.initial": 1}
-    cell = Cell.of("avec_ao", precision=precision, overrides=plain | settings)
-    return Updater(cell, place_model(cell, model, CPU), CPU)
+    spec = RunSpec.of("avec_ao", precision=precision, overrides=plain | settings)
+    return Updater(spec, place_model(spec, model, CPU), CPU)
 
 
 @pytest.mark.parametrize(("precision", "scale"), [("fp32", "last"), ("fp32", "wavlm"), ("fp16", "first")])
@@ -92,8 +92,8 @@ def test_a_remedy_that_cannot_see_the_scores_is_refused(setting):
 
 @pytest.mark.parametrize("wide", [False, True])
 def test_a_variance_past_fp16s_limit_fits_only_a_batch_norm_in_fp32(wide):
-    cell = Cell.of("w2v2_conformer", precision="fp16", overrides={"fp32_batch_norm": wide})
-    norm = place_model(cell, nn.Sequential(nn.BatchNorm1d(1, momentum=1)), CPU)[0]
+    spec = RunSpec.of("w2v2_conformer", precision="fp16", overrides={"fp32_batch_norm": wide})
+    norm = place_model(spec, nn.Sequential(nn.BatchNorm1d(1, momentum=1)), CPU)[0]
     assert norm(torch.tensor([[-1000.0], [1000.0]]).half()).dtype == torch.float16
     assert norm.running_var.item() == (2e6 if wide else torch.inf)
 
@@ -114,10 +114,10 @@ def test_mirgans_accumulation_takes_the_steps_that_it_would_with_every_graph_kep
 def test_cells_that_are_run_once_are_the_same_computation(recipe):
     """Every pair that the main experiment merges, bit for bit through two updates."""
     for precision in ("fp32", "bf16", "fp16"):
-        cell = Cell.of(recipe, "reported", precision, "main", overrides={"scaler.initial": 1})
+        spec = RunSpec.of(recipe, "reported", precision, "main", overrides={"scaler.initial": 1})
         states = []
-        for variant in ["reported", *cell.stands_for] if cell.stands_for else []:
-            twin = Cell.of(recipe, variant, precision, "main", overrides=cell.overrides)
+        for variant in ["reported", *spec.stands_for] if spec.stands_for else []:
+            twin = RunSpec.of(recipe, variant, precision, "main", overrides=spec.overrides)
             model = place_model(twin, model_of(recipe, variant, "main"), CPU).train()
             updater = Updater(twin, model, CPU)
             assert all(updater.update([batch_of(8100, 5000)], STEP, 1e-2, seed).applied for seed in range(2))
@@ -130,7 +130,7 @@ def test_which_fixes_change_nothing():
         (recipe, precision)
         for recipe in FROM_SCRATCH
         for precision in ("fp32", "bf16", "fp16")
-        if Cell.of(recipe, "reported", precision, "main").stands_for == ["fixed"]
+        if RunSpec.of(recipe, "reported", precision, "main").stands_for == ["fixed"]
     }
     in_fp32 = {(recipe, "fp32") for recipe in ("avec_ao", "avec_av", "avec_vo", "espnet_conformer", "w2v2_conformer")}
     assert merged == in_fp32 | {("espnet_conformer", "bf16"), ("espnet_conformer", "fp16")}

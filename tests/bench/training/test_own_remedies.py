@@ -1,9 +1,9 @@
 import pytest
 import torch
-from cells import model_of
 from own_files import write_toy
+from small_runs import model_of
 
-from nanbench.bench.config.cell import Cell
+from nanbench.bench.config.run_spec import RunSpec
 from nanbench.bench.models.building import load_model
 from nanbench.errors import InputError
 
@@ -88,9 +88,9 @@ def test_the_line_that_watch_prints_is_a_remedy(remedy, train):
 
 
 def test_it_changes_no_other_key(remedy):
-    before = Cell.of("avec_ao").key
+    before = RunSpec.of("avec_ao").key
     remedy("def after_update(weights): pass")
-    assert Cell.of("avec_ao").key == before != Cell.of("avec_ao", "mine").key
+    assert RunSpec.of("avec_ao").key == before != RunSpec.of("avec_ao", "mine").key
 
 
 @pytest.mark.parametrize(
@@ -110,4 +110,4 @@ def test_one_that_would_do_nothing_is_refused(remedy, cli, small_corpus, text):
 def test_one_with_the_name_of_a_variant_is_refused(remedy):
     remedy("def after_update(weights): pass", "fixed")
     with pytest.raises(InputError, match=r"fixed\.py"):
-        Cell.of("toy", "fixed")
+        RunSpec.of("toy", "fixed")

@@ -7,7 +7,7 @@ import pytest
 import torch
 from own_files import MODEL, passes, write_toy
 
-from nanbench.bench.config.cell import Cell
+from nanbench.bench.config.run_spec import RunSpec
 from nanbench.bench.privacy import public
 from nanbench.bench.training import post_mortem, run
 
@@ -29,7 +29,7 @@ def contents(folder):
 
 def kill_before_scoring(toy, monkeypatch):
     with monkeypatch.context() as patched, pytest.raises(ZeroDivisionError):
-        patched.setattr(run, "_evaluate", lambda *_: 1 / 0)
+        patched.setattr(run, "evaluate", lambda *_: 1 / 0)
         toy("--checkpoint-seconds", 0)
 
 
@@ -68,9 +68,9 @@ def test_a_killed_run_does_not_go_on_with_other_code_unless_told_to(toy, tmp_pat
     write_toy(tmp_path, MODEL + "\ndef unused():\n    import layers\n")
     (tmp_path / "recipes/toy/layers.py").write_text("gain = 1\n")
     kill_before_scoring(toy, monkeypatch)
-    path, code = tmp_path / "recipes/toy" / edited, Cell.of("toy").code
+    path, code = tmp_path / "recipes/toy" / edited, RunSpec.of("toy").code
     path.write_text(path.read_text() + "\n# a comment\n")
-    assert Cell.of("toy").code == code
+    assert RunSpec.of("toy").code == code
     path.write_text(path.read_text() + "gain = 2\n")
     assert "stale" in toy(fails=True)
     toy("--keep-stale")

@@ -2,14 +2,14 @@ import copy
 
 import pytest
 import torch
-from cells import FROM_SCRATCH, batch_of, model_of, summed_loss, trainer_of
 from hypothesis import given
 from hypothesis import strategies as st
+from small_runs import FROM_SCRATCH, batch_of, model_of, summed_loss, trainer_of
 from torch import nn
 
 import nanbench
-from nanbench.bench.config.cell import Cell
 from nanbench.bench.config.protocol import earliest_protocol
+from nanbench.bench.config.run_spec import RunSpec
 from nanbench.bench.data import pieces
 from nanbench.bench.models.system import Loss, Step, System
 from nanbench.bench.runtime import machine
@@ -32,11 +32,11 @@ class TwoPhases(System):
 
 
 def test_updates_are_those_of_a_plain_loop_with_torchs_clipping_and_a_bad_phase_is_skipped():
-    cell = Cell.of(
+    spec = RunSpec.of(
         "avec_ao", overrides={"optimiser": {"clip": 0.5, "kind": "adamw", "weight_decay": 0.1, "epsilon": 1e-3}}
     )
     ours = TwoPhases()
-    theirs, updater = copy.deepcopy(ours), Updater(cell, ours, CPU)
+    theirs, updater = copy.deepcopy(ours), Updater(spec, ours, CPU)
     optimiser = torch.optim.AdamW(theirs.parameters(), 0.01, (0.9, 0.98), 1e-3, 0.1)
     for gain in (1, torch.inf, 1e-3, 1):
         batch = {"x": torch.randn(3, 4), "gain": torch.tensor(gain)}
@@ -53,8 +53,8 @@ def test_updates_are_those_of_a_plain_loop_with_torchs_clipping_and_a_bad_phase_
 def test_an_update_reads_from_its_device_once(monkeypatch):
     """A meta tensor has no values, so any other read would raise. Only the fused step is left out, which it lacks."""
     meta, reads = torch.device("meta"), []
-    cell = Cell.of("avec_ao", overrides={"optimiser.clip": 1})
-    updater = Updater(cell, TwoPhases().to(meta), meta)
+    spec = RunSpec.of("avec_ao", overrides={"optimiser.clip": 1})
+    updater = Updater(spec, TwoPhases().to(meta), meta)
     monkeypatch.setattr(updater.optimiser, "step", lambda: None)
     monkeypatch.setattr(
         torch.nn.utils, "get_total_norm", lambda some, **_: torch.cat([x.flatten() for x in some]).norm()
@@ -108,7 +108,7 @@ def test_the_rule_for_old_records_spares_only_systems_that_share_no_cast_weight(
         return cached(tensor, dtype)
 
     monkeypatch.setattr(emulation, "_cached_cast", spy)
-    config, is_shared = Cell.of(recipe, overrides={"half": "autocast"}).config, False
+    config, is_shared = RunSpec.of(recipe, overrides={"half": "autocast"}).config, False
     for pretraining in {False, config.pretraining is not None}:
         casts.clear()
         with nanbench.autocast("bf16"):

@@ -48,13 +48,13 @@ def end(name, **fields):
 )
 def test_a_sweep_is_climbed_in_fp32_until_it_finds_the_hard_workload(fails_from, expected):
     plan = plan_of(LADDER)
-    while awaited := plan.awaited("s"):
+    while awaited := plan.needs.awaited("s"):
         for name in awaited:
-            cell = plan.training.cells[name]
-            assert cell.precision == "fp32", "half precision has no say"
-            scores = scored(40 if cell.stress >= fails_from else 20, "validation")
-            end(name, stress=cell.stress, config={"sweep": True}, scores=scores)
-    names = [Path(path).parent.name.partition("-seed")[0] for path in plan.decided("s", pytest.fail)]
+            spec = plan.training.specs[name]
+            assert spec.precision == "fp32", "half precision has no say"
+            scores = scored(40 if spec.stress >= fails_from else 20, "validation")
+            end(name, stress=spec.stress, config={"sweep": True}, scores=scores)
+    names = [Path(path).parent.name.partition("-seed")[0] for path in plan.needs.decided("s", pytest.fail)]
     assert names == [f"reported-{name}" for name in expected.split()]
 
 
@@ -66,7 +66,7 @@ def test_a_sweep_in_half_precision_alone_is_refused():
 def test_video_is_prepared_only_for_a_run_that_reads_it():
     def folders(*goals):
         jobs = Plan({"suite": "s.yaml"}, goals).training
-        return {cell.recipe: jobs.data[name] for name, cell in jobs.cells.items()}
+        return {spec.recipe: jobs.data[name] for name, spec in jobs.specs.items()}
 
     Path("s.yaml").write_text("groups: [{corpus: grid, recipes: [avec_ao, avec_vo]}]")
     assert folders() == {"avec_ao": "grid", "avec_vo": "grid"}
@@ -93,7 +93,7 @@ def test_cells_that_differ_only_in_fine_tuning_pretrain_once():
 
 def test_the_lip_recipes_join_the_day_where_lrs_is_given():
     def recipes():
-        return {cell.recipe for cell in Plan({"suite": "gpu_day"}).training.cells.values()}
+        return {spec.recipe for spec in Plan({"suite": "gpu_day"}).training.specs.values()}
 
     without = recipes()
     Path("corpora/lrs").mkdir(parents=True)
@@ -104,9 +104,9 @@ def test_a_remedy_on_trial_trains_only_itself_and_is_reported_beside_the_publish
     Path("remedies").mkdir()
     Path("remedies/mine.py").write_text("def after_update(weights): pass")
     plan = Plan({"suite": "main", "remedy": "mine"})
-    cells, timed = plan.left_to_do()
-    assert {(cell.variant, cell.precision) for cell in cells.values()} == {("mine", "fp16")} and not timed
-    assert len(cells) == 3 and any("w2v2_conformer/fixed-fp16" in path for path in plan.report["main"])
+    specs, timed = plan.left_to_do()
+    assert {(spec.variant, spec.precision) for spec in specs.values()} == {("mine", "fp16")} and not timed
+    assert len(specs) == 3 and any("w2v2_conformer/fixed-fp16" in path for path in plan.needs.fixed["main"])
 
 
 @pytest.mark.slow

@@ -85,7 +85,7 @@ def test_a_corpus_that_was_prepared_again_by_hand_makes_its_runs_stale(finish, c
     finish()
     change(tmp_path, "row")
     cli("prepare", "manifest", "m.csv", "--name", "talks", "--out", "out/data/talks", "--jobs", 1)
-    assert len(find_stale(plan()).cells) == 1
+    assert len(find_stale(plan()).specs) == 1
 
 
 def test_a_corpus_from_before_the_digests_is_judged_by_its_dates(finish, tmp_path):
@@ -141,7 +141,7 @@ def test_a_folder_in_which_a_job_still_runs_is_left_alone(finish, tmp_path, choi
     change(tmp_path, "model")
     with writing_to(record.parent), pytest.raises(InputError, match="still running"):
         settle(plan(stale=choice))
-    assert record.read_text() == before and find_stale(plan()).cells
+    assert record.read_text() == before and find_stale(plan()).specs
 
 
 def test_kept_seeds_and_new_ones_share_a_row(finish, cli, tmp_path):
@@ -170,6 +170,6 @@ def test_an_edit_to_a_library_on_sys_path_is_a_change(finish, tmp_path, monkeypa
     monkeypatch.delitem(sys.path_importer_cache, "lib", raising=False)
     write_toy(tmp_path, f"import sys\n{lines.format(name=library.stem)}\n{MODEL}")
     finish()
-    assert not find_stale(plan()).cells
+    assert not find_stale(plan()).specs
     library.write_text("gain = 2")
-    assert find_stale(plan()).cells
+    assert find_stale(plan()).specs

@@ -4,9 +4,9 @@ import zipfile
 from pathlib import Path
 
 import pytest
-from cells import FROM_SCRATCH
 from loopback import serving
 from own_files import run
+from small_runs import FROM_SCRATCH
 
 from nanbench.bench.config.suites import find_suite, suite_files
 from nanbench.bench.home import HOME
@@ -51,8 +51,8 @@ def test_the_paper_suites_dry_run_lists_every_job_from_download_to_table(tmp_pat
     from nanbench.bench.workflow import cost
 
     # Counting these models takes minutes, and another test covers that.
-    for cell in Plan({"suite": "paper"}).training.cells.values():
-        path = tmp_path / cost._count_path(cost._request(cell, on_gpu=True))
+    for spec in Plan({"suite": "paper"}).training.specs.values():
+        path = tmp_path / cost._count_path(cost._request(spec, on_gpu=True))
         write_json(path, {"batches": [[1e12, 0, 0]], "peak_bytes": 1, "parameters": 1})
     printed = run(tmp_path, "--dry-run", "--config", "suite=paper")
     for job in (
@@ -73,10 +73,10 @@ def test_every_suite_resolves(name):
 
 
 def test_the_default_suite_has_every_recipe_with_and_without_its_fix_and_downloads_nothing():
-    parents = find_suite("quick")[1].cells("")
-    everyone = (cell for group, parent in parents for cell in (parent, *group.forks_of(parent, "")))
-    cells = {(cell.recipe, cell.variant, cell.precision) for cell in everyone}
-    assert len(cells) == 6 * len(FROM_SCRATCH) and not Plan({}).corpora.download
+    parents = find_suite("quick")[1].specs("")
+    everyone = (spec for group, parent in parents for spec in (parent, *group.forks_of(parent, "")))
+    specs = {(spec.recipe, spec.variant, spec.precision) for spec in everyone}
+    assert len(specs) == 6 * len(FROM_SCRATCH) and not Plan({}).corpora.download
 
 
 @pytest.mark.parametrize(
@@ -109,11 +109,11 @@ def test_a_suite_saved_with_a_bom_crlf_and_tabs_is_the_same_suite(tmp_path):
 def test_a_published_record_counts_as_done_unless_it_is_turned_down():
     def names(**config):
         plan = Plan({"suite": "main", **config})
-        return set(plan.training.train), set(plan.report["main"])
+        return set(plan.training.train), set(plan.needs.fixed["main"])
 
     (left, reported), (everything, fresh) = names(), names(published="none")
-    cell = next(name for name in everything if name.startswith("grid/avec_ao/reported-fp16-x1-seed0"))
-    assert cell not in left and any(path.endswith(f"/{cell}.json") for path in reported)
+    spec = next(name for name in everything if name.startswith("grid/avec_ao/reported-fp16-x1-seed0"))
+    assert spec not in left and any(path.endswith(f"/{spec}.json") for path in reported)
     assert all(path.startswith("out/") for path in fresh)
     with pytest.raises(InputError, match='unknown hardware "amd-epic'):
         names(published="amd-epic")

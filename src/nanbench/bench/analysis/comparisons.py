@@ -14,6 +14,8 @@ _PAIRS = [
 
 
 class Comparison(NamedTuple):
+    """This is the difference in WER between two cells of one row."""
+
     row: Row
     arm: Arm
     baseline: Arm

@@ -19,6 +19,8 @@ def grouped[T, K: Hashable](items: Iterable[T], key: Callable[[T], K]) -> dict[K
 
 
 class Arm(NamedTuple):
+    """This is a column of the tables: one variant in one precision."""
+
     variant: str
     precision: str
 
@@ -27,7 +29,7 @@ SIX_ARMS = [Arm(variant, precision) for variant in BASELINES for precision in PR
 
 
 class Workload(NamedTuple):
-    """What all the runs of a comparison have in common."""
+    """This is what all the runs of a comparison have in common."""
 
     is_finetuning: bool  # first, so that such rows come last
     recipe: str
@@ -64,6 +66,8 @@ class Workload(NamedTuple):
 
 @dataclass(frozen=True, eq=False)
 class Row:
+    """This is a line of the tables: all the cells that were trained on one workload."""
+
     workload: Workload
     settings: dict[str, Any]  # the overrides that change what is trained
     repeat: int  # above 1 for more runs of the same cells and seeds, as after an edit or on another CPU
@@ -101,11 +105,9 @@ def sections(records: Iterable[Record]) -> list[Section]:
     """The current protocol's come first, and among them the GPUs'."""
 
     def place(run: Record) -> tuple[int, bool, str]:
-        return (
-            -(PROTOCOL if run.holds_under(PROTOCOL) else run.protocol),
-            run.on_cpu,
-            "CPU" if run.on_cpu else run.hardware,
-        )
+        protocol = PROTOCOL if run.holds_under(PROTOCOL) else run.protocol
+        arithmetic = "CPU" if run.on_cpu else run.hardware
+        return -protocol, run.on_cpu, arithmetic
 
     return [
         Section(
@@ -135,7 +137,10 @@ def rows_of(records: Iterable[Record]) -> list[Row]:
 
 
 def distinct_runs(records: list[Record]) -> list[Record]:
-    """Of one cell and seed. A record that is given twice, or repeated to every digit, is still one run."""
+    """Returns the distinct ones among records of one cell and seed.
+
+    A record that is given twice, or repeated to every digit, is still one run.
+    """
     runs: list[Record] = []
     for record in records:
         runs = [run for run in runs if not run.repeats(record)] + [record]
@@ -160,7 +165,10 @@ def _version(run: Record) -> str:
 
 
 def _layers(runs: list[Record]) -> Iterator[dict[Arm, list[Record]]]:
-    """Usually one. A further layer takes the runs that must not be counted with those of the first."""
+    """Gives a row's cells, usually once.
+
+    A further layer takes the runs that must not be counted with those of the first.
+    """
     by_variant = [sorted(grouped(some, _version).items()) for some in grouped(runs, lambda run: run.variant).values()]
     for versions in zip_longest(*by_variant):
         alike = [run for version in filter(None, versions) for run in version[1]]

@@ -15,6 +15,8 @@ def bits_left(peak: float, limit: float = FP16_LIMIT) -> float:
 
 
 class Margin(NamedTuple):
+    """This says how near one measured value came to its limit."""
+
     bits: float  # doublings left
     name: str
     peak: float
@@ -34,18 +36,20 @@ def limit_of(name: str) -> float | None:
 
 
 def _tightest(peaks: Mapping[str, float | None], freed: set[str]) -> Margin | None:
-    limited = (
-        (name, peak, limit) for name, peak in peaks.items() if peak and name not in freed and (limit := limit_of(name))
-    )
-    return min((Margin(bits_left(peak, limit), name, peak, limit) for name, peak, limit in limited), default=None)
+    margins = []
+    for name, peak in peaks.items():
+        limit = limit_of(name)
+        if peak and limit and name not in freed:
+            margins.append(Margin(bits_left(peak, limit), name, peak, limit))
+    return min(margins, default=None)
 
 
 def _held_in_fp32(run: Record) -> set[str]:
-    """The gauges that this run's settings have freed of fp16's limit."""
+    """Returns the gauges that this run's settings have freed of fp16's limit."""
     model = run.config.get("model", {})
-    attention, adversary = (
-        part if isinstance(part := model.get(name), dict) else {} for name in ("attention", "adversary")
-    )
+    groups = {name: value for name, value in model.items() if isinstance(value, dict)}
+    attention = groups.get("attention", {})
+    adversary = groups.get("adversary", {})
     freed = {
         "attention_score": attention.get("fp32_from") == "products",
         "discriminator_logit": adversary.get("loss_from") == "logits",

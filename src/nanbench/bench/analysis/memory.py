@@ -12,13 +12,15 @@ MEMORY_FILE = "memory.json"
 
 
 class Footprint(Part):
+    """This is the peak memory of one variant in one precision."""
+
     variant: str
     precision: str
     peak_memory_gb: PositiveFloat  # of 10^9 bytes, in the stage that needs most
 
 
 class MethodCheck(Part):
-    """The same count on fake CPU tensors, beside a real update."""
+    """This is the same count on fake CPU tensors, beside a real update."""
 
     size: str
     counted_mb: PositiveFloat
@@ -30,6 +32,8 @@ class MethodCheck(Part):
 
 
 class Memory(Stored):
+    """This is a recipe's memory.json."""
+
     format: int = FORMAT
     recipe: str
     size: str

@@ -27,7 +27,10 @@ class Outcome(StrEnum):
 
 
 def wer_of(run: Record) -> float | None:
-    """By the system's own way of reading, on the test split. A run of a sweep has only the validation split."""
+    """Returns the test split's WER, by the system's own way of reading.
+
+    A run of a sweep has only the validation split.
+    """
     whole = [score for score in run.scores if (score.subset, score.condition) == (None, "clean")]
     wanted = "validation" if run.is_sweep else "test"
     return next((WordErrors.from_tally(score.tally).wer for score in whole if score.split == wanted), None)
@@ -51,7 +54,7 @@ def _system(run: Record) -> tuple[object, ...]:
 
 def outcome_of(run: Record) -> Outcome:
     """A run without a WER, such as one of pre-training alone, has collapsed if it is no better than guessing."""
-    if run.outcome == "diverged":
+    if run.ended_in_nan:
         return Outcome.NAN
     wer = wer_of(run)
     if wer is None:

@@ -16,6 +16,8 @@ from nanbench.bench.records import Record
 
 @dataclass(frozen=True)
 class Trial:
+    """This is one remedy in one precision, with its runs."""
+
     row: Row
     arm: Arm
     added: dict[str, Any]  # settings beyond those of the workload's plainest row
@@ -26,19 +28,23 @@ class Trial:
 
     @property
     def rank(self) -> tuple[float, float, float]:
-        """By the share of runs that trained, then by the share that stayed finite, then by the median WER."""
+        """It orders by the share of runs that trained, then by the share that stayed finite, then by the median WER."""
         counts = outcomes(self.runs)
         total = len(self.runs)
         return -counts[Outcome.TRAINED] / total, counts[Outcome.NAN] / total, median(wers(self.runs) or [math.inf])
 
 
 class Cost(NamedTuple):
+    """This is the time of a remedy's run, as a multiple of that of `reported`."""
+
     time: Ratio
     hardware: str  # of the timing, which need not be that of the runs
 
 
 @dataclass(frozen=True)
 class Ranking:
+    """These are the trials of one workload, best first."""
+
     workload: Workload
     trials: list[Trial]
     plain: Row
@@ -54,7 +60,7 @@ class Ranking:
         return with_holms_correction(found)
 
     def cost(self, trial: Trial, speeds: Sequence[Speed]) -> Cost | None:
-        """Its time for a whole run over that of `reported`, where the two were timed in turns in one precision."""
+        """Returns its run's time over that of `reported`, where the two were timed in turns in one precision."""
         own = [each for each in speeds if (each.recipe, each.size) == (self.workload.recipe, self.workload.size)]
         for speed in sorted(own, key=lambda each: (each.gpu is None, each.timings[0].precision == "fp32")):
             baseline, *others = speed.timings
@@ -78,7 +84,10 @@ def _ranked_arms(row: Row) -> list[Arm]:
 
 
 def rankings(rows: list[Row]) -> Iterator[Ranking]:
-    """Of each workload on which more than `reported` and `fixed` ran. Another precision alone is a remedy too."""
+    """Gives a ranking for each workload on which more than `reported` and `fixed` ran.
+
+    Another precision alone is a remedy too.
+    """
     for workload, some in grouped(rows, lambda row: row.workload).items():
         plain = some[0]
         trials = []

@@ -78,13 +78,15 @@ def _cell_of(record: Record) -> tuple[str, ...]:
 
 
 def _read_all[T: Stored](kind: type[T], name: str, places: list[Path]) -> list[T]:
-    paths = [path for place in places for path in (sorted(place.rglob(name)) if place.is_dir() else [place])]
+    paths = []
+    for place in places:
+        paths += sorted(place.rglob(name)) if place.is_dir() else [place]
     return [_read(kind, path) for path in paths if path.name == name]
 
 
 @dataclass(frozen=True)
 class Measured:
-    """All that a report is made from."""
+    """This is all that a report is made from."""
 
     records: list[Record]
     speeds: list[Speed]

@@ -17,6 +17,8 @@ IDLE_CORES = 0.25  # of other work, beside which a speed is still fit to cite
 
 
 class Ratio(NamedTuple):
+    """This is a ratio with its 95% interval."""
+
     value: float
     low: float
     high: float
@@ -26,7 +28,7 @@ class Ratio(NamedTuple):
 
 
 def median_interval(values: Sequence[float]) -> Ratio:
-    """The sign test's 95% interval, which assumes nothing of the noise. Under six values it is their range."""
+    """Returns the sign test's 95% interval, which assumes nothing of the noise. Under six values it is their range."""
     ordered = sorted(values)
     count = len(values)
     tails = (sum(math.comb(count, below) for below in range(left_out + 1)) / 2**count for left_out in range(count))
@@ -35,6 +37,8 @@ def median_interval(values: Sequence[float]) -> Ratio:
 
 
 class Timing(Part):
+    """This is the speed of one variant in one precision, beside the baseline's."""
+
     variant: str
     precision: str
     emulated: bool
@@ -88,7 +92,9 @@ class Speed(Stored):
 
     def lines(self) -> Iterator[list[str]]:
         for timing in self.timings:
-            marks = "†" * timing.emulated + "‡" * (not timing.is_alone)
+            marks = "†" if timing.emulated else ""
+            if not timing.is_alone:
+                marks += "‡"
             figures = [pace_text(timing.audio_seconds_per_second) + marks, str(timing.ratio)]
             variant = timing.variant + (" (the baseline, against itself)" if timing is self.timings[0] else "")
             speed = figures if timing.finite else ["not finite", ""]
@@ -105,11 +111,13 @@ class Speed(Stored):
 
 def speed_name(recipe: str, size: str, baseline: str) -> str:
     """`baseline` is the first precision. Remedies are timed against a half one, and have a file of their own."""
-    return file_name(f"{recipe}-{size}" + f"-{baseline}" * (baseline != "fp32"))
+    if baseline == "fp32":
+        return file_name(f"{recipe}-{size}")
+    return file_name(f"{recipe}-{size}-{baseline}")
 
 
 def speed_tables(speeds: Sequence[Speed]) -> Iterator[tuple[str, list[list[str]]]]:
-    """A caption and its lines. Speeds of different machines never share a table."""
+    """Gives a caption and its lines. Speeds of different machines never share a table."""
     header = ["recipe", "batch", "variant", "precision", "speech, s/s", "over the baseline", "peak MB"]
     groups: dict[str, list[Speed]] = {}
     for speed in speeds:
@@ -124,5 +132,5 @@ def speed_tables(speeds: Sequence[Speed]) -> Iterator[tuple[str, list[list[str]]
 
 
 def pace_text(speech_per_second: float) -> str:
-    """Two digits or more, so that a slow machine does not read 0."""
+    """Keeps two digits or more, so that a slow machine does not read 0."""
     return f"{speech_per_second:.0f}" if speech_per_second >= 9.95 else f"{speech_per_second:#.2g}"

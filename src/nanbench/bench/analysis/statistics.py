@@ -16,31 +16,35 @@ _LEVEL = 0.05
 
 @functools.cache
 def wilson_interval(failures: int, runs: int) -> tuple[float, float]:
-    """95%, in percent."""
+    """Returns the 95% interval, in percent."""
     low, high = stats.binomtest(failures, runs).proportion_ci(method="wilson")
     return 100 * float(low), 100 * float(high)
 
 
 def wer_over_seeds(runs: Sequence[WordErrors]) -> tuple[float, float, float]:
-    """The mean, and the span of the runs' intervals. Pooling would count the same utterances as new evidence."""
+    """Returns the mean, and the span of the runs' intervals.
+
+    Pooling would count the same utterances as new evidence.
+    """
     lows, highs = zip(*(run.interval() for run in runs), strict=True)
     return fmean(run.wer or 0 for run in runs), min(lows), max(highs)
 
 
 def comparable_errors(runs: Sequence[Record], beside: Sequence[Record] = ()) -> dict[int, WordErrors]:
-    """By seed, in the first way of reading that all these runs have.
+    """Returns each seed's errors, in the first way of reading that all these runs have.
 
     Without ESPnet a hybrid system is read greedily, under the same key. That is never pooled with a joint search.
     """
     everyones = [run.readings for run in (*runs, *beside) if run.readings]
-    shared = (name for name in (everyones[0] if everyones else ()) if all(name in own for own in everyones))
+    first = everyones[0] if everyones else {}
+    shared = (name for name in first if all(name in own for own in everyones))
     reading = next(shared, "")
     errors = {run.seed: WordErrors.from_tally(run.readings[reading].tally) for run in runs if reading in run.readings}
     return {seed: some for seed, some in errors.items() if some.words}
 
 
 def wers(runs: Sequence[Record]) -> list[float]:
-    """Of the runs that stayed finite."""
+    """Returns the WERs of the runs that stayed finite."""
     return [errors.wer or 0 for errors in comparable_errors(runs).values()]
 
 
@@ -59,7 +63,7 @@ class Difference(NamedTuple):
 
 
 def paired_difference(runs: Sequence[Record], baseline: Sequence[Record]) -> Difference | None:
-    """Over the seeds in which both stayed finite. None for fewer than two, or if both are the same runs."""
+    """Compares over the seeds in which both stayed finite. It needs two of those, and two different sets of runs."""
     own = comparable_errors(runs, baseline)
     theirs = comparable_errors(baseline, runs)
     gaps = [(own[seed].wer or 0) - (theirs[seed].wer or 0) for seed in own if seed in theirs]

@@ -14,6 +14,8 @@ TIMED_ARMS = [Arm(variant, precision) for variant in BASELINES for precision in 
 
 
 class Pace(NamedTuple):
+    """This is the speed of one cell, with what to beware of."""
+
     speech_per_second: float
     peak_memory_mb: float
     is_alone: bool  # no other work shared the machine
@@ -23,6 +25,8 @@ class Pace(NamedTuple):
 
 @dataclass(frozen=True)
 class Throughput:
+    """These are the speeds of a recipe's cells on one machine."""
+
     hardware: str
     recipe: str
     size: str

@@ -13,7 +13,10 @@ Side = Annotated[int, Field(ge=16, le=MOUTH_SIZE)]
 
 
 class Arithmetic(Settings):
-    """How the scores are computed. In exact arithmetic all choices agree, where each row has a visible key."""
+    """This says how the scores are computed.
+
+    In exact arithmetic all choices agree, where each row has a visible key.
+    """
 
     scale: Literal["last", "first", "wavlm"] = "last"  # after the products, or on the query before them
     fp32_from: Literal["nowhere", "products", "mask", "softmax"] = "nowhere"
@@ -33,6 +36,8 @@ class Arithmetic(Settings):
 
 
 class LayerSettings(Settings):
+    """These are the sizes and the arithmetic that every attention layer has."""
+
     width: PositiveInt
     heads: PositiveInt
     inner: PositiveInt  # the feed-forward's width
@@ -48,12 +53,16 @@ class LayerSettings(Settings):
 
 
 class TransformerSettings(LayerSettings):
+    """These add the place of the norms, and a convolution for positions."""
+
     pre_norm: bool = False
     position_kernel: PositiveInt = 128
     position_groups: PositiveInt = 16
 
 
 class FlowSettings(Settings):
+    """These are the settings of Voicebox's network."""
+
     width: PositiveInt
     layers: PositiveInt
     heads: PositiveInt
@@ -75,6 +84,8 @@ class FlowSettings(Settings):
 
 
 class FrontEndSettings(Settings):
+    """These are the convolutions that turn sound into frames."""
+
     input: Literal["waveform", "log_mel"] = "waveform"
     channels: tuple[PositiveInt, ...] = (512,) * 7
     kernels: tuple[PositiveInt, ...] = (10, 3, 3, 3, 3, 2, 2)
@@ -101,6 +112,8 @@ class MaskSettings(Settings):
 
 
 class LipSettings(Settings):
+    """These say how the mouths are cropped, augmented and encoded."""
+
     crop: tuple[Side, Side] = (88, 88)  # height and width
     shrink: PositiveInt = 1
     shift: NonNegativeInt = 4  # of the crop in training, in pixels
@@ -112,6 +125,8 @@ class LipSettings(Settings):
 
 
 class AdversarySettings(Settings):
+    """These are the settings of MIR-GAN's discriminator and of its loss."""
+
     widths: tuple[PositiveInt, PositiveInt] = (256, 64)
     loss_from: Literal["probabilities", "logits"] = "probabilities"
     clamp: ProperShare = 0  # keeps the probability this far from 0 and 1
@@ -120,6 +135,8 @@ class AdversarySettings(Settings):
 
 
 class SpecAugment(Settings):
+    """These are the masks that hide bands and frames in training."""
+
     band_masks: NonNegativeInt = 2
     band_width: NonNegativeInt = 27
     time_masks: NonNegativeInt = 5

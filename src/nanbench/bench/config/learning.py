@@ -9,6 +9,8 @@ LEARNED_SHARE = 0.75
 
 
 class Span(NamedTuple):
+    """This is the way that a held-out loss has to go, from guessing to a healthy run's level."""
+
     baseline: float
     healthy: float
 

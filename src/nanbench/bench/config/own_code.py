@@ -105,7 +105,9 @@ def _content_digest(path: Path, _size: int, _modified: int) -> str:
 
 
 def files_digest(paths: Sequence[Path]) -> str | None:
-    parts = [part for path in paths for part in (own_sources(path) if path.suffix == ".py" else [content_digest(path)])]
+    parts: list[str] = []
+    for path in paths:
+        parts += own_sources(path) if path.suffix == ".py" else [content_digest(path)]
     if not parts:
         return None
     return hashlib.sha256("\0".join(parts).encode(errors="backslashreplace")).hexdigest()[:16]

@@ -30,7 +30,7 @@ def remedy_file(name: str) -> Path:
 
 
 def variant_fields(name: str) -> dict[str, Any]:
-    """From the file's text, which is not run. The first line of its docstring is its title."""
+    """Reads them from the file's text, which is not run. The first line of its docstring is its title."""
     tree = syntax_of(remedy_file(name))
     about = ast.get_docstring(tree) or name
     changes_model = any(isinstance(node, ast.FunctionDef) and node.name == "change_model" for node in tree.body)

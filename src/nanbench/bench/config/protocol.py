@@ -1,9 +1,9 @@
-"""Which protocol a cell's numbers belong to."""
+"""Which protocol a run's numbers belong to."""
 
 from collections.abc import Mapping
 from typing import Any
 
-# Raised whenever a change can alter some cell's numbers.
+# Raised whenever a change can alter some run's numbers.
 PROTOCOL = 3
 PRECISIONS = ("fp32", "bf16", "fp16")  # the columns of the three tables
 BF16_TRUE = "bf16-true"  # the optimizer steps the bf16 weights themselves
@@ -27,11 +27,11 @@ def stops_at_first_fault(precision: str, system: str | None) -> bool:
 
 
 def earliest_protocol(precision: str, config: Mapping[str, Any]) -> int:
-    """The first protocol that gives this cell today's numbers. Its key, and its records, hold from that one on.
+    """Returns the first protocol that gives this run today's numbers. Its key, and its records, hold from that one on.
 
-    Protocol 2 corrected three things, all in half precision: the sums in a half model's norms and embeddings, the
-    sum of a shared weight's gradients under autocast, and the dtype of recurrent layers. Protocol 3 changed only when
-    a run ends, so it changed no key.
+    Protocol 2 corrected three things, all in half precision: the sums in a half model's norms and embeddings, the sum
+    of a shared weight's gradients under autocast, and the dtype of recurrent layers. Protocol 3 changed only when a run
+    ends, so it changed no key.
     """
     if precision == "fp32":
         return 1

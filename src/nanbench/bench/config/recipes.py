@@ -17,6 +17,8 @@ from nanbench.errors import InputError, require_known
 
 
 class Variant(Settings):
+    """This is a named change to a recipe's settings."""
+
     about: str
     title: str = ""  # a few words that name it in a table
     changes: Literal["nothing", "model", "training"] = "nothing"
@@ -24,6 +26,8 @@ class Variant(Settings):
 
 
 class Recipe(Settings):
+    """This is a recipe.yaml: a system's settings, with its sizes and its variants."""
+
     about: str
     title: str = ""
     healthy_loss: dict[Literal["pretraining", "training"], float] = Field(default_factory=dict)  # held out, by stage
@@ -33,7 +37,7 @@ class Recipe(Settings):
 
 
 def recipe_folders() -> list[Path]:
-    """The built-in folder, then the user's own, whose names win."""
+    """Returns the built-in folder, then the user's own, whose names win."""
     return [HOME / "recipes", Path.cwd() / "recipes"]
 
 
@@ -53,7 +57,7 @@ def _read_recipe(path: Path, _modified: int) -> Recipe:
 
 
 def own_model(recipe: str, system: str) -> Any:
-    """The class `Model` of the Python file that the user's recipe names.
+    """Returns the class `Model` of the Python file that the user's recipe names.
 
     `system` may come from someone else's record or model, so it counts only if the recipe here names it too.
     """
@@ -78,7 +82,7 @@ def system_settings(recipe: str, system: str) -> type[Settings]:
 
 
 def find_variant(recipe: str, name: str) -> Variant | None:
-    """One of the recipe's, or a remedy of the user's own."""
+    """Returns one of the recipe's variants, or a remedy of the user's own."""
     if recipe in recipe_files() and (variant := find_recipe(recipe)[1].variants.get(name)):
         return variant
     if name in remedy_files():

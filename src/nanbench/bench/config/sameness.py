@@ -8,7 +8,7 @@ from nanbench.bench.config.systems import BUILT_IN
 
 
 def effective(config: Config, precision: str) -> dict[str, Any]:
-    """The settings that decide a run's numbers."""
+    """Returns the settings that decide a run's numbers."""
     values = config.model_dump(mode="json")
     if precision == BF16_TRUE:
         del values["half"]

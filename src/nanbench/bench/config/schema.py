@@ -1,4 +1,4 @@
-"""Every setting of a cell but the model's own, which each system declares."""
+"""Every setting of a run but the model's own, which each system declares."""
 
 from typing import Annotated, Any, Literal
 
@@ -11,6 +11,8 @@ ProperShare = Annotated[float, Field(ge=0, lt=1)]
 
 
 class Optimiser(Settings):
+    """These are the settings of Adam, and of what is done to the gradients before it."""
+
     kind: Literal["adam", "adamw"] = "adam"
     learning_rate: PositiveFloat
     rate_factor: PositiveFloat = 1  # lets one variant lower the rate of every size
@@ -31,6 +33,8 @@ class Schedule(Settings):
 
 
 class Batches(Settings):
+    """These say how clips are chosen, joined and put together for an update."""
+
     seconds: PositiveFloat  # of sound in a batch, padding included
     accumulate: PositiveInt = 1
     enlarge: PositiveInt = 1  # multiplies `accumulate`, so that one variant serves every size
@@ -45,36 +49,46 @@ class Batches(Settings):
 
 
 class Stage(Settings):
+    """This is what pre-training and training each have of their own."""
+
     optimiser: Optimiser
     schedule: Schedule = Schedule()
     batches: Batches
 
 
 class Pretraining(Stage):
+    """This stage takes the first share of the updates."""
+
     share: ProperShare  # of the updates
 
 
 class Scaler(Settings):
+    """These are the settings of the dynamic loss scale."""
+
     initial: PositiveFloat = 65536
     window: PositiveInt = 2000
     floor: PositiveFloat = 1e-4
 
 
 class Units(Settings):
+    """These say how text is cut into tokens."""
+
     kind: Literal["characters", "bpe", "unigram"] = "characters"
     size: Annotated[int, Field(ge=32)] = 256  # of a subword vocabulary, the blank included
 
 
 class Teacher(Settings):
-    """The fp32 run, shared by all cells, whose model makes the labels."""
+    """This is the fp32 run whose model makes the labels. Every run that needs them shares it."""
 
     recipe: str
     variant: str = "fixed"
     updates: PositiveInt | None = None
-    size: str | None = added(None)  # in place of the cell's own
+    size: str | None = added(None)  # in place of the run's own
 
 
 class Labels(Settings):
+    """These say how each frame gets its label."""
+
     kind: Literal["mfcc", "layer", "alignment"]
     clusters: Annotated[int, Field(ge=2, le=30000)] = 100
     layer: PositiveInt = 1
@@ -82,6 +96,8 @@ class Labels(Settings):
 
 
 class Decoding(Settings):
+    """These say how a trained model is read, and on how much speech."""
+
     beam: PositiveInt = 4
     ctc_weight: Share = 0.5
     ode_steps: PositiveInt = 8  # for a system that generates speech
@@ -104,6 +120,8 @@ class Gpu(Settings):
 
 
 class Config(Stage):
+    """These are all the settings of a run. Its own stage is the one after any pre-training."""
+
     system: str
     model: dict[str, Any] = Field(default_factory=dict)
     updates: PositiveInt

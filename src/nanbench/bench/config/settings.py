@@ -16,17 +16,22 @@ MAX_YAML_VALUES = 100_000
 
 
 class Settings(BaseModel):
-    """A group of settings. An unknown key is an error."""
+    """This is a group of settings. An unknown key is an error."""
 
     model_config = ConfigDict(extra="forbid", frozen=True, allow_inf_nan=False, defer_build=True)
 
 
 def added(default: Any) -> Any:
-    """A setting that is newer than some stored runs. At its default it is no part of a cell's key, so theirs hold."""
+    """Declares a setting that is newer than some stored runs.
+
+    At its default it is no part of a run's key, so theirs hold.
+    """
     return Field(default=default, exclude_if=lambda value: value == default)
 
 
 class _Loader(yaml.SafeLoader):
+    """This YAML loader refuses a key that appears twice, and a file past the limits of size and nesting."""
+
     def __init__(self, text: str, where: object) -> None:
         super().__init__(text)
         self._where = where
@@ -96,7 +101,7 @@ def parse_assignment(text: str) -> tuple[str, Any]:
 
 
 def overridden(settings: Mapping[str, Any], overrides: Mapping[str, Any]) -> dict[str, Any]:
-    """A copy with the overrides merged in. Their keys may be dotted, nested or both."""
+    """Returns a copy with the overrides merged in. Their keys may be dotted, nested or both."""
     merged = copy.deepcopy(dict(settings))
     for dotted, value in overrides.items():
         key, dot, rest = str(dotted).partition(".")

@@ -1,4 +1,4 @@
-"""A suite: a list of cells, written as groups of every combination of their axes."""
+"""A suite: a list of runs, written as groups of every combination of their axes."""
 
 from collections.abc import Callable, Iterator, Sequence
 from functools import partial
@@ -8,10 +8,10 @@ from typing import Annotated, Any, Literal
 
 from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat
 
-from nanbench.bench.config.cell import Cell
 from nanbench.bench.config.forking import require_same_weights
 from nanbench.bench.config.protocol import BASELINES, PRECISIONS
 from nanbench.bench.config.recipes import find_recipe, recipe_folders
+from nanbench.bench.config.run_spec import RunSpec
 from nanbench.bench.config.settings import Settings, read_yaml, validated
 from nanbench.bench.corpora.catalogue import CORPORA
 from nanbench.errors import InputError, require_known
@@ -38,7 +38,7 @@ class SuiteCorpus(Settings):
 
 
 class Resources(Settings):
-    """What one cell asks of a scheduler."""
+    """This is what one run asks of a scheduler."""
 
     gpus: NonNegativeInt = 0  # on one machine, each with a process of its own
     memory_gb: PositiveFloat = 4
@@ -47,7 +47,10 @@ class Resources(Settings):
 
 
 class Forks(Settings):
-    """Every combination of these, each going on from a checkpoint of its parent. An axis not given is the parent's."""
+    """This stands for every combination of these, each going on from a checkpoint of its parent.
+
+    An axis not given is the parent's.
+    """
 
     variants: tuple[str, ...] | None = None
     precisions: tuple[str, ...] | None = None
@@ -55,6 +58,8 @@ class Forks(Settings):
 
 
 class Group(Settings):
+    """This stands for a run of every combination of its lists."""
+
     corpus: Name
     recipes: tuple[str, ...]
     size: str | None = None  # in place of the suite's
@@ -63,7 +68,7 @@ class Group(Settings):
     stress: tuple[float, ...] | Literal["hard"] = (1,)  # "hard" is what the suite's own sweep finds
     seeds: tuple[int, ...] = (0,)
     set: dict[str, Any] = Field(default_factory=dict)
-    forks: tuple[Forks, ...] | None = None  # of each cell
+    forks: tuple[Forks, ...] | None = None  # of each run
     alone: bool = False  # no other job runs beside these, so that their speed can be cited
     optional: bool = False  # left out where its corpus is not on disk
     tries_remedies: bool = True  # on a hard workload, whether a user's remedy is tried here
@@ -77,31 +82,31 @@ class Group(Settings):
     def has_reported(self) -> bool:
         return self.variants == "all" or "reported" in self.variants
 
-    def cells(self, size: str, where: object, swept: Callable[[str], Sequence[float]]) -> Iterator[Cell]:
+    def specs(self, size: str, where: object, swept: Callable[[str], Sequence[float]]) -> Iterator[RunSpec]:
         for name in self.recipes:
             for variant in find_recipe(name, where)[1].variants if self.variants == "all" else self.variants:
                 try:
-                    cell = Cell.of(name, variant, size=self.size or size, overrides=self.set, source="set")
+                    spec = RunSpec.of(name, variant, size=self.size or size, overrides=self.set, source="set")
                     stresses = swept(name) if self.stress == "hard" else self.stress
-                    yield from (cell.at(*axes) for axes in product(self.precisions, stresses, self.seeds))
+                    yield from (spec.at(*axes) for axes in product(self.precisions, stresses, self.seeds))
                 except InputError as error:
                     raise InputError(f"{where}: {error}") from None
 
-    def forks_of(self, parent: Cell, where: object) -> list[Cell]:
+    def forks_of(self, parent: RunSpec, where: object) -> list[RunSpec]:
         """Where each starts is known only once the parent has ended."""
-        found: dict[str, Cell] = {}
+        found: dict[str, RunSpec] = {}
         for forks in self.forks or ():
             for variant, precision in product(
                 forks.variants or [parent.variant], forks.precisions or [parent.precision]
             ):
                 try:
                     axes = (variant, precision, parent.size, parent.stress, parent.seed)
-                    cell = Cell.of(parent.recipe, *axes, overrides=self.set | forks.set, source="set")
+                    spec = RunSpec.of(parent.recipe, *axes, overrides=self.set | forks.set, source="set")
                 except InputError as error:
                     raise InputError(f"{where}: {error}") from None
-                require_same_weights(cell, parent, where)
-                found.setdefault(cell.key, cell)
-        return [cell for key, cell in found.items() if key != parent.key]
+                require_same_weights(spec, parent, where)
+                found.setdefault(spec.key, spec)
+        return [spec for key, spec in found.items() if key != parent.key]
 
 
 class Timed(Settings):
@@ -114,12 +119,12 @@ class Timed(Settings):
     seconds: NonNegativeFloat = 40  # for each comparison
     set: dict[str, Any] = Field(default_factory=dict)
 
-    def cells(self, recipe: str, size: str, where: object) -> list[Cell]:
+    def specs(self, recipe: str, size: str, where: object) -> list[RunSpec]:
         """The first is the baseline."""
         axes = product(self.precisions, self.variants)
         try:
             return [
-                Cell.of(recipe, name, precision, self.size or size, overrides=self.set, source="set")
+                RunSpec.of(recipe, name, precision, self.size or size, overrides=self.set, source="set")
                 for precision, name in axes
             ]
         except InputError as error:
@@ -127,6 +132,8 @@ class Timed(Settings):
 
 
 class Suite(Settings):
+    """This is a suite's YAML file: its corpora, its groups of runs, and what it times."""
+
     about: str = ""
     size: str = "tiny"
     reuse_published: bool = False
@@ -141,10 +148,10 @@ class Suite(Settings):
         require_known("kind of corpus", corpus.kind, CORPORA, where)
         return corpus
 
-    def cells(self, where: object) -> Iterator[tuple[Group, Cell]]:
-        """A group whose stress is "hard" gives its cells at each stress that the sweep may choose."""
+    def specs(self, where: object) -> Iterator[tuple[Group, RunSpec]]:
+        """A group whose stress is "hard" gives its runs at each stress that the sweep may choose."""
         for group in self.groups:
-            yield from ((group, cell) for cell in group.cells(self.size, where, partial(self._swept, group.corpus)))
+            yield from ((group, spec) for spec in group.specs(self.size, where, partial(self._swept, group.corpus)))
 
     def _swept(self, corpus: str, recipe: str) -> list[float]:
         sweeps = [each for each in self.groups if each.is_sweep and each.corpus == corpus and recipe in each.recipes]
@@ -158,7 +165,7 @@ class Suite(Settings):
         return sorted(stresses - {1})
 
     def trials_of(self, remedy: str, where: object) -> list[Group]:
-        """The remedy on each hard workload, beside the two variants that it is held against."""
+        """Returns the remedy on each hard workload, beside the two variants that it is held against."""
         groups = [each for each in self.groups if each.stress != (1,) and not (each.is_sweep or each.forks is not None)]
         groups = [each for each in groups if each.tries_remedies and "reported" in each.variants]
         if not groups:
@@ -166,7 +173,7 @@ class Suite(Settings):
         return [each.model_copy(update={"variants": (*BASELINES, remedy), "precisions": ("fp16",)}) for each in groups]
 
     def resources_of(self, group: Group) -> Resources:
-        """The suite's, with whatever the group gives in their place."""
+        """Returns the suite's resources, with whatever the group gives in their place."""
         return self.resources.model_copy(update=group.resources.model_dump(exclude_unset=True))
 
 
@@ -175,7 +182,7 @@ def suite_files() -> dict[str, Path]:
 
 
 def find_suite(name: str) -> tuple[Path, Suite]:
-    """By its name, or by the path of a YAML file."""
+    """Finds it by its name, or by the path of a YAML file."""
     if not name.lower().endswith((".yaml", ".yml")):
         require_known("suite", name, suite_files())
     path = suite_files().get(name, Path(name))

@@ -31,6 +31,8 @@ from nanbench.errors import InputError
 
 
 class StackSettings(Settings):
+    """These are the stages of one Efficient Conformer stack."""
+
     widths: Annotated[tuple[PositiveInt, ...], Field(min_length=1)]
     blocks: tuple[PositiveInt, ...]
     strides: tuple[PositiveInt, ...] = ()  # between the stages
@@ -44,6 +46,8 @@ class StackSettings(Settings):
 
 
 class AvecSettings(Settings):
+    """These say which streams AVEC has, and how large each is."""
+
     sound: StackSettings | None = None
     video: StackSettings | None = None
     joint: StackSettings | None = None
@@ -68,13 +72,15 @@ class AvecSettings(Settings):
 
 
 class EspnetSettings(Settings):
+    """These hold an ESPnet config's model keys."""
+
     config: dict[str, Any]
     faster_kernels: bool = added(False)
 
     @field_validator("config", mode="before")
     @classmethod
     def _read(cls, value: Any) -> Any:
-        """A path becomes the file's model keys, so that the record holds them and an edit reruns the cell."""
+        """A path becomes the file's model keys, so that the record holds them and an edit reruns the run."""
         if not isinstance(value, str):
             if isinstance(value, dict):
                 return honoured(value, "model.config")
@@ -90,6 +96,8 @@ class EspnetSettings(Settings):
 
 
 class MirGanSettings(TransformerSettings):
+    """These are the sizes of MIR-GAN's parts, and the weights of its losses."""
+
     pre_norm: bool = True
     two_stream_layers: PositiveInt
     generator_layers: PositiveInt
@@ -104,6 +112,8 @@ class MirGanSettings(TransformerSettings):
 
 
 class Speech2cSettings(TransformerSettings):
+    """These are the sizes of Speech2C's encoder and decoder, and the weights of their losses."""
+
     encoder_layers: PositiveInt
     decoder_layers: PositiveInt
     encoder_reach: PositiveInt = 160
@@ -115,11 +125,15 @@ class Speech2cSettings(TransformerSettings):
 
 
 class VoiceboxSettings(FlowSettings):
+    """These add Voicebox's conditioning to its network's settings."""
+
     conditioned: bool = True
     label_width: PositiveInt = 128
 
 
 class W2v2Settings(LayerSettings):
+    """These are the sizes of the Conformer and of its quantiser."""
+
     blocks: PositiveInt
     kernel: PositiveInt = 31
     positions: Literal["relative", "rotary"] = "relative"
@@ -133,6 +147,8 @@ class W2v2Settings(LayerSettings):
 
 
 class FinetuneSettings(Settings):
+    """These say which checkpoint is fine-tuned, and how it is changed first."""
+
     checkpoint: str  # a name on the Hugging Face hub, or a folder
     attention: Literal["eager", "fused", "fp32_scores"] = "eager"
     key_bias: bool = True  # false drops each bias that the output is shown not to depend on

@@ -8,6 +8,8 @@ from nanbench.errors import InputError, require_known
 
 @dataclass(frozen=True)
 class Archive:
+    """This is one file to download, with the checksum that it must have."""
+
     site: str
     name: str
     checksum: str | None  # SHA-256 or MD5, in hex

@@ -1,6 +1,6 @@
 """The prepared format: memory-mapped Arrow shards, laid out so that `datasets.load_from_disk` opens them.
 
-Training reads them through pyarrow alone, which spares each cell the import of `datasets`.
+Training reads them through pyarrow alone, which spares each run the import of `datasets`.
 """
 
 from collections.abc import Callable, Iterator
@@ -11,8 +11,7 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
-from nanbench.bench.corpora.clip import MOUTH_SIZE
-from nanbench.bench.corpora.store import FORMAT, Utterance
+from nanbench.bench.corpora.clip import FORMAT, MOUTH_SIZE, Utterance
 from nanbench.errors import InputError
 from nanbench.files import atomic, read_json, write_json
 
@@ -37,7 +36,7 @@ def shard_writer(path: Path) -> Iterator[Callable[[Utterance], None]]:
 
 
 def write_index(folder: Path, shards: dict[str, list[str]], fingerprint: str) -> None:
-    """The files by which `datasets` finds the shards."""
+    """Writes the files by which `datasets` finds the shards."""
     for split, names in shards.items():
         state: dict[str, Any] = {
             "_data_files": [{"filename": name} for name in names],
@@ -54,6 +53,8 @@ def write_index(folder: Path, shards: dict[str, list[str]], fingerprint: str) ->
 
 
 class ArrowSplit:
+    """This reads one split's utterances from its shards."""
+
     def __init__(self, folder: Path, empty: bool) -> None:
         files = [] if empty else read_json(folder / "state.json")["_data_files"]
         self._rows = [row for entry in files for row in _read_shard(folder / entry["filename"])]

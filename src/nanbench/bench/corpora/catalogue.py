@@ -14,6 +14,8 @@ if TYPE_CHECKING:
 
 @dataclass(frozen=True)
 class Kind:
+    """This says where a kind of corpus lies, and what to tell a user who lacks it."""
+
     folder: str | None  # its usual name under a `corpora` folder
     holds: str
     how_to_get: str = ""
@@ -56,6 +58,8 @@ CORPORA = {
 
 
 class Copy(NamedTuple):
+    """This tells one prepared copy of a corpus from another."""
+
     fingerprint: str
     transcripts: str
 

@@ -23,12 +23,15 @@ def _digest(listing: Listing, about: Callable[[Files], object]) -> str:
 
 
 def source_state(listing: Listing) -> str:
-    """Of what is listed, and of its files' sizes and dates. It is quick, but a mere touch changes it."""
+    """Returns a digest of what is listed, and of its files' sizes and dates.
+
+    It is quick, but a mere touch changes it.
+    """
     return _digest(listing, file_states)
 
 
 def source_content(listing: Listing) -> str:
-    """Of what is listed, and of its files' bytes."""
+    """Returns a digest of what is listed, and of its files' bytes."""
 
     @functools.cache
     def content(path: Path | str) -> str:

@@ -4,8 +4,15 @@ from itertools import pairwise
 
 import numpy as np
 
-from nanbench.bench.corpora.clip import FRAME_RATE, SAMPLE_RATE, SAMPLES_PER_FRAME, Clip, Signals, UnusableError
-from nanbench.bench.corpora.store import Utterance
+from nanbench.bench.corpora.clip import (
+    FRAME_RATE,
+    SAMPLE_RATE,
+    SAMPLES_PER_FRAME,
+    Clip,
+    Signals,
+    UnusableError,
+    Utterance,
+)
 from nanbench.bench.corpora.text import normalise
 
 MIN_CLIP_SECONDS = 0.1

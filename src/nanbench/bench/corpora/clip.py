@@ -9,6 +9,7 @@ from typing import Protocol
 
 import numpy as np
 
+FORMAT = 1
 SAMPLE_RATE = 16_000
 FRAME_RATE = 25
 SAMPLES_PER_FRAME = SAMPLE_RATE // FRAME_RATE
@@ -30,15 +31,27 @@ class UnusableError(Exception):
 
 @dataclass
 class Signals:
-    """sound: float, mono, 16 kHz. mouths: (frames, 96, 96) grey bytes at 25 Hz."""
+    """This is a decoded clip. sound: float, mono, 16 kHz. mouths: (frames, 96, 96) grey bytes at 25 Hz."""
 
     sound: np.ndarray
     mouths: np.ndarray | None = None
     fixed_box: bool = False
 
 
+@dataclass(frozen=True)
+class Utterance:
+    """This is a prepared clip. sound: int16 at 16 kHz. mouths: (samples // 640 + 1, 96, 96) grey bytes, or None."""
+
+    id: str
+    speaker: str
+    subset: str
+    text: str
+    sound: np.ndarray
+    mouths: np.ndarray | None
+
+
 class Media(Protocol):
-    """Where a clip's signals come from. It is sent to a worker process, so it holds addresses and no data."""
+    """This is where a clip's signals come from. It is sent to a worker process, so it holds addresses and no data."""
 
     @property
     def file(self) -> str: ...
@@ -47,7 +60,7 @@ class Media(Protocol):
 
 
 class Split(Protocol):
-    """One prepared split's utterances, by position."""
+    """This gives one prepared split's utterances, by position."""
 
     ids: list[str]
     texts: list[str]
@@ -63,6 +76,8 @@ class Split(Protocol):
 
 @dataclass(frozen=True, slots=True)
 class Clip:
+    """This is an utterance as its source lists it, before it is decoded."""
+
     id: str
     text: str
     split: str
@@ -73,6 +88,8 @@ class Clip:
 
 @dataclass
 class Listing:
+    """These are the clips that a source has, and those that it had to leave out."""
+
     clips: list[Clip] = field(default_factory=list)
     skipped: list[dict[str, str]] = field(default_factory=list)
     synthetic: bool = False
@@ -87,17 +104,17 @@ def stable_hash(name: str) -> int:
 
 
 def first_by_hash(ids: Sequence[str], indices: Iterable[int], limit: int | None) -> list[int]:
-    """A fixed sample, which a larger `limit` extends."""
+    """Returns a fixed sample, which a larger `limit` extends."""
     return sorted(indices, key=lambda index: stable_hash(ids[index]))[:limit]
 
 
 def split_by_hash(name: str) -> str:
-    """A tenth each for test and validation. It depends on the name alone, so adding clips moves none."""
+    """Gives a tenth each for test and validation. It depends on the name alone, so adding clips moves none."""
     return {0: "test", 1: "validation"}.get(stable_hash(name) % 10, "train")
 
 
 def split_named(name: str) -> str | None:
-    """The split that a name such as `dev-clean`, `train_960` or `Test` stands for."""
+    """Returns the split that a name such as `dev-clean`, `train_960` or `Test` stands for."""
     # Kaldi's `tr_no_dev` and `train_nodev` are what is left for training.
     words = set(re.findall("[a-z]+", re.sub(r"(?<![a-z])(no|without)[_.-]?(dev|val(id)?|test)", "train", name.lower())))
     return next((split for split, names in _SPLIT_NAMES.items() if words & names), None)

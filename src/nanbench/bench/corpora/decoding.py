@@ -35,7 +35,7 @@ Cutter = Callable[[Span], tuple[np.ndarray, int]]  # to samples by channel, and 
 
 
 def read_sound(source: Path | bytes, span: Span = WHOLE, channel: int | None = None) -> np.ndarray:
-    """Mono float32 at 16 kHz."""
+    """Returns mono float32 at 16 kHz."""
     with recording(source) as cut:
         return to_mono(*cut(span), channel)
 
@@ -64,7 +64,9 @@ def recording(source: Path | bytes) -> Iterator[Cutter]:
     """Ask for segments in the order of their starts, and the file is decoded once."""
     require_content(source)
     with opened(source) as raw, _by_libsndfile(source) as file:
-        if (file is not None and header_claims_more(file)) or is_cut_short(raw, None if file is None else file.frames):
+        claims_more = file is not None and header_claims_more(file)
+        frames = None if file is None else file.frames
+        if claims_more or is_cut_short(raw, frames):
             raise UnusableError("truncated file")
         if file is not None and _is_plain(file):
             yield partial(_cut_plain, file) if file.seekable() else _Stream(_blocks(file), file.samplerate, 0).cut
@@ -80,7 +82,7 @@ def recording(source: Path | bytes) -> Iterator[Cutter]:
 
 
 def can_seek(path: Path) -> bool:
-    """To the sample."""
+    """Says whether the file can be entered at an exact sample."""
     with _by_libsndfile(path) as file:
         return file is not None and _is_plain(file) and file.seekable()
 
@@ -134,7 +136,7 @@ def _decoded(container: Any, stream: Any) -> Iterator[np.ndarray]:
 
 
 class _Stream:
-    """Sound that can only be decoded from its start. It holds no more than the latest segment."""
+    """This is sound that can only be decoded from its start. It holds no more than the latest segment."""
 
     def __init__(self, chunks: Iterator[np.ndarray], rate: int, declared_seconds: float) -> None:
         self._chunks = chunks

@@ -19,6 +19,8 @@ _STRESS_MARKS = "',%="
 
 
 class _Event(ctypes.Structure):
+    """This mirrors the library's own espeak_EVENT."""
+
     _fields_ = (
         ("type", ctypes.c_int),
         ("message", ctypes.c_uint),
@@ -35,7 +37,7 @@ _Callback = ctypes.CFUNCTYPE(ctypes.c_int, ctypes.POINTER(ctypes.c_short), ctype
 
 
 def speak(text: str, voice: str, words_per_minute: int, pitch: int) -> tuple[np.ndarray, int, list[tuple[float, str]]]:
-    """The samples, their rate, and each phone with its start in seconds."""
+    """Returns the samples, their rate, and each phone with its start in seconds."""
     chunks = []
     phones = []
 

@@ -13,7 +13,7 @@ from nanbench.errors import InputError
 
 
 def _members(archive: Path) -> Iterator[tuple[str, int, IO[bytes] | None]]:
-    """Each entry but the folders: its name, size and contents. A link or a device has no contents."""
+    """Gives each entry but the folders: its name, size and contents. A link or a device has no contents."""
     if archive.suffix == ".zip":
         with zipfile.ZipFile(archive) as zipped:
             for entry in zipped.infolist():

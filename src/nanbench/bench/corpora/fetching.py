@@ -23,12 +23,16 @@ _WORTH_RETRYING = (408, 429, 500, 502, 503, 504)
 
 @dataclass(frozen=True)
 class Patience:
+    """This says how long a download waits, and how often it tries again."""
+
     retries: int = 5  # in a row, without getting further
     timeout: float = 60
     first_pause: float = 1
 
 
 class _BrokenOffError(Exception):
+    """The connection ended before the file did."""
+
     def __init__(self, reason: str, wait: float = 0) -> None:
         super().__init__(reason)
         self.wait = wait  # as the server asks

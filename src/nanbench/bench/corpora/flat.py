@@ -35,6 +35,8 @@ def _mapped(path: Path, dtype: str, shape: tuple[int, ...]) -> np.ndarray:
 
 
 class FlatSplit:
+    """This reads one split's utterances from its flat files."""
+
     def __init__(self, folder: Path) -> None:
         index = read_json(folder / "index.json")
         require_format(folder / "index.json", index, FORMAT)

@@ -15,7 +15,7 @@ _SEEK_MARGIN = 2  # seconds
 
 
 def read_frames(path: Path, span: Span = WHOLE) -> list[np.ndarray]:
-    """Grey frames at 25 Hz: for each tick, the frame on show at that time."""
+    """Returns grey frames at 25 Hz: for each tick, the frame on show at that time."""
     require_content(path)
     start, end = span
     frames: list[np.ndarray] = []
@@ -41,7 +41,7 @@ def read_frames(path: Path, span: Span = WHOLE) -> list[np.ndarray]:
 
 
 def _timed_frames(container: Any, stream: Any, start: float, period: float) -> Iterator[tuple[float, Any]]:
-    """From a key frame before `start`, each with its time since the first frame of all."""
+    """Gives the frames from a key frame before `start`, each with its time since the first frame of all."""
     frames = container.decode(stream)
     first = next(frames, None)
     if first is None:

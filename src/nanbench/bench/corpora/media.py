@@ -22,6 +22,8 @@ Framing = Literal["face", "centred", "mouth"]
 
 @dataclass(frozen=True, slots=True)
 class Files:
+    """This is where a clip's sound and video lie, and which part of them it takes."""
+
     sound: Path
     video: Path | None = None
     framing: Framing = "face"
@@ -53,7 +55,7 @@ class Files:
 
 
 def locate(name: str, folders: Iterable[Path]) -> Path:
-    """A listed path, under the first of these folders that has it. If none has, under the first."""
+    """Returns a listed path, under the first of these folders that has it. If none has, under the first."""
     candidates = [folder / os.path.expanduser(name.replace("\\", "/")) for folder in folders]  # noqa: PTH111
     return Path(os.path.normpath(next(filter(os.path.isfile, candidates), candidates[0])))
 

@@ -27,7 +27,7 @@ def _detector() -> Any:
 
 
 def _mouth_box(frame: np.ndarray) -> tuple[float, float, float] | None:
-    """The centre and side of the crop, from the largest face."""
+    """Returns the centre and side of the crop, from the largest face."""
     shrink = max(1.0, frame.shape[0] / _DETECTION_HEIGHT)
     small = cv2.resize(frame, None, fx=1 / shrink, fy=1 / shrink, interpolation=cv2.INTER_AREA)
     smallest = min(small.shape) // 4
@@ -39,7 +39,7 @@ def _mouth_box(frame: np.ndarray) -> tuple[float, float, float] | None:
 
 
 def track_mouth(frames: list[np.ndarray]) -> np.ndarray | None:
-    """(frames, 3): the centre and side of each frame's crop. None if most looks find no face."""
+    """Returns (frames, 3): the centre and side of each frame's crop. Returns None if most looks find no face."""
     looks = range(0, len(frames), _DETECT_EVERY)
     found = {index: box for index in looks if (box := _mouth_box(frames[index]))}
     if 2 * len(found) < len(looks):

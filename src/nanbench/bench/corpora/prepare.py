@@ -8,7 +8,7 @@ from typing import Any
 
 from nanbench.bench.corpora import arrow, store
 from nanbench.bench.corpora.changes import source_content, source_state
-from nanbench.bench.corpora.clip import MAX_CLIPS, SAMPLE_RATE, SPLITS, Clip, Listing, stable_hash
+from nanbench.bench.corpora.clip import FORMAT, MAX_CLIPS, SAMPLE_RATE, SPLITS, Clip, Listing, stable_hash
 from nanbench.bench.corpora.contact_sheet import write_contact_sheet
 from nanbench.bench.corpora.shards import Shard
 from nanbench.bench.corpora.text import normalise
@@ -39,7 +39,8 @@ def prepare(name: str, listing: Listing, out: Path, *, jobs: int, max_lost: floa
 
     (out / "summary.json").unlink(missing_ok=True)
     filled = [path for path, receipt in receipts.items() if receipt["utterances"]]
-    index = {split: names for split in SPLITS if (names := [path.name for path in filled if path.parent.name == split])}
+    by_split = {split: [path.name for path in filled if path.parent.name == split] for split in SPLITS}
+    index = {split: names for split, names in by_split.items() if names}
     arrow.write_index(out, index, summary["fingerprint"])
     for split in SPLITS:
         for path in (out / split).glob("shard-*"):
@@ -53,7 +54,10 @@ def prepare(name: str, listing: Listing, out: Path, *, jobs: int, max_lost: floa
 
 
 def _without_repeats(clips: list[Clip]) -> list[Clip]:
-    """In order of id. A clip listed twice counts once; two that share an id and nothing else are an error."""
+    """Returns them in order of id.
+
+    A clip listed twice counts once; two that share an id and nothing else are an error.
+    """
     by_id: dict[str, Clip] = {}
     for clip in clips:
         first = by_id.setdefault(clip.id, clip)
@@ -73,7 +77,9 @@ def _carve_missing_splits(clips: list[Clip]) -> tuple[list[Clip], list[str]]:
     """A split that the corpus lacks gets a twentieth of the training clips, chosen by a hash of their ids."""
     training = sorted((clip.id for clip in clips if clip.split == "train"), key=stable_hash)
     share = min(_MAX_HELD_OUT, max(1, len(training) // 20))
-    missing = [split for split in SPLITS[1:] if all(clip.split != split for clip in clips)] if len(training) > 2 else []
+    present = {clip.split for clip in clips}
+    can_spare = len(training) > 2
+    missing = [split for split in SPLITS[1:] if can_spare and split not in present]
     moved = {name: split for split, names in zip(missing, batched(training, share), strict=False) for name in names}
     return [replace(clip, split=moved[clip.id]) if clip.id in moved else clip for clip in clips], missing
 
@@ -86,7 +92,7 @@ def _summarise(name: str, listing: Listing, receipts: dict[Path, dict[str, Any]]
     knows_sound = all("sound_digest" in receipt for receipt in receipts.values())
     skipped = listing.skipped + [entry for receipt in receipts.values() for entry in receipt["skipped"]]
     return {
-        "format": store.FORMAT,
+        "format": FORMAT,
         "corpus": name,
         "synthetic": listing.synthetic,
         "fingerprint": f"{total('digest') % 2**64:016x}",

@@ -25,7 +25,7 @@ def by_recording(clips: Iterable[Clip]) -> list[list[Files]]:
 
 @dataclass(frozen=True)
 class Cuttings:
-    """A scratch folder with each segment's sound, or the reason why it has none."""
+    """This is a scratch folder with each segment's sound, or the reason why it has none."""
 
     folder: Path
 

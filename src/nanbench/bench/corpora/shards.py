@@ -10,9 +10,8 @@ from typing import Any
 
 from nanbench.bench.corpora.arrow import shard_writer
 from nanbench.bench.corpora.checks import nan_hazards, to_utterance
-from nanbench.bench.corpora.clip import Clip, Signals, UnusableError
+from nanbench.bench.corpora.clip import FORMAT, Clip, Signals, UnusableError, Utterance
 from nanbench.bench.corpora.segments import Cuttings
-from nanbench.bench.corpora.store import FORMAT, Utterance
 from nanbench.errors import InputError
 from nanbench.files import read_json, write_json
 
@@ -43,12 +42,14 @@ def _checked(clip: Clip, cuttings: Cuttings) -> tuple[Utterance, Signals]:
 
 @dataclass(frozen=True)
 class Shard:
+    """These are the clips of one shard, and the place where they are written."""
+
     path: Path
     clips: list[Clip]
 
     @classmethod
     def of(cls, folder: Path, clips: list[Clip]) -> "Shard":
-        """Named by its clips and their files' sizes and dates, so a rerun keeps only what is still right."""
+        """It is named by its clips and their files' sizes and dates, so a rerun keeps only what is still right."""
         digest = hashlib.sha256(ascii([FORMAT, clips, [file_states(files_of(clip)) for clip in clips]]).encode())
         return cls(folder / clips[0].split / f"shard-{digest.hexdigest()[:16]}.arrow", clips)
 

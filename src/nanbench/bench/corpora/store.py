@@ -2,32 +2,17 @@
 
 import hashlib
 import json
-from dataclasses import dataclass
 from pathlib import Path
 
-import numpy as np
-
-from nanbench.bench.corpora.clip import SPLITS, Split
+from nanbench.bench.corpora.clip import FORMAT, SPLITS, Split
 from nanbench.bench.corpora.flat import FlatSplit
 from nanbench.errors import InputError
 from nanbench.files import read_json, require_format
 
-FORMAT = 1
-
-
-@dataclass(frozen=True)
-class Utterance:
-    """sound: int16 at 16 kHz. mouths: (samples // 640 + 1, 96, 96) grey bytes, or None."""
-
-    id: str
-    speaker: str
-    subset: str
-    text: str
-    sound: np.ndarray
-    mouths: np.ndarray | None
-
 
 class Corpus:
+    """This opens a prepared folder, and gives its summary and its three splits."""
+
     def __init__(self, folder: Path) -> None:
         summary = folder / "summary.json"
         if not summary.is_file():
@@ -47,7 +32,7 @@ class Corpus:
 
     @property
     def transcripts(self) -> str:
-        """A digest of each utterance's split, id and text, and of no signal."""
+        """This is a digest of each utterance's split, id and text, and of no signal."""
         splits = [
             sorted(zip(split.ids, split.texts, strict=True)) for split in (self.train, self.validation, self.test)
         ]

@@ -19,7 +19,7 @@ Row = dict[str, str | None]  # by meaning; None where the value is missing
 
 
 def plain(value: Any) -> str | None:
-    """A JSON or Arrow value as text."""
+    """Returns a JSON or Arrow value as text."""
     is_missing = value is None or isinstance(value, bool) or (isinstance(value, float) and not math.isfinite(value))
     return None if is_missing else str(value).strip()
 
@@ -33,6 +33,8 @@ def _unquoted(cell: str) -> str:
 
 @dataclass(frozen=True)
 class Table:
+    """This finds a file's header, and then reads its rows by it."""
+
     path: Path
     lines: list[str]
     meanings: Callable[[Iterable[str]], dict[str, str]]  # from a meaning to the column that has it
@@ -46,7 +48,7 @@ class Table:
         return "json" in self.path.suffix.lower() or opening.startswith(("{", "[{")) or opening == "["
 
     def header(self) -> tuple[int, str, list[str]] | None:
-        """Its place, its delimiter and its columns."""
+        """Returns its place, its delimiter and its columns."""
         for index, line in enumerate(self.lines[:_TITLE_LINES]):
             for delimiter in "\t,;|":
                 columns = [_unquoted(cell) for cell in line.split(delimiter)]
@@ -57,7 +59,7 @@ class Table:
         return None
 
     def rows(self) -> Iterator[tuple[str, dict[str, str], Row]]:
-        """Each with its place in the file, and the names of its columns."""
+        """Gives each with its place in the file, and the names of its columns."""
         if self.is_json:
             return self._json_rows()
         return self._delimited_rows()
@@ -95,18 +97,16 @@ class Table:
             index = index + taken
             if any(cells[len(header) :]):
                 raise InputError(f"{where}: more cells than columns. Quote a text that holds {delimiter!r}.")
-            row: Row = {
-                meaning: None
-                if place >= len(cells) or (cells[place] in _MISSING and meaning not in _NAMES)
-                else cells[place]
-                for meaning, place in places.items()
-            }
+            row: Row = dict.fromkeys(places)
+            for meaning, place in places.items():
+                if place < len(cells) and (cells[place] not in _MISSING or meaning in _NAMES):
+                    row[meaning] = cells[place]
             # Joined files repeat their header, and a spreadsheet's total has neither of the needed cells.
             if any(map(row.get, self.needed)) and cells[: len(header)] != header:
                 yield where, columns, row
 
     def _cells(self, index: int, delimiter: str, width: int, key: int, where: str) -> tuple[list[str], int]:
-        """Of the row that starts at this line, and how many lines it takes."""
+        """Returns the cells of the row that starts at this line, and how many lines it takes."""
         line = self.lines[index].rstrip(" ")
         literal = line.split(delimiter)
         # In TSV a quotation mark is most often part of the sentence, and may never be closed.

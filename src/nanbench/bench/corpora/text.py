@@ -18,7 +18,10 @@ _LONGEST_MEAN_WORD = 5  # letters; between longer runs, spaces mark clauses
 
 
 def normalise(text: str) -> str:
-    """Lower-case words and single spaces. Noise marks such as {LG} go, and all punctuation but inner apostrophes."""
+    """Leaves lower-case words and single spaces.
+
+    Noise marks such as {LG} go, and all punctuation but inner apostrophes.
+    """
     text = re.sub(r"&#?\w+;", lambda entity: html.unescape(entity[0]), without_colours(text))
     text = _NOISE_MARK.sub(" ", unicodedata.normalize("NFKC", text.translate(_APOSTROPHES)).lower())
     text = text.replace("i\u0307", "i")  # as İ is lowered
@@ -33,7 +36,7 @@ def normalise(text: str) -> str:
 
 
 def foldings(reference: str, hypothesis: str) -> list[tuple[str, str]]:
-    """The pair without case, by Unicode's rule, and by its Turkic one too where a dotless ı shows that it may apply."""
+    """Returns the pair without case, by Unicode's rule, and by its Turkic one too if there is a dotless ı."""
     rules = [{}, _TURKIC] if "ı" in reference + hypothesis else [{}]
     return [(_folded(reference.translate(rule)), _folded(hypothesis.translate(rule))) for rule in rules]
 

@@ -16,7 +16,7 @@ _MP3_KILOBITS = (  # a second, in MPEG 2 and in MPEG 1
 
 
 def header_claims_more(file: soundfile.SoundFile) -> bool:
-    """By libsndfile's log, for WAV, AIFF, AU, RF64, W64 and VOC."""
+    """Judges by libsndfile's log, for WAV, AIFF, AU, RF64, W64 and VOC."""
     log = file.extra_info
     chunk = r"(?:data|SSND|Data Size|riff)\s*: (\d+) \(should be (\d+)\)"
     sizes = [(int(claimed), int(found)) for claimed, found in re.findall(chunk, log)]
@@ -62,7 +62,7 @@ def _ends_inside_an_element(file: BinaryIO, size: int) -> bool:
 
 
 def _frame_bytes(header: bytes) -> int:
-    """Of an MP3 or ADTS frame. Zero if this is no frame's header."""
+    """Returns the length of an MP3 or ADTS frame. It is zero if this is no frame's header."""
     bits = int.from_bytes(header.ljust(6, b"\0"))
     if bits >> 32 & 0xFFF6 == 0xFFF0:
         return bits >> 5 & 0x1FFF
@@ -88,7 +88,7 @@ def _ends_inside_a_frame(file: BinaryIO, head: bytes, size: int) -> bool:
 
 
 def _has_last_ogg_page(tail: bytes) -> bool:
-    """A whole page that is marked as the end of its stream."""
+    """Looks for a whole page that is marked as the end of its stream."""
     for page in re.finditer(rb"OggS\0[\x04-\x07].{20}(.)", tail, re.DOTALL):
         lengths = tail[page.end() : page.end() + page[1][0]]
         if page.end() + page[1][0] + sum(lengths) <= len(tail):

@@ -23,6 +23,8 @@ _STATISTICS_CLIPS = 500
 
 
 class Piece(NamedTuple):
+    """This is a stretch of one utterance, in samples."""
+
     utterance: int
     start: int  # in samples
     stop: int
@@ -50,7 +52,7 @@ def _padded(arrays: Sequence[np.ndarray], dtype: type) -> torch.Tensor:
 
 @dataclass(frozen=True)
 class Examples:
-    """A split, with all that turns its utterances into a system's tensors."""
+    """This is a split, with all that turns its utterances into a system's tensors."""
 
     split: Split
     tokeniser: Tokeniser
@@ -89,13 +91,13 @@ class Examples:
     def in_order(
         self, indices: Sequence[int], seconds: float, babble: float | None = None
     ) -> Iterator[tuple[list[int], Batch]]:
-        """For evaluation. The noise depends on the utterance alone, so every cell hears the same."""
+        """Gives batches for evaluation. The noise depends on the utterance alone, so every run hears the same."""
         for some in pack(sorted(indices, key=self.split.samples.__getitem__), self.split.samples, seconds):
             noises = [] if babble is None else [(babble, seed_of(self.split.ids[index])) for index in some]
             yield some, self.collate([[self.whole(index)] for index in some], noises)
 
     def middles(self, indices: Sequence[int], seconds: float, crop: float | None) -> Iterator[Batch]:
-        """For evaluation: the middle `crop` seconds of each clip."""
+        """Gives batches for evaluation, of the middle `crop` seconds of each clip."""
         lengths = np.minimum(self.split.samples, int(crop * SAMPLE_RATE)) if crop else self.split.samples
         starts = (self.split.samples - lengths) // (2 * SAMPLES_PER_FRAME) * SAMPLES_PER_FRAME
         for some in pack(sorted(indices, key=lengths.__getitem__), lengths, seconds):
@@ -108,14 +110,14 @@ class Examples:
 
 
 def _frames(row: Sequence[Piece], frames_of: Callable[[int], np.ndarray], hop: int) -> np.ndarray:
-    """samples // hop + 1 frames: only the last piece brings the frame in which it ends."""
+    """Returns samples // hop + 1 frames: only the last piece brings the frame in which it ends."""
     ends = [piece.stop // hop for piece in row]
     ends[-1] += 1
     return np.concatenate([frames_of(at)[start // hop : end] for (at, start, _), end in zip(row, ends, strict=True)])
 
 
 def _speech(split: Split, index: int, random: np.random.RandomState) -> Piece:
-    """From the first loud video frame to the last, and a random margin."""
+    """Returns the stretch from the first loud video frame to the last, with a random margin."""
     sound = split.sound(index)
     frames = sound[: len(sound) // SAMPLES_PER_FRAME * SAMPLES_PER_FRAME].reshape(-1, SAMPLES_PER_FRAME)
     power = frames.astype(np.float32).var(axis=1)
@@ -127,6 +129,8 @@ def _speech(split: Split, index: int, random: np.random.RandomState) -> Piece:
 
 
 class TrainingBatches:
+    """This makes any training batch from its number alone."""
+
     def __init__(self, examples: Examples, settings: Batches, seed: int) -> None:
         self._examples = examples
         self._settings = settings
@@ -167,7 +171,7 @@ class TrainingBatches:
         return [plan[at] for at in random.permutation(len(plan))]
 
     def is_joined(self, progress: float) -> bool:
-        """All that a batch takes from the run's progress."""
+        """This is all that a batch takes from the run's progress."""
         return progress < self._settings.joined
 
     def batch(self, number: int, progress: float) -> Batch:

@@ -26,13 +26,15 @@ _PLACES = 3  # first, inner or last in its word
 
 @dataclass(frozen=True)
 class FrameLabels:
+    """These are the labels of every utterance, and how many samples each label covers."""
+
     by_split: dict[str, list[np.ndarray]]
     kinds: int
     hop: int  # in samples
 
 
 def mfcc(sound: Tensor) -> Tensor:
-    """(1, samples) to (frames at 50 Hz, 39): 13 cepstra with their first and second differences."""
+    """Turns (1, samples) to (frames at 50 Hz, 39): 13 cepstra with their first and second differences."""
     cepstra = (log_mel(sound, 23) @ audio.create_dct(13, 23, "ortho"))[0].T
     deltas = audio.compute_deltas(cepstra)
     return torch.cat([cepstra, deltas, audio.compute_deltas(deltas)]).T[::2]
@@ -72,7 +74,10 @@ def cluster_codes(
 
 @torch.no_grad()
 def aligned_units(examples: dict[str, Examples], judge: System, pieces: Pieces) -> FrameLabels:
-    """At 100 Hz. Label 0 is silence. A clip that cannot be aligned gets no labels, and is left out of every use."""
+    """Labels the frames at 100 Hz.
+
+    Label 0 is silence. A clip that cannot be aligned gets no labels, and is left out of every use.
+    """
     tokeniser = examples["train"].tokeniser
 
     def aligned(split: Examples, wanted: Sequence[int]) -> list[np.ndarray]:

@@ -22,6 +22,8 @@ def on_device(batch: Batch, device: torch.device) -> Batch:
 
 
 class _Numbered(Dataset[Batch]):
+    """This lets a DataLoader ask for batches by their numbers."""
+
     def __init__(self, batches: TrainingBatches, progress: float) -> None:
         self._batches = batches
         self._progress = progress
@@ -46,7 +48,7 @@ class Loader:
         self._ahead: Iterator[Batch] = iter(())
 
     def draw(self, attempt: int, progress: float) -> list[Batch]:
-        """Still on the host, and pinned if the run is on a GPU."""
+        """The batches are still on the host, and pinned if the run is on a GPU."""
         joined = self._batches.is_joined(progress)
         if self._places and self._expected != (attempt, joined):
             numbers = (later * self._of + place for later in count(attempt) for place in self._places)

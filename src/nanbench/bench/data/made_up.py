@@ -9,7 +9,7 @@ MADE_UP_TASK = Task(vocabulary=29, labels=100)
 
 
 def noise_batch(*lengths: int, tokens: int, seed: int, dtype: torch.dtype = torch.float32) -> Batch:
-    """Random clips of so many samples, with all that any recipe reads."""
+    """Returns random clips of so many samples, with all that any recipe reads."""
     samples = torch.tensor(lengths)
     generator = torch.Generator().manual_seed(seed)
     clips = len(lengths)

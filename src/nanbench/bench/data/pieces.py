@@ -27,6 +27,8 @@ def unflattened(flat: Tensor, lengths: Tensor) -> list[np.ndarray]:
 
 @dataclass(frozen=True)
 class Pieces:
+    """This is the folder in which the finished pieces wait."""
+
     folder: Path
     key: str
 

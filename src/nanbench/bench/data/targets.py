@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from nanbench.bench.config.cell import Cell
+from nanbench.bench.config.run_spec import RunSpec
 from nanbench.bench.corpora.store import Corpus
 from nanbench.bench.data.batching import Examples
 from nanbench.bench.data.pieces import unflattened
@@ -23,6 +23,8 @@ JUDGE_FILE = "judge.pt"
 
 @dataclass(frozen=True)
 class Targets:
+    """This is a corpus, with all that one recipe has derived from it."""
+
     corpus: Corpus
     tokeniser: Tokeniser
     task: Task
@@ -36,16 +38,16 @@ class Targets:
         return Examples(data, self.tokeniser, self.corpus.train, video, self.labels.get(split), self.label_hop)
 
 
-def load_targets(cell: Cell, corpus: Corpus, folder: Path) -> Targets:
+def load_targets(spec: RunSpec, corpus: Corpus, folder: Path) -> Targets:
     characters = Characters(corpus.train.texts)
     tokeniser: Tokeniser = characters
-    if cell.targets_key is None:
+    if spec.targets_key is None:
         return Targets(corpus, tokeniser, Task(tokeniser.size, alphabet=characters.alphabet))
     saved = load(folder / TARGETS_FILE)
-    if (saved["key"], saved["data"]) != (cell.targets_key, corpus.summary["fingerprint"]):
+    if (saved["key"], saved["data"]) != (spec.targets_key, corpus.summary["fingerprint"]):
         raise InputError(f"{folder}: made for another recipe or corpus. Make it again with `nanbench targets`.")
     if saved["subwords"] is not None:
-        tokeniser = Subwords(saved["subwords"].numpy().tobytes(), cell.config.units.size)
+        tokeniser = Subwords(saved["subwords"].numpy().tobytes(), spec.config.units.size)
     labels = {split: unflattened(*stored) for split, stored in saved["labels"].items()}
     judge = load_model(folder / JUDGE_FILE) if saved["has_judge"] else None
     task = Task(tokeniser.size, saved["label_kinds"], judge)

@@ -12,6 +12,8 @@ _ENGLISH = " '" + string.ascii_lowercase
 
 
 class Tokeniser(Protocol):
+    """This turns text into tokens, and back."""
+
     @property
     def size(self) -> int: ...
 
@@ -21,7 +23,7 @@ class Tokeniser(Protocol):
 
 
 class Characters:
-    """English letters, and whatever else the training transcripts hold."""
+    """Its units are the English letters, and whatever else the training transcripts hold."""
 
     def __init__(self, texts: Iterable[str]) -> None:
         self.alphabet = _ENGLISH + "".join(sorted(set().union(*texts) - set(_ENGLISH)))

@@ -1,1 +1,1 @@
-"""What is measured outside a cell: a GPU's arithmetic, speed, and published checkpoints."""
+"""What is measured outside a run: a GPU's arithmetic, speed, and published checkpoints."""

@@ -25,6 +25,8 @@ _WHISPER_SECONDS = 30
 
 
 class Checkpoint:
+    """This gives a CTC model, Whisper and a bare encoder one interface."""
+
     def __init__(self, name: str, device: torch.device) -> None:
         self.name = name
         self.device = device
@@ -35,7 +37,7 @@ class Checkpoint:
 
     @property
     def revision(self) -> str | None:
-        """The hub's commit, which names the folder of a downloaded model."""
+        """This is the hub's commit, which names the folder of a downloaded model."""
         from huggingface_hub import try_to_load_from_cache
 
         path = None if Path(self.name).exists() else try_to_load_from_cache(self.name, "config.json")
@@ -57,7 +59,7 @@ class Checkpoint:
                 undo()
 
     def inputs(self, sound: np.ndarray) -> dict[str, Tensor]:
-        """Of one clip, so that there is no padding. Make them outside any autocast."""
+        """Returns the model's inputs for one clip, so that there is no padding. Make them outside any autocast."""
         if self.kind == "whisper" and len(sound) > _WHISPER_SECONDS * SAMPLE_RATE:
             options = {"truncation": False, "padding": "longest", "return_attention_mask": True}
         else:
@@ -67,7 +69,7 @@ class Checkpoint:
 
     @torch.no_grad()
     def transcribe(self, inputs: dict[str, Tensor]) -> str | None:
-        """Greedily. A bare encoder says nothing. None if an output is not finite."""
+        """Reads greedily. A bare encoder says nothing. Returns None if an output is not finite."""
         if self.kind == "whisper":
             return self._generate(inputs)
         # In numpy, so that a meter does not take the check for the model's own work.
@@ -94,7 +96,7 @@ class Checkpoint:
         return str(self._tokenizer.decode(tokens[0], skip_special_tokens=True))
 
     def step(self, sound: np.ndarray, text: str, precision: str) -> Rerun:
-        """Its summed loss on one clip, without dropout."""
+        """Returns a step with its summed loss on one clip, without dropout."""
         batch = self.inputs(sound), torch.tensor([self._labels(text)], dtype=torch.long, device=self.device)
         return Rerun(self.model, self._loss, batch, precision, _LOSS_SCALE, whole_model=False)
 

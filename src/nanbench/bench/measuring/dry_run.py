@@ -48,7 +48,7 @@ class DryRun(TorchDispatchMode):
         self._twins: dict[int, torch.UntypedStorage] = {}  # by storage, so that views and writes carry over
 
     def placed(self, real: Tensor) -> Tensor:
-        """A fake copy on the device."""
+        """Returns a fake copy on the device."""
         fake = torch.empty(real.shape, dtype=real.dtype, device=self.device)
         if real.numel() <= _LARGEST_TWIN:
             self._pair(fake, real)
@@ -136,7 +136,7 @@ class DryRun(TorchDispatchMode):
 
 
 def _is_in_backward() -> bool:
-    """And not in a checkpoint's second forward pass, which must see what its first saw."""
+    """A checkpoint's second forward pass does not count, as it must see what its first saw."""
     return torch._C._current_graph_task_id() != -1 and not torch.is_grad_enabled()
 
 
@@ -149,7 +149,7 @@ def _tensors(values: Any) -> list[Tensor]:
 
 
 def fake_copy(model: nn.Module, run: DryRun) -> Any:
-    """With its weights and buffers on the run's device."""
+    """Returns a copy with its weights and buffers on the run's device."""
     fakes = {id(buffer): run.placed(buffer) for buffer in model.buffers()}
     for weight in model.parameters():
         fakes[id(weight)] = nn.Parameter(torch.empty_like(weight, device=run.device), weight.requires_grad)

@@ -9,8 +9,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from nanbench.bench.config.cell import Cell
 from nanbench.bench.config.recipes import find_recipe, recipe_files
+from nanbench.bench.config.run_spec import RunSpec
 from nanbench.bench.config.schema import Gpu
 from nanbench.bench.data.loading import on_device
 from nanbench.bench.data.made_up import MADE_UP_TASK, noise_batch
@@ -66,8 +66,8 @@ def checks(device: torch.device) -> Iterator[Check]:
     yield Check(name="fp32 products", found=_product_precision(device), expected="every bit is kept")
     yield Check(name="running out of memory", found=_out_of_memory(device), expected="a clear error")
     for recipe, variant, precision in product(runnable_recipes(), ("reported", "fixed"), precisions):
-        cell = Cell.of(recipe, variant, precision, overrides={"scaler.initial": 4})
-        yield _compared(f"{recipe} {variant} in {precision}", partial(_outcome, cell), device)
+        spec = RunSpec.of(recipe, variant, precision, overrides={"scaler.initial": 4})
+        yield _compared(f"{recipe} {variant} in {precision}", partial(_outcome, spec), device)
 
 
 def runnable_recipes() -> list[str]:
@@ -132,16 +132,19 @@ def _out_of_memory(device: torch.device) -> str:
     return "no error"
 
 
-def _outcome(cell: Cell, device: torch.device) -> str:
-    """Of an update in each stage, and of evaluation. Dropout differs between devices, so the values would too."""
-    model = place_model(cell, build_model(cell, MADE_UP_TASK), device)
+def _outcome(spec: RunSpec, device: torch.device) -> str:
+    """Says how an update in each stage ends, and evaluation too.
+
+    Dropout differs between devices, so the values would too.
+    """
+    model = place_model(spec, build_model(spec, MADE_UP_TASK), device)
     # As long as a GRID clip, at which length AVEC's mask hides a whole row.
-    updater = Updater(cell, model, device)
+    updater = Updater(spec, model, device)
     batch = on_device(noise_batch(47_648, 40_000, tokens=8, seed=0), device)
-    for pretraining in (True, False) if cell.config.pretraining else (False,):
+    for pretraining in (True, False) if spec.config.pretraining else (False,):
         if updater.update([batch], Step(pretraining, 0.9), 1e-5, 0).failure:
             return "not finite"
-    with torch.no_grad(), forward_context(cell, device):
+    with torch.no_grad(), forward_context(spec, device):
         if model.eval().held_out_loss(batch).total.isfinite():
             return "finite"
         return "not finite in evaluation"

@@ -75,16 +75,16 @@ class Tour:
 
     def _is_untimed(self, recipe: str) -> bool:
         path = self.out / "speed" / recipe / SPEED_FILE
-        cells = contestants(recipe, self.timed_size, ("reported", "fixed"), (), {})
-        is_timed = path.exists() and len(Speed.read(path).timings) == len(cells)
+        specs = contestants(recipe, self.timed_size, ("reported", "fixed"), (), {})
+        is_timed = path.exists() and len(Speed.read(path).timings) == len(specs)
         return not (is_timed or path.with_name("not-timed.txt").exists())
 
     def _timings(self) -> Iterator[str]:
         for recipe in filter(self._is_untimed, runnable_recipes()):
-            cells = contestants(recipe, self.timed_size, ("reported", "fixed"), (), {})
+            specs = contestants(recipe, self.timed_size, ("reported", "fixed"), (), {})
             path = self.out / "speed" / recipe / SPEED_FILE
             try:
-                for speed in measure_speed(cells, None, path, self.timed_seconds):
+                for speed in measure_speed(specs, None, path, self.timed_seconds):
                     yield "  ".join(list(speed.lines())[-1])
             except InputError as error:  # one model that does not fit must not cost the others their turn
                 write_text(path.with_name("not-timed.txt"), f"{error}\n")

@@ -11,9 +11,9 @@ from typing import Any, NamedTuple
 import torch
 
 from nanbench.bench.analysis.memory import Footprint, Memory, MethodCheck
-from nanbench.bench.config.cell import Cell
 from nanbench.bench.config.protocol import BASELINES, EVERY_PRECISION
 from nanbench.bench.config.recipes import find_recipe
+from nanbench.bench.config.run_spec import RunSpec
 from nanbench.bench.config.schema import Stage
 from nanbench.bench.corpora.clip import SAMPLE_RATE
 from nanbench.bench.measuring.dry_run import dry_run, fake_copy
@@ -29,6 +29,8 @@ _MOST_BATCHES = 2  # from the second batch of an update on, the gradients are he
 
 
 class Counted(NamedTuple):
+    """This is what one update asks of a device."""
+
     peak_bytes: int
     flops: float  # of products and convolutions
     moved_bytes: float  # read and written
@@ -36,7 +38,7 @@ class Counted(NamedTuple):
 
 
 def measured_peak_bytes(run: Callable[[], object], device: torch.device) -> int:
-    """Of torch's tensors in a real run, over what was held before."""
+    """Returns the peak of torch's tensors in a real run, over what was held before."""
     gc.collect()
     if device.type == "cuda":
         torch.cuda.reset_peak_memory_stats(device)
@@ -51,13 +53,13 @@ def measured_peak_bytes(run: Callable[[], object], device: torch.device) -> int:
 
 
 def count_update(
-    cell: Cell, model: System, batches: Sequence[Batch], step: Step, stage: Stage, device: torch.device
+    spec: RunSpec, model: System, batches: Sequence[Batch], step: Step, stage: Stage, device: torch.device
 ) -> Counted:
-    """With the weights, the optimizer's state and the batches. It runs the training loop's own update."""
-    model = place_model(cell, copy.deepcopy(model), torch.device("cpu")).train()
+    """Counts with the weights, the optimizer's state and the batches. It runs the training loop's own update."""
+    model = place_model(spec, copy.deepcopy(model), torch.device("cpu")).train()
     with dry_run(device) as run, ExitStack() as after:
         after.callback(mel_transform.cache_clear)  # or a later run would be handed this one's fake filters
-        updater = Updater(cell, fake_copy(model, run), device, emulated=False)
+        updater = Updater(spec, fake_copy(model, run), device, emulated=False)
         updater.start_stage(stage.optimiser)
         for own, weight in zip(model.parameters(), updater.master.weights, strict=True):
             if own.requires_grad:  # as after an earlier update
@@ -77,60 +79,60 @@ def _full_batch(stage: Stage, model: System) -> Batch:
     return {name: value for name, value in batch.items() if name != "mouths" or model.needs_video}
 
 
-def count_stages(cell: Cell, model: System, device: torch.device, most: int = _MOST_BATCHES) -> Iterator[Counted]:
-    """One update of pre-training, if there is any, and one of training. Each has full batches of long clips."""
-    config = cell.config
+def count_stages(spec: RunSpec, model: System, device: torch.device, most: int = _MOST_BATCHES) -> Iterator[Counted]:
+    """Counts one update of pre-training, if there is any, and one of training. Each has full batches of long clips."""
+    config = spec.config
     for stage in filter(None, (config.pretraining, config)):
         count = stage.batches.accumulate * stage.batches.enlarge
         batches = [_full_batch(stage, model)] * min(count, most)
-        counted = count_update(cell, model, batches, Step(stage is not config, 0.9), stage, device)
+        counted = count_update(spec, model, batches, Step(stage is not config, 0.9), stage, device)
         share = len(batches) / count
         yield Counted(counted.peak_bytes, *(value / share for value in counted[1:]))
 
 
-def with_every_layer(cell: Cell) -> Cell:
+def with_every_layer(spec: RunSpec) -> RunSpec:
     """The peak comes in an update from which LayerDrop has dropped nothing."""
-    if not cell.config.model.get("layer_drop"):
-        return cell
-    return Cell.of(
-        cell.recipe, cell.variant, cell.precision, cell.size, overrides={**cell.overrides, "model.layer_drop": 0}
+    if not spec.config.model.get("layer_drop"):
+        return spec
+    return RunSpec.of(
+        spec.recipe, spec.variant, spec.precision, spec.size, overrides={**spec.overrides, "model.layer_drop": 0}
     )
 
 
-def check_method(cell: Cell) -> MethodCheck:
-    """The count on fake CPU tensors, beside the profiler's of a real update."""
+def check_method(spec: RunSpec) -> MethodCheck:
+    """Returns the count on fake CPU tensors, beside the profiler's of a real update."""
     cpu = torch.device("cpu")
-    model = untrained_model(cell)
+    model = untrained_model(spec)
     step = Step(pretraining=False, progress=0.9)
 
     def two_updates() -> None:  # the second has the optimizer's state to carry
-        updater = Updater(cell, place_model(cell, copy.deepcopy(model), cpu).train(), cpu)
-        batch = _full_batch(cell.config, model)
-        updater.start_stage(cell.config.optimiser)
+        updater = Updater(spec, place_model(spec, copy.deepcopy(model), cpu).train(), cpu)
+        batch = _full_batch(spec.config, model)
+        updater.start_stage(spec.config.optimiser)
         for seed in range(2):
             updater.update([batch], step, 1e-7, seed)
 
-    counted = count_update(cell, model, [_full_batch(cell.config, model)], step, cell.config, cpu).peak_bytes
+    counted = count_update(spec, model, [_full_batch(spec.config, model)], step, spec.config, cpu).peak_bytes
     return MethodCheck(
-        size=cell.size, counted_mb=counted / 1e6, measured_mb=measured_peak_bytes(two_updates, cpu) / 1e6
+        size=spec.size, counted_mb=counted / 1e6, measured_mb=measured_peak_bytes(two_updates, cpu) / 1e6
     )
 
 
 def count_memory(recipe: str, size: str, overrides: Mapping[str, Any]) -> Memory:
-    """Of `reported` and `fixed` in each precision. The method is checked at the recipe's first size."""
+    """Counts `reported` and `fixed` in each precision. The method is checked at the recipe's first size."""
     known = find_recipe(recipe)[1]
     variants = [name for name in BASELINES if name in known.variants] or list(known.variants)[:1]
-    cells = {name: with_every_layer(Cell.of(recipe, name, size=size, overrides=overrides)) for name in variants}
-    check = check_method(Cell.of(recipe, variants[0], size=next(iter(known.sizes))))
+    specs = {name: with_every_layer(RunSpec.of(recipe, name, size=size, overrides=overrides)) for name in variants}
+    check = check_method(RunSpec.of(recipe, variants[0], size=next(iter(known.sizes))))
     footprints = []
     peaks: dict[str, int] = {}
-    for variant, in_fp32 in cells.items():
+    for variant, in_fp32 in specs.items():
         model = untrained_model(in_fp32)
-        for cell in (in_fp32.at(precision, 1, 0) for precision in EVERY_PRECISION):
-            same = cell.computation
+        for spec in (in_fp32.at(precision, 1, 0) for precision in EVERY_PRECISION):
+            same = spec.computation
             if same not in peaks:
-                peaks[same] = max(each.peak_bytes for each in count_stages(cell, model, torch.device("cuda", 0)))
-            footprints.append(Footprint(variant=variant, precision=cell.precision, peak_memory_gb=peaks[same] / 1e9))
+                peaks[same] = max(each.peak_bytes for each in count_stages(spec, model, torch.device("cuda", 0)))
+            footprints.append(Footprint(variant=variant, precision=spec.precision, peak_memory_gb=peaks[same] / 1e9))
     return Memory(
         recipe=recipe,
         size=size,

@@ -45,6 +45,8 @@ _IDENTITY = {
 
 @dataclass(frozen=True)
 class Scope:
+    """This says how much of a checkpoint is measured."""
+
     utterances: int | None
     clips: int  # for the gradients
     precisions: Sequence[str]
@@ -52,14 +54,14 @@ class Scope:
 
 
 def _short_clips(test: Split, count: int) -> list[int]:
-    """The first by name of those that last 2.5 to 4 s, or the nearest to that."""
+    """Returns the first by name of those that last 2.5 to 4 s, or the nearest to that."""
     low, high = _CLIP_SECONDS
     outside = [max(0, low - seconds, seconds - high) for seconds in test.samples / SAMPLE_RATE]
     return sorted(range(len(test)), key=lambda index: (outside[index], test.ids[index]))[:count]
 
 
 def _by_layer(meter: ForecastingMeter, model: torch.nn.Module, before: list[Layer]) -> list[Layer]:
-    """The tightest module of each numbered layer so far, in the model's order."""
+    """Returns the tightest module of each numbered layer so far, in the model's order."""
     ranges = meter.ranges()
     layers = {layer.layer: layer for layer in before}
     for name in (name for name, _ in model.named_modules() if name in ranges):
@@ -72,6 +74,8 @@ def _by_layer(meter: ForecastingMeter, model: torch.nn.Module, before: list[Laye
 
 
 class _Measurement:
+    """This adds to a checkpoint's file piece by piece, so that a stop loses little."""
+
     def __init__(self, checkpoint: Checkpoint, test: Split, stored: Pretrained, path: Path) -> None:
         self._checkpoint = checkpoint
         self._test = test
@@ -137,7 +141,9 @@ class _Measurement:
         names = [self._test.ids[index] for index in clips]
         stored = self.stored.gradients
         goes_on = stored is not None and stored.clips == names[: len(stored.clips)]
-        by_clip = {name: list(values) for name, values in stored.by_clip.items()} if stored and goes_on else {}
+        by_clip = {}
+        if stored and goes_on:
+            by_clip = {name: list(values) for name, values in stored.by_clip.items()}
         with progress(f"{self.stored.model}: gradients", len(clips)) as show:
             for place, clip in enumerate(clips):
                 wanted = [arm for arm in arms if arm.precision != "fp32" and len(by_clip.get(arm.name, [])) == place]

@@ -14,8 +14,8 @@ from statistics import median
 import torch
 
 from nanbench.bench.analysis.speed import Speed, Timing
-from nanbench.bench.config.cell import Cell
 from nanbench.bench.config.protocol import PRECISIONS, TF32
+from nanbench.bench.config.run_spec import RunSpec
 from nanbench.bench.corpora.clip import SAMPLE_RATE
 from nanbench.bench.corpora.store import Corpus
 from nanbench.bench.data.loading import on_device
@@ -33,9 +33,11 @@ _RATE = 1e-7  # so that the weights, and with them the work, stay as they are
 
 
 class _Runner:
+    """This holds one side of a timing: a copy of the model, with its own optimizer."""
+
     def __init__(self, side: Sample, step: Step, device: torch.device) -> None:
-        model = place_model(side.cell, copy.deepcopy(side.model), device).train()
-        self._updater = Updater(side.cell, model, device, emulated=False)
+        model = place_model(side.spec, copy.deepcopy(side.model), device).train()
+        self._updater = Updater(side.spec, model, device, emulated=False)
         self._updater.scaler.level = 1  # low enough that no healthy update is skipped
         self._step = step
         self._batches = [on_device(batch, device) for batch in side.batches]
@@ -43,7 +45,7 @@ class _Runner:
 
     def seconds(self, turn: int) -> float:
         """Times one update, for each second of speech."""
-        devices.set_gpu_arithmetic(self._updater.cell.config.gpu, self._updater.device)
+        devices.set_gpu_arithmetic(self._updater.spec.config.gpu, self._updater.device)
         batch = self._batches[turn % len(self._batches)]
         speech = int(batch["samples"].sum()) / SAMPLE_RATE
         started = time.perf_counter()
@@ -53,10 +55,10 @@ class _Runner:
         return (time.perf_counter() - started) / speech
 
 
-def _timed_precision(cell: Cell) -> str:
-    if cell.precision == "fp32" and cell.config.gpu.tf32:
+def _timed_precision(spec: RunSpec) -> str:
+    if spec.precision == "fp32" and spec.config.gpu.tf32:
         return TF32
-    return cell.precision
+    return spec.precision
 
 
 def _against(baseline: Sample, side: Sample, step: Step, device: torch.device, seconds: float) -> Timing:
@@ -69,7 +71,7 @@ def _against(baseline: Sample, side: Sample, step: Step, device: torch.device, s
     costs = []
     finite = True
     ending = time.monotonic() + 2 * seconds
-    with progress(f"{side.cell.recipe} {side.cell.variant} in {_timed_precision(side.cell)}", BLOCKS) as show:
+    with progress(f"{side.spec.recipe} {side.spec.variant} in {_timed_precision(side.spec)}", BLOCKS) as show:
         for block in range(BLOCKS):
             order = 1 if block % 2 else -1
             theirs, ours = [_Runner(each, step, device) for each in (baseline, side)[::order]][::order]
@@ -90,10 +92,10 @@ def _against(baseline: Sample, side: Sample, step: Step, device: torch.device, s
             if block + 1 >= _FEWEST_BLOCKS and time.monotonic() > ending:  # these updates are too slow for all
                 break
     return Timing(
-        variant=side.cell.variant,
-        precision=_timed_precision(side.cell),
+        variant=side.spec.variant,
+        precision=_timed_precision(side.spec),
         emulated=False,
-        native=devices.has_arithmetic(device, side.cell.number_format),
+        native=devices.has_arithmetic(device, side.spec.number_format),
         finite=finite,
         audio_seconds_per_second=1 / median(costs),
         peak_memory_mb=memory,
@@ -102,17 +104,17 @@ def _against(baseline: Sample, side: Sample, step: Step, device: torch.device, s
     )
 
 
-def measure_speed(cells: Sequence[Cell], corpus: Corpus | None, path: Path, seconds: float) -> Iterator[Speed]:
-    """The first cell is the baseline. `path` is whole after each comparison, and a later call goes on from it."""
+def measure_speed(specs: Sequence[RunSpec], corpus: Corpus | None, path: Path, seconds: float) -> Iterator[Speed]:
+    """The first run is the baseline. `path` is whole after each comparison, and a later call goes on from it."""
     device = devices.find_device()
-    config = cells[0].config
+    config = specs[0].config
     machine.keep_freed_memory()
     step = Step(config.pretraining is not None, 0.9)
-    baseline = sample_of(cells[0], corpus)
+    baseline = sample_of(specs[0], corpus)
     speed = Speed(
-        recipe=cells[0].recipe,
-        size=cells[0].size,
-        overrides=dict(cells[0].overrides),
+        recipe=specs[0].recipe,
+        size=specs[0].size,
+        overrides=dict(specs[0].overrides),
         corpus=corpus.summary["corpus"] if corpus else None,
         stage="pre-training" if step.pretraining else "training",
         batch_seconds=round(int(baseline.batches[0]["samples"].sum()) / SAMPLE_RATE, 2),
@@ -125,16 +127,16 @@ def measure_speed(cells: Sequence[Cell], corpus: Corpus | None, path: Path, seco
     if path.exists():
         stored = Speed.read(path)
         done = [(timing.variant, timing.precision) for timing in stored.timings]
-        is_start = done == [(cell.variant, _timed_precision(cell)) for cell in cells[: len(done)]] and len(done) < len(
-            cells
+        is_start = done == [(spec.variant, _timed_precision(spec)) for spec in specs[: len(done)]] and len(done) < len(
+            specs
         )
         speed = stored if is_start and stored.model_copy(update={"timings": []}) == speed else speed
-    for cell in cells[len(speed.timings) :]:
+    for spec in specs[len(speed.timings) :]:
         with devices.enough_memory(
             'Two copies of the model must fit. Lower "batches.seconds", or choose a smaller --size.'
         ):
             timing = _against(
-                baseline, baseline if cell is cells[0] else sample_of(cell, corpus), step, device, seconds
+                baseline, baseline if spec is specs[0] else sample_of(spec, corpus), step, device, seconds
             )
         speed = speed.model_copy(update={"timings": [*speed.timings, timing]})
         speed.write(path)
@@ -143,18 +145,20 @@ def measure_speed(cells: Sequence[Cell], corpus: Corpus | None, path: Path, seco
 
 def contestants(
     recipe: str, size: str, variants: Sequence[str], precisions: Sequence[str], overrides: dict[str, object]
-) -> list[Cell]:
+) -> list[RunSpec]:
     """Returns every variant in every precision. By default, those are the ones that the device has.
 
     Beside the usual three, a GPU also times TF32. Strict fp32 alone would overstate the gain of half precision.
     """
     device = devices.find_device()
     precisions = precisions or devices.precisions_of(device)
-    cells = [
-        Cell.of(recipe, variant, precision, size, overrides=overrides)
+    specs = [
+        RunSpec.of(recipe, variant, precision, size, overrides=overrides)
         for precision in precisions
         for variant in variants
     ]
-    if tuple(precisions) == PRECISIONS and devices.has_tf32(device) and not cells[0].config.gpu.tf32:
-        cells += [Cell.of(recipe, variant, size=size, overrides=overrides | {"gpu.tf32": True}) for variant in variants]
-    return cells
+    if tuple(precisions) == PRECISIONS and devices.has_tf32(device) and not specs[0].config.gpu.tf32:
+        specs += [
+            RunSpec.of(recipe, variant, size=size, overrides=overrides | {"gpu.tf32": True}) for variant in variants
+        ]
+    return specs

@@ -8,16 +8,16 @@ from typing import Any
 
 import torch
 
-from nanbench.bench.config.cell import Cell
+from nanbench.bench.config.run_spec import RunSpec
 from nanbench.bench.measuring.memory import count_stages, with_every_layer
 from nanbench.bench.measuring.samples import untrained_model
 
 
-def work_of(cell: Cell) -> dict[str, Any]:
-    cell = with_every_layer(cell)
-    model = untrained_model(cell)
-    stages = filter(None, (cell.config.pretraining, cell.config))
-    counts = list(count_stages(cell, model, torch.device("cuda", 0), most=1))
+def work_of(spec: RunSpec) -> dict[str, Any]:
+    spec = with_every_layer(spec)
+    model = untrained_model(spec)
+    stages = filter(None, (spec.config.pretraining, spec.config))
+    counts = list(count_stages(spec, model, torch.device("cuda", 0), most=1))
     batches = [
         [
             value / (stage.batches.accumulate * stage.batches.enlarge)
@@ -39,7 +39,7 @@ def _seconds(run: Callable[[], object]) -> float:
 
 
 def cpu_speed() -> list[float]:
-    """Of one core: arithmetic and bytes a second, and operations a second with their backward pass."""
+    """Returns what one core does in a second: arithmetic, bytes moved, and operations with their backward pass."""
     square = torch.randn(256, 256)
     long = torch.randn(2**18)
     small = torch.nn.Sequential(*[torch.nn.Linear(4, 4)] * 20)
@@ -51,13 +51,13 @@ def cpu_speed() -> list[float]:
 
 
 def main() -> None:
-    """A line of JSON for this CPU, and one for each cell that standard input names."""
+    """Prints a line of JSON for this CPU, and one for each run that standard input names."""
     torch.set_num_threads(1)
     answers, sys.stdout = sys.stdout, sys.stderr  # a model may print
     print(json.dumps(cpu_speed()), file=answers, flush=True)
     for line in sys.stdin:
         try:
-            work = work_of(Cell.of(**json.loads(line)))
+            work = work_of(RunSpec.of(**json.loads(line)))
         except Exception as error:  # anyone's model may do what fake tensors cannot
             work = {"problem": f"{type(error).__name__}: {error}".splitlines()[0]}
         print(json.dumps(work), file=answers, flush=True)

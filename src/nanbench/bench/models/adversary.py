@@ -10,7 +10,7 @@ from nanbench.precision.policy import at_least_fp32
 
 
 class Discriminator(nn.Module):
-    """Three linear layers with nothing between them, so nothing bounds the logit."""
+    """It has three linear layers with nothing between them, so nothing bounds the logit."""
 
     def __init__(self, width: int, settings: AdversarySettings) -> None:
         super().__init__()
@@ -21,13 +21,18 @@ class Discriminator(nn.Module):
         self.dropped = Gauge("dropped_frame_share")
 
     def forward(self, frames: Tensor, *, as_sound: bool, as_video: bool) -> Tensor:
-        """Over all frames, the sum of −ln D if `as_sound`, and of −ln(1 − D) if `as_video`."""
+        """Returns the sum over all frames of −ln D if `as_sound`, and of −ln(1 − D) if `as_video`."""
         logits = self.layers(frames)
         if as_sound and as_video:  # only here is every large logit a danger
             logits = self.logits(logits)
         if self.settings.loss_from == "logits":
             exact = at_least_fp32(logits)
-            return torch.stack([F.softplus(-exact)] * as_sound + [F.softplus(exact)] * as_video).sum()
+            terms = []
+            if as_sound:
+                terms.append(F.softplus(-exact))
+            if as_video:
+                terms.append(F.softplus(exact))
+            return torch.stack(terms).sum()
 
         sound = logits.sigmoid()
         if self.settings.clamp:

@@ -22,12 +22,12 @@ _WAVLM_FACTOR = 32
 
 
 def padding_mask(lengths: Tensor, frames: int) -> Tensor:
-    """(batch, 1, 1, keys), true at padded keys."""
+    """Returns (batch, 1, 1, keys), true at padded keys."""
     return (torch.arange(frames, device=lengths.device) >= lengths[:, None])[:, None, None]
 
 
 def mask_scores(scores: Tensor, attention_mask: Tensor, how: Masking) -> Tensor:
-    """scores: (batch, heads, queries, keys); attention_mask: true where a query must not see a key."""
+    """Hides keys. scores: (batch, heads, queries, keys); attention_mask: true where a query must not see a key."""
     if how == "add_in_place":
         # AVEC's fault. The sum keeps the scores' dtype, and in fp16 -1e9 is -inf.
         return scores.add_(attention_mask * _LARGE_NEGATIVE)
@@ -38,7 +38,7 @@ def mask_scores(scores: Tensor, attention_mask: Tensor, how: Masking) -> Tensor:
 
 
 def score_products(operands: Operands, query_scale: float, *, fp32: bool) -> Tensor:
-    """(batch, heads, queries, keys)."""
+    """Returns (batch, heads, queries, keys)."""
 
     def plain(left: Tensor, right: Tensor) -> Tensor:
         return (left if query_scale == 1 else left * query_scale) @ right.mT
@@ -51,6 +51,8 @@ def score_products(operands: Operands, query_scale: float, *, fp32: bool) -> Ten
 
 
 class _HeadNorm(nn.Module):
+    """This gives each query or key a fixed length, times a learned gain."""
+
     def __init__(self, depth: int) -> None:
         super().__init__()
         self.gain = nn.Parameter(torch.ones(depth))
@@ -60,6 +62,8 @@ class _HeadNorm(nn.Module):
 
 
 class Attention(nn.Module):
+    """This is multi-head attention, whose arithmetic its settings choose."""
+
     def __init__(
         self,
         width: int,
@@ -86,7 +90,7 @@ class Attention(nn.Module):
         self.logit_unit = _WAVLM_FACTOR if arithmetic.scale == "wavlm" else 1
 
     def logit_weights(self) -> dict[str, int]:
-        """The weights that the query or the key is linear in, each with the axis along which its heads lie."""
+        """Returns the weights that the query or the key is linear in, each with the axis along which its heads lie."""
         parts = ("query.", "key.", "positions.project.", "positions.biases", "positions.gains")
         names = [name for name, _ in self.named_parameters() if name.startswith(parts)]
         return {name: 1 if name.endswith(("biases", "gains")) else 0 for name in names}
@@ -148,7 +152,7 @@ class Attention(nn.Module):
 
 
 class PatchAttention(nn.Module):
-    """The Efficient Conformer's attention between the means of `size` frames."""
+    """This is the Efficient Conformer's attention between the means of `size` frames."""
 
     def __init__(self, attention: Attention, size: int, *, hide_padded_queries: bool) -> None:
         super().__init__()

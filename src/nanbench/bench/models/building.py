@@ -1,4 +1,4 @@
-"""Building a cell's model, and keeping a trained one."""
+"""Building a run's model, and keeping a trained one."""
 
 import importlib
 from pathlib import Path
@@ -7,9 +7,9 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from nanbench.bench.config.cell import Cell
 from nanbench.bench.config.own_remedies import remedy_file, remedy_hooks
 from nanbench.bench.config.recipes import own_model, system_settings
+from nanbench.bench.config.run_spec import RunSpec
 from nanbench.bench.models.system import System, Task
 from nanbench.bench.seeds import seed_torch
 from nanbench.errors import InputError
@@ -20,27 +20,27 @@ from nanbench.torch_compat.nested import recast
 
 
 def system_class(recipe: str, system: str) -> type[System]:
-    """The class `Model` of a built-in module, or of a Python file beside the recipe."""
+    """Returns the class `Model` of a built-in module, or of a Python file beside the recipe."""
     system_settings(recipe, system)  # which refuses any other
     if system.endswith(".py"):
         return own_model(recipe, system)
     return importlib.import_module(f"nanbench.bench.models.systems.{system}").Model
 
 
-def build_model(cell: Cell, task: Task) -> System:
-    """In fp32 on the CPU, so that one seed gives the same weights in every precision and on every device."""
-    kind = system_class(cell.recipe, cell.config.system)
-    seed_torch(torch.device("cpu"), cell.seed, "weights")
-    return kind(kind.Config.model_validate(cell.config.model), task)
+def build_model(spec: RunSpec, task: Task) -> System:
+    """Builds it in fp32 on the CPU, so that one seed gives the same weights in every precision and on every device."""
+    kind = system_class(spec.recipe, spec.config.system)
+    seed_torch(torch.device("cpu"), spec.seed, "weights")
+    return kind(kind.Config.model_validate(spec.config.model), task)
 
 
-def place_model(cell: Cell, model: System, device: torch.device) -> System:
-    """On its device, with the weights in the dtype in which this cell holds them."""
-    model.to(device, dtype_of(cell.number_format) if cell.is_whole_model else torch.float32)
-    for module in model.modules() if cell.config.fp32_batch_norm else ():
+def place_model(spec: RunSpec, model: System, device: torch.device) -> System:
+    """Puts it on its device, with the weights in the dtype in which this run holds them."""
+    model.to(device, dtype_of(spec.number_format) if spec.is_whole_model else torch.float32)
+    for module in model.modules() if spec.config.fp32_batch_norm else ():
         if isinstance(module, nn.BatchNorm1d | nn.BatchNorm2d):
             module.float()  # its weights too, as torch wants them in the dtype of the statistics
-    _change(model, cell.config.remedy, cell.seed)
+    _change(model, spec.config.remedy, spec.seed)
     return model
 
 
@@ -88,15 +88,15 @@ def _widen_inputs(_module: nn.Module, args: Any, kwargs: Any) -> Any:
     return recast((args, kwargs), HALF_DTYPES, torch.float32)
 
 
-def save_model(cell: Cell, task: Task, model: System, path: Path) -> None:
-    about: dict[str, object] = {"recipe": cell.recipe, "system": cell.config.system, "settings": cell.config.model}
-    about |= {"remedy": cell.config.remedy} if cell.config.remedy else {}
+def save_model(spec: RunSpec, task: Task, model: System, path: Path) -> None:
+    about: dict[str, object] = {"recipe": spec.recipe, "system": spec.config.system, "settings": spec.config.model}
+    about |= {"remedy": spec.config.remedy} if spec.config.remedy else {}
     sizes = {"vocabulary": task.vocabulary, "labels": task.labels}
     save(about | sizes | {"weights": model.state_dict()}, path)
 
 
 def load_model(path: Path) -> System:
-    """In fp32 and frozen, to serve as a teacher or a judge."""
+    """Loads it in fp32 and frozen, to serve as a teacher or a judge."""
     saved = load(path)
     kind = system_class(saved["recipe"], saved["system"])
     model = kind(kind.Config.model_validate(saved["settings"]), Task(saved["vocabulary"], saved["labels"]))

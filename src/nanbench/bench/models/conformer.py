@@ -11,7 +11,7 @@ def feed_forward(width: int, inner: int, activation: nn.Module, dropout: float) 
 
 
 class TimeConvolution(nn.Conv2d):
-    """A convolution over frames. On a CPU it is faster as a channels-last image of height 1."""
+    """This is a convolution over frames. On a CPU it is faster as a channels-last image of height 1."""
 
     def __init__(self, width: int, kernel: int, groups: int, stride: int = 1, bias: bool = True) -> None:
         super().__init__(width, width, (1, kernel), (1, stride), (0, kernel // 2), groups=groups, bias=bias)
@@ -32,6 +32,8 @@ class FrameBatchNorm(nn.BatchNorm1d):
 
 
 class ConvolutionBranch(nn.Module):
+    """This is the Conformer's gated depthwise convolution, with its batch norm."""
+
     def __init__(self, width: int, out_width: int, kernel: int, stride: int, bias: bool) -> None:
         super().__init__()
         self.expand = nn.Linear(width, 2 * out_width, bias=bias)

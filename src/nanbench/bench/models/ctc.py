@@ -14,7 +14,7 @@ def log_probabilities(logits: Tensor) -> Tensor:
 
 
 def ctc_nats(log_probs: Tensor, lengths: Tensor, batch: Batch, *, zero_infinity: bool = True) -> Tensor:
-    """(batch,). An utterance with too few frames counts as zero; a NaN stays a NaN."""
+    """Returns each utterance's loss. An utterance with too few frames counts as zero; a NaN stays a NaN."""
     by_time = log_probs.transpose(0, 1)
     return F.ctc_loss(by_time, batch["tokens"], lengths, batch["token_counts"], 0, "none", zero_infinity)
 
@@ -26,7 +26,7 @@ def ctc_readings(log_probs: Tensor, lengths: Tensor, beam: int) -> dict[str, Tra
 
 
 class CtcSystem(System):
-    """A recogniser that needs only `losses` and `ctc_log_probs` from its subclass."""
+    """This is a recogniser that needs only `losses` and `ctc_log_probs` from its subclass."""
 
     def held_out_loss(self, batch: Batch) -> Loss:
         nats = ctc_nats(*self.ctc_log_probs(batch), batch, zero_infinity=False)

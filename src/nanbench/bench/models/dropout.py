@@ -6,6 +6,8 @@ from torch import Tensor, nn
 
 
 class Dropout(nn.Dropout):
+    """On a CPU it draws its own mask. Elsewhere it is torch's."""
+
     def forward(self, x: Tensor) -> Tensor:
         if not (self.training and self.p and x.is_cpu):
             return F.dropout(x, self.p, self.training)

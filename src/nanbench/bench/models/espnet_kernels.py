@@ -17,7 +17,7 @@ _PLACES_AT_ONCE = 512  # so that what lies between the two convolutions stays in
 
 
 class _Subsampling(nn.Sequential):
-    """Two convolutions, each with its ReLU, as two matrix products.
+    """It computes two convolutions, each with its ReLU, as two matrix products.
 
     The first makes its outputs in the order in which the second reads them, and so makes some twice. That costs less
     than a strided convolution's backward pass.
@@ -57,7 +57,7 @@ def _is_subsampling(module: nn.Module) -> bool:
 
 
 class _Depthwise(nn.Conv1d):
-    """As a channels-last image of height 1."""
+    """It treats the frames as a channels-last image of height 1."""
 
     def forward(self, x: Tensor) -> Tensor:
         if not x.is_cpu:
@@ -78,7 +78,7 @@ def _is_depthwise(module: Any) -> bool:
 
 
 def _shift(scores: Tensor) -> Tensor:
-    """From scores by distance to scores by key, as a view, where ESPnet pads and copies."""
+    """Turns scores by distance into scores by key, as a view, where ESPnet pads and copies."""
     scores, frames = scores.contiguous(), scores.shape[2]
     strides = (*scores.stride()[:2], scores.stride(2) - 1, 1)
     return scores.as_strided((*scores.shape[:3], frames), strides, scores.storage_offset() + frames - 1)

@@ -24,7 +24,7 @@ def mel_transform(bands: int, device: torch.device) -> torchaudio.transforms.Mel
 
 
 def log_mel(sound: Tensor, bands: int = 80, floor: float = 1e-9) -> Tensor:
-    """(batch, samples) to (batch, samples // 160 + 1, bands)."""
+    """Turns (batch, samples) to (batch, samples // 160 + 1, bands)."""
     transform = mel_transform(bands, sound.device)
     with no_autocast():
         window = transform.spectrogram.window
@@ -34,7 +34,7 @@ def log_mel(sound: Tensor, bands: int = 80, floor: float = 1e-9) -> Tensor:
 
 
 class Standardiser(nn.Module):
-    """Each band's mean and spread over the training set."""
+    """It keeps each band's mean and spread over the training set."""
 
     mean: Tensor
     spread: Tensor
@@ -60,7 +60,7 @@ class Standardiser(nn.Module):
 
 
 def random_spans(lengths: Tensor, size: int, longest: Tensor, count: int) -> Tensor:
-    """(batch, size): true inside `count` spans for each row, each up to `longest` and within the row's length."""
+    """Returns (batch, size): true inside `count` spans of each row, each up to `longest` and within its length."""
     widths = (torch.rand(len(lengths), count, device=lengths.device) * (longest[:, None] + 1)).floor()
     starts = (torch.rand_like(widths) * (lengths[:, None] - widths + 1).clamp(min=0)).floor()
     places = torch.arange(size, device=lengths.device)

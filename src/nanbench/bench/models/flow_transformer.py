@@ -24,6 +24,8 @@ def rms_norm(x: Tensor, epsilon: float) -> Tensor:
 
 
 class AdaptiveNorm(nn.Module):
+    """This is a norm whose gain and shift come from the flow's time."""
+
     def __init__(self, settings: FlowSettings) -> None:
         super().__init__()
         self.epsilon = settings.norm_epsilon
@@ -58,6 +60,8 @@ class NormedRotary(Positions):
 
 
 class FlowLayer(nn.Module):
+    """This is one layer: attention, a gated feed-forward, and perhaps a skip."""
+
     def __init__(self, settings: FlowSettings, *, has_skip: bool) -> None:
         super().__init__()
         width = settings.width
@@ -88,6 +92,8 @@ class FlowLayer(nn.Module):
 
 
 class FlowTransformer(nn.Module):
+    """This is the stack of layers, with the registers in front of the frames."""
+
     def __init__(self, settings: FlowSettings) -> None:
         super().__init__()
         self.settings = settings

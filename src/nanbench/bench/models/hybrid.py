@@ -15,7 +15,7 @@ _IGNORED = -100
 
 
 def teacher_forcing(tokens: Tensor, counts: Tensor, end: int) -> tuple[Tensor, Tensor]:
-    """The decoder's inputs and expected. `end` also starts each sentence."""
+    """Returns the decoder's inputs, and the symbols that it should give. `end` also starts each sentence."""
     places = torch.arange(tokens.shape[1] + 1, device=tokens.device)
     expected = F.pad(tokens, (0, 1)).masked_fill(places == counts[:, None], end)
     return F.pad(tokens, (1, 0), value=end), expected.masked_fill(places > counts[:, None], _IGNORED)
@@ -27,19 +27,21 @@ def summed_cross_entropy(logits: Tensor, expected: Tensor, smoothing: float = 0)
 
 
 class HybridSystem(CtcSystem):
+    """This is a recogniser whose subclass gives an encoder, a decoder and a CTC head."""
+
     end: int  # the decoder's last symbol, one past the units
     has_ctc = True
     has_decoder = True
 
     def encode(self, batch: Batch) -> tuple[Tensor, Tensor]:
-        """(batch, frames, width) and each length."""
+        """Returns (batch, frames, width) and each length."""
         raise NotImplementedError
 
     def ctc_logits(self, memory: Tensor) -> Tensor:
         raise NotImplementedError
 
     def decoder_logits(self, inputs: Tensor, memory: Tensor, lengths: Tensor) -> Tensor:
-        """(batch, symbols so far) to (batch, symbols so far, end + 1)."""
+        """Turns (batch, symbols so far) to (batch, symbols so far, end + 1)."""
         raise NotImplementedError
 
     def ctc_log_probs(self, batch: Batch) -> tuple[Tensor, Tensor]:

@@ -14,7 +14,7 @@ from nanbench.bench.models.features import random_spans
 
 
 def view_mouths(mouths: Tensor, lengths: Tensor, settings: LipSettings, *, augment: bool) -> Tensor:
-    """(batch, frames, 96, 96) bytes to cropped floats in [0, 1]."""
+    """Turns (batch, frames, 96, 96) bytes to cropped floats in [0, 1]."""
     height, width = settings.crop
     clips = []
     for clip in mouths:
@@ -34,6 +34,8 @@ def view_mouths(mouths: Tensor, lengths: Tensor, settings: LipSettings, *, augme
 
 
 class _ResidualBlock(nn.Module):
+    """This is ResNet's basic block of two convolutions."""
+
     def __init__(self, channels: int, out_channels: int, activation: Callable[[int], nn.Module]) -> None:
         super().__init__()
         stride = 1 if channels == out_channels else 2
@@ -55,6 +57,8 @@ class _ResidualBlock(nn.Module):
 
 
 class LipResNet(nn.Module):
+    """This turns each video frame into one vector."""
+
     def __init__(self, settings: LipSettings, activation: Callable[[int], nn.Module], *, stem_bias: bool) -> None:
         super().__init__()
         self.span, kernel = settings.stem_kernel
@@ -71,7 +75,7 @@ class LipResNet(nn.Module):
         self.blocks = nn.Sequential(*(_ResidualBlock(before, after, activation) for before, after in pairs))
 
     def forward(self, video: Tensor) -> Tensor:
-        """(batch, frames, height, width) to (batch, frames, channels)."""
+        """Turns (batch, frames, height, width) to (batch, frames, channels)."""
         padded = F.pad(video, (0, 0, 0, 0, self.span // 2, (self.span - 1) // 2))
         neighbours = padded.unfold(1, self.span, 1).flatten(0, 1).contiguous().permute(0, 3, 1, 2)
         return self.blocks(self.stem(neighbours)).mean((2, 3)).unflatten(0, video.shape[:2])

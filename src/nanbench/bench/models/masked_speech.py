@@ -19,7 +19,7 @@ _BANDS = 80
 
 
 def span_mask(lengths: Tensor, size: int, rate: float, span: int, at_least: int = 0) -> Tensor:
-    """(batch, size): true in spans whose starts are drawn without replacement."""
+    """Returns (batch, size): true in spans whose starts are drawn without replacement."""
     counts = (rate * lengths + torch.rand(len(lengths), device=lengths.device)).long().clamp(min=at_least)
     places = torch.arange(size, device=lengths.device)
     fits = places <= (lengths[:, None] - span).clamp(min=0)
@@ -29,7 +29,7 @@ def span_mask(lengths: Tensor, size: int, rate: float, span: int, at_least: int 
 
 
 def cosine_logits(predictions: Tensor, candidates: Tensor) -> Tensor:
-    """Each prediction against each candidate, computed in fp32 and returned in the model's dtype."""
+    """Compares each prediction with each candidate in fp32, and returns the model's dtype."""
     with no_autocast():
         left, right = (F.normalize(at_least_fp32(x), dim=-1, eps=1e-8) for x in (predictions, candidates))
         return (left @ right.mT / TEMPERATURE).to(predictions.dtype)
@@ -42,6 +42,8 @@ def contrastive_nats(target: Tensor, others: Tensor, duplicate: Tensor, fill: fl
 
 
 class Features(NamedTuple):
+    """These are the front end's frames, before and after their norm."""
+
     normed: Tensor  # (batch, frames at 50 Hz, channels)
     lengths: Tensor
     raw: Tensor  # before the norm
@@ -52,6 +54,8 @@ class Features(NamedTuple):
 
 
 class MaskedFrontEnd(nn.Module):
+    """This turns sound into frames, and masks some of them for the encoder."""
+
     def __init__(self, settings: FrontEndSettings, masks: MaskSettings, width: int, dropout: float) -> None:
         super().__init__()
         self.settings = settings
@@ -94,7 +98,10 @@ class MaskedFrontEnd(nn.Module):
         )
 
     def encoder_input(self, features: Features, masked: Tensor | None = None) -> Tensor:
-        """With these frames masked. Given none, training draws the masks of fine-tuning."""
+        """Returns the encoder's input, with these frames masked.
+
+        Given none, training draws the masks of fine-tuning.
+        """
         x = self.dropout(self.project(features.normed))
         masks = self.masks
         if masked is not None:

@@ -9,7 +9,7 @@ from nanbench.precision.policy import at_least_fp32
 
 
 class Operands(NamedTuple):
-    """score(i, j) = query[i] · key[j] + offset_query[i] · offsets[i − j].
+    """These are what the scores are made of: score(i, j) = query[i] · key[j] + offset_query[i] · offsets[i − j].
 
     The first three are (batch, heads, frames, depth). offsets: (heads or 1, 2 frames − 1, depth), largest first.
     """
@@ -30,7 +30,7 @@ def sinusoids(positions: Tensor, width: int) -> Tensor:
 
 
 def rotate(x: Tensor, positions: Tensor, base: float) -> Tensor:
-    """Rotary positions, in at least fp32. x: (…, frames, depth)."""
+    """Applies rotary positions, in at least fp32. x: (…, frames, depth)."""
     angles = _angles(positions, x.shape[-1], base)
     cos = angles.cos()
     sin = angles.sin()
@@ -44,7 +44,7 @@ def _offsets(query: Tensor) -> Tensor:
 
 
 def by_key(by_offset: Tensor) -> Tensor:
-    """From (…, queries, 2 queries − 1) to (…, queries, keys): each row starts one place further left."""
+    """Turns (…, queries, 2 queries − 1) into (…, queries, keys): each row starts one place further left."""
     frames = by_offset.shape[-2]
     if frames == 1:
         return by_offset
@@ -53,7 +53,7 @@ def by_key(by_offset: Tensor) -> Tensor:
 
 
 class Positions(nn.Module):
-    """No positions, and the base of the others."""
+    """This adds no positions, and is the base of those that do."""
 
     def before_projection(self, x: Tensor) -> Tensor:
         return x
@@ -63,7 +63,7 @@ class Positions(nn.Module):
 
 
 class RelativePositions(Positions):
-    """Projected sinusoids of the offset. With `query_biases` it is Transformer-XL's form."""
+    """These are projected sinusoids of the offset. With `query_biases` it is Transformer-XL's form."""
 
     def __init__(self, width: int, heads: int, *, query_biases: bool) -> None:
         super().__init__()
@@ -80,7 +80,7 @@ class RelativePositions(Positions):
 
 
 class OffsetTable(Positions):
-    """A learned vector for each offset from −reach to reach − 1, shared by all heads."""
+    """It has a learned vector for each offset from −reach to reach − 1, shared by all heads."""
 
     def __init__(self, reach: int, depth: int) -> None:
         super().__init__()
@@ -93,7 +93,7 @@ class OffsetTable(Positions):
 
 
 class RotaryInput(Positions):
-    """fairseq's rotary positions, which turn the input before the query and key are projected."""
+    """These are fairseq's rotary positions, which turn the input before the query and key are projected."""
 
     def __init__(self, heads: int) -> None:
         super().__init__()

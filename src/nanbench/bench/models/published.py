@@ -55,7 +55,7 @@ def _kind_and_class(name: str, config: Any) -> tuple[Kind, Any]:
 
 
 def load_published(name: str, attention: str = "eager", **changes: Any) -> tuple[Kind, Any, Any, Any]:
-    """Its kind, the model in fp32, its feature extractor, and its tokenizer unless it is a bare encoder."""
+    """Returns its kind, the model in fp32, its feature extractor, and its tokenizer unless it is a bare encoder."""
     import transformers as hub
 
     hub.logging.set_verbosity_error()

@@ -29,19 +29,23 @@ class Loss:
 
 
 class Step(NamedTuple):
+    """This tells a model where its run is."""
+
     pretraining: bool
     progress: float  # through this stage, from 0 to 1
     accumulating: bool = False  # whether other batches take each phase before this one takes the next
 
 
 class Transcripts(NamedTuple):
+    """This is what one way of reading heard, with any sound that was generated for it."""
+
     tokens: list[list[int]]
     sounds: list[Tensor] | None = None  # what a generative system made, to be saved as WAV files
 
 
 @dataclass(frozen=True)
 class Task:
-    """What the data decides about a model."""
+    """This is what the data decides about a model."""
 
     vocabulary: int  # units, with the blank at 0
     labels: int = 0  # kinds of frame label
@@ -50,7 +54,10 @@ class Task:
 
 
 class System(nn.Module):
-    """A model with its objective. A subclass is built as `Model(config, task)`, where config is its `Config`."""
+    """This is a model with its objective.
+
+    A subclass is built as `Model(config, task)`, where config is its `Config`.
+    """
 
     Config: ClassVar[type[Settings]] = Settings
     needs_video: bool = False
@@ -71,11 +78,17 @@ class System(nn.Module):
         raise NotImplementedError
 
     def held_out_loss(self, batch: Batch) -> Loss:
-        """What is held against the baseline. For a recogniser: the transcripts' nats, and their count of units."""
+        """Returns what is held against the baseline.
+
+        For a recogniser, that is the transcripts' nats and their count.
+        """
         raise NotImplementedError
 
     def held_out_pretraining(self, batch: Batch) -> tuple[Loss, float] | None:
-        """The same for pre-training, and the total of a guess that hears nothing. None leaves that stage unchecked."""
+        """Returns the same for pre-training, and the total of a guess that hears nothing.
+
+        None leaves that stage unchecked.
+        """
         return None
 
     def transcribe(self, batch: Batch, decoding: Decoding) -> dict[str, Transcripts]:
@@ -83,15 +96,15 @@ class System(nn.Module):
         raise NotImplementedError
 
     def measure_data(self, batches: Iterable[Batch]) -> None:
-        """Called once before training, for a model that standardises its input."""
+        """It is called once before training, for a model that standardises its input."""
 
     def load_initial_weights(self) -> None:
-        """Called once before training, after `measure_data`, for a model that starts from a file."""
+        """It is called once before training, after `measure_data`, for a model that starts from a file."""
 
     def ctc_log_probs(self, batch: Batch) -> tuple[Tensor, Tensor]:
-        """(batch, frames, units) and each length, from a recogniser that can serve as a judge."""
+        """Returns (batch, frames, units) and each length, from a recogniser that can serve as a judge."""
         raise NotImplementedError
 
     def layer_output(self, batch: Batch, layer: int) -> Tensor:
-        """(batch, frames at 50 Hz, width), from an encoder that can teach labels."""
+        """Returns (batch, frames at 50 Hz, width), from an encoder that can teach labels."""
         raise NotImplementedError

@@ -16,7 +16,7 @@ from nanbench.bench.models.positions import Positions, sinusoids
 
 
 def surviving[T](layers: Iterable[T], layer_drop: float, training: bool) -> Iterator[T]:
-    """LayerDrop."""
+    """Gives the layers that LayerDrop keeps."""
     return (layer for layer in layers if not (training and layer_drop and torch.rand(()) < layer_drop))
 
 
@@ -27,6 +27,8 @@ def scale_gradient(x: Tensor, factor: float) -> Tensor:
 
 
 class PositionConvolution(nn.Module):
+    """This adds positions by a grouped convolution over the frames."""
+
     def __init__(self, settings: TransformerSettings) -> None:
         super().__init__()
         convolution = TimeConvolution(settings.width, settings.position_kernel, settings.position_groups)
@@ -37,6 +39,8 @@ class PositionConvolution(nn.Module):
 
 
 class TransformerLayer(nn.Module):
+    """This is one layer, with its norms before or after its branches."""
+
     def __init__(
         self, settings: TransformerSettings, positions: Positions | None = None, *, cross: bool = False
     ) -> None:
@@ -88,7 +92,7 @@ class Encoder(nn.Module):
 
 
 class Symbols(nn.Module):
-    """A decoder's way in and out."""
+    """This is a decoder's way in and out."""
 
     def __init__(self, count: int, width: int, *, tied: bool) -> None:
         super().__init__()
@@ -101,6 +105,8 @@ class Symbols(nn.Module):
 
 
 class Decoder(nn.Module):
+    """This is a stack of layers that attend to the symbols so far, and to the encoder's output."""
+
     def __init__(self, settings: TransformerSettings, layers: int, positions: Positions | None = None) -> None:
         super().__init__()
         self.settings = settings
@@ -109,7 +115,7 @@ class Decoder(nn.Module):
         self.norm = nn.LayerNorm(settings.width) if settings.pre_norm else nn.Identity()
 
     def forward(self, symbols: Symbols, inputs: Tensor, memory: Tensor, lengths: Tensor) -> Tensor:
-        """The logits of each next symbol. Padded inputs need no mask, as only padding comes after them."""
+        """Returns the logits of each next symbol. Padded inputs need no mask, as only padding comes after them."""
         places = torch.arange(inputs.shape[1], device=inputs.device)
         width = self.settings.width
         x = symbols.embed(inputs) * width**0.5

@@ -11,7 +11,7 @@ _LOUDEST = 20  # far above any real frame; keeps an untrained model's output fro
 
 
 def griffin_lim(log_mel: Tensor, samples: int, floor: float) -> Tensor:
-    """(frames, bands) to (samples,), in fp32. The first phases come from torch's random state."""
+    """Turns (frames, bands) to (samples,), in fp32. The first phases come from torch's random state."""
     transform = mel_transform(log_mel.shape[-1], log_mel.device)
     mel = log_mel.float().clamp(max=_LOUDEST).exp() - floor
     power = (mel @ torch.linalg.pinv(transform.mel_scale.fb)).clamp(min=0).T

@@ -8,6 +8,8 @@ from torch import Tensor, nn
 
 
 class _AsConvolution(nn.Linear):
+    """This is a linear layer, computed as a convolution with a kernel of one."""
+
     def forward(self, x: Tensor) -> Tensor:
         if not x.is_cpu:
             return super().forward(x)

@@ -12,6 +12,8 @@ BENCHMARK_FILE = "benchmark.json"
 
 
 class Benchmark(Stored):
+    """This is one script's table, or the output that it shows."""
+
     format: int = FORMAT
     name: str = Field(pattern=r"^[a-z]+(-[a-z]+)*$")
     lines: list[list[str]]  # of its table

@@ -60,8 +60,10 @@ def caption(legend: str, rows: Sequence[Row]) -> str:
 def _corpus(run: Record) -> str:
     train = run.data.splits.train
     notes = [f"{train.utterances} training utterances", f"{train.seconds / 60:.0f} minutes"]
-    notes += ["synthetic speech and lips"] * run.data.synthetic
-    notes += ["re-encoded as H.264"] * (run.data.fingerprint == REENCODED_GRID.fingerprint)
+    if run.data.synthetic:
+        notes.append("synthetic speech and lips")
+    if run.data.fingerprint == REENCODED_GRID.fingerprint:
+        notes.append("re-encoded as H.264")
     return f"{run.corpus} ({', '.join(notes)})"
 
 

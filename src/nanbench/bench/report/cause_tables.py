@@ -12,12 +12,12 @@ from nanbench.bench.report.words import origins, span_text
 
 
 def cause_table(rows: Sequence[Row], section: Section) -> Table:
-    shown = [row for row in rows if any(run.outcome == "diverged" for run in row.runs)]
+    shown = [row for row in rows if any(run.ended_in_nan for run in row.runs)]
     header, labels = row_labels(shown)
     lines: list[list[Entry | str]] = []
     for row in shown:
         for arm, runs in row.cells.items():
-            failed = [run for run in runs if run.outcome == "diverged"]
+            failed = [run for run in runs if run.ended_in_nan]
             if failed:
                 facts = _facts(failed, row.at(arm.variant, "fp32"))
                 lines.append([*labels(row), " ".join(arm), entry(runs, incidence_text), *facts])
@@ -38,11 +38,11 @@ def _facts(failed: list[Record], in_fp32: list[Record]) -> list[str]:
 
 def margin_table(section: Section) -> Table:
     header, labels = row_labels(section.rows)
-    lines = [
-        [*labels(row), " ".join(arm), str(min(margins))]
-        for row in section.rows
-        for arm, runs in row.cells.items()
-        if (margins := [margin for run in runs if (margin := tightest(run))])
-    ]
+    lines = []
+    for row in section.rows:
+        for arm, runs in row.cells.items():
+            margins = list(filter(None, map(tightest, runs)))
+            if margins:
+                lines.append([*labels(row), " ".join(arm), str(min(margins))])
     legend = "The value that came nearest to what fp16 can hold, on the sampled updates. A bit is one doubling."
     return Table.of_rows("Margins", [*header, "cell", "nearest to the limit"], lines, legend, section.rows, section)

@@ -21,7 +21,7 @@ Line = dict[str, Any]
 
 
 def csv_files(measured: Measured, parts: list[Section]) -> dict[str, str]:
-    """By file name."""
+    """Returns their text by file name."""
     cells = [(_labels(part, row, arm), runs) for part in parts for row in part.rows for arm, runs in row.cells.items()]
     usual_cells = [(labels, runs) for labels, runs in cells if labels["precision"] != BF16_TRUE]
     every_run = [line for part in parts for line in _each_run(part)]
@@ -76,7 +76,7 @@ def _each_run(part: Section) -> Iterator[Line]:
 def _run(run: Record) -> Line:
     """`ran_as` is the variant in its record, which differs where two cells are one computation."""
     facts = {"seed": run.seed, "outcome": outcome_of(run), "wer": wer_of(run), "key": run.key}
-    ending = {"ended_at": run.updates, "nan_ending": run.reason if run.outcome == "diverged" else None}
+    ending = {"ended_at": run.updates, "nan_ending": run.reason if run.ended_in_nan else None}
     return facts | {"ran_as": run.variant} | ending | {"hardware": run.hardware, "quoted": run.is_quoted}
 
 

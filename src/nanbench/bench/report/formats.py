@@ -25,12 +25,15 @@ def latex_text(text: str) -> str:
 
 
 def markdown_blocks(*blocks: str) -> str:
-    """With a blank line between those that are not empty."""
+    """Joins them with a blank line between those that are not empty."""
     return "\n".join(filter(None, blocks))
 
 
 def marked_up_table(lines: list[list[str]]) -> str:
-    """Of cells that are Markdown already. The first line is the header, and a header alone gives nothing."""
+    """Makes a table of cells that are Markdown already.
+
+    The first line is the header, and a header alone gives nothing.
+    """
     if len(lines) < 2:
         return ""
     header, *body = [f"| {' | '.join(line)} |\n" for line in lines]

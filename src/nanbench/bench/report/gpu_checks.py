@@ -9,6 +9,8 @@ CHECKS_FILE = "gpu-checks.json"
 
 
 class Check(Part):
+    """This is one thing that a card did, beside what was expected of it."""
+
     name: str
     found: str
     expected: str
@@ -24,6 +26,8 @@ class Check(Part):
 
 
 class GpuChecks(Stored):
+    """These are all the checks of one card."""
+
     format: int = FORMAT
     hardware: str
     versions: dict[str, str]

@@ -19,6 +19,8 @@ SMALL_STEP = 1e-5  # a usual rate of fine-tuning, which is about Adam's step
 
 
 class Arm(NamedTuple):
+    """This is one way to run the checkpoint."""
+
     precision: str
     attention: str = "eager"
     mended: bool = False
@@ -29,10 +31,17 @@ class Arm(NamedTuple):
 
     @property
     def name(self) -> str:
-        return self.precision + " fused" * (self.attention == "fused") + " mended" * self.mended
+        words = [self.precision]
+        if self.attention == "fused":
+            words.append("fused")
+        if self.mended:
+            words.append("mended")
+        return " ".join(words)
 
 
 class Reading(Part):
+    """These are one arm's word errors, and the count of utterances whose output was not finite."""
+
     tally: list[tuple[int, int, int]]
     nonfinite: int
 
@@ -42,6 +51,8 @@ class Reading(Part):
 
 
 class Layer(Part):
+    """This is the largest value in one layer, and where it arose."""
+
     layer: str
     module: str
     op: str | None
@@ -53,6 +64,8 @@ class Layer(Part):
 
 
 class Gradients(Part):
+    """These say how true each arm's gradient is, on a few short clips."""
+
     clips: list[str]
     cosines: dict[str, float | None]  # by arm, the median over the clips; None where a step is not finite
     by_clip: dict[str, list[float | None]] = {}
@@ -69,6 +82,8 @@ def _median(cosines: list[float | None]) -> float | None:
 
 
 class Pretrained(Stored):
+    """This is all that was measured of one checkpoint."""
+
     format: int = FORMAT
     protocol: int
     model: str
@@ -127,12 +142,13 @@ class Pretrained(Stored):
     @property
     def caption(self) -> str:
         gradients = f" Short clips behind the gradients: {len(self.gradients.clips)}." if self.gradients else ""
-        return (
+        autocast = "emulated autocast" if self.emulated else "autocast"
+        text = (
             f"{self.model} ({self.parameters / 1e6:.0f}M parameters) on {self.utterances} of {self.listed} test "
             f"utterances of {self.corpus} ({self.seconds / 60:.1f} minutes), read greedily under "
-            f"{'emulated ' if self.emulated else ''}autocast.{gradients} "
-            f"Hardware: {self.hardware}. Protocol {self.protocol}." + f" {BY_CHARACTER}" * (self.unit == "character")
+            f"{autocast}.{gradients} Hardware: {self.hardware}. Protocol {self.protocol}."
         )
+        return f"{text} {BY_CHARACTER}" if self.unit == "character" else text
 
     def summary(self) -> str:
         lines = [
@@ -147,12 +163,13 @@ class Pretrained(Stored):
             if arm.name in self.readings
         ]
         header = ["weights", "attention", "precision", "WER, %", "gradient's cosine with fp32's"]
-        nearest = [
-            f"Nearest to fp16's limit{', mended' * mended}: {layer.largest:,.0f} ({layer.bits:.1f} bits): "
-            f"{layer.op} in {f'{layer.layer} {layer.module}'.strip()}."
-            for mended in (False, True)
-            if (layer := self.tightest(mended=mended))
-        ]
+        nearest = []
+        for mended, label in ((False, ""), (True, ", mended")):
+            layer = self.tightest(mended=mended)
+            if layer:
+                place = f"{layer.layer} {layer.module}".strip()
+                size = f"{layer.largest:,.0f} ({layer.bits:.1f} bits)"
+                nearest.append(f"Nearest to fp16's limit{label}: {size}: {layer.op} in {place}.")
         if self.idle_biases is not None:
             nearest.append(f"Mending drops {len(self.idle_biases)} biases that the output does not depend on.")
         if self.stuck_share is not None:

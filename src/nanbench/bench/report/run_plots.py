@@ -8,7 +8,7 @@ from matplotlib.lines import Line2D
 
 from nanbench.bench.analysis.grouping import Arm, Row, Section
 from nanbench.bench.analysis.margins import limit_of, tightest
-from nanbench.bench.config.cell import digest
+from nanbench.bench.config.run_spec import digest
 from nanbench.bench.records import Record, slug_of
 from nanbench.bench.report.captions import data_note, hardware_note
 from nanbench.bench.report.plots import COLOURS, Plot, as_svg, plain_log_scale
@@ -26,7 +26,7 @@ _COLOURS = {
 
 def failure_plot(row: Row, section: Section) -> Plot | None:
     """Draws a row in which `reported` trained for a while in fp16, and then failed."""
-    failed = [run for run in row.at("reported", "fp16") if run.outcome == "diverged" and len(run.held_out_curve) > 1]
+    failed = [run for run in row.at("reported", "fp16") if run.ended_in_nan and len(run.held_out_curve) > 1]
     margins = list(filter(None, (tightest(run) for run in failed if not run.parent)))
     if not margins:
         return None
@@ -66,7 +66,7 @@ def _draw(axes: Any, run: Record, points: list[tuple[Any, Any]], colour: str) ->
     if not points:
         return
     axes.plot(*zip(*points, strict=True), color=colour, linewidth=1, alpha=0.7)
-    if run.outcome == "diverged":
+    if run.ended_in_nan:
         axes.plot(run.updates + 1, points[-1][1], "x", color=colour, markersize=8, markeredgewidth=2, zorder=3)
 
 

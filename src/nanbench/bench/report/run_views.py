@@ -6,7 +6,7 @@ from typing import Any
 from nanbench.bench.analysis.grouping import Arm, Row, Section
 from nanbench.bench.analysis.margins import limit_of, tightest
 from nanbench.bench.analysis.outcomes import Outcome, outcome_of, wer_of
-from nanbench.bench.config.cell import digest
+from nanbench.bench.config.run_spec import digest
 from nanbench.bench.records import Record
 from nanbench.bench.report.findings import ending
 from nanbench.bench.report.words import origins, recipe_title, row_text

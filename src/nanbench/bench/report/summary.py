@@ -30,16 +30,11 @@ def _endings(rows: list[Row]) -> str:
     header, labels = row_labels(rows)
     has_bf16_true = any(arm.precision == BF16_TRUE for row in rows for arm in row.cells)
     precisions = EVERY_PRECISION if has_bf16_true else PRECISIONS
-    lines = [
-        [
-            row.workload.recipe,
-            *labels(row)[1:],
-            variant,
-            *(entry(row.at(variant, name), _ending).text for name in precisions),
-        ]
-        for row in rows
-        for variant in dict.fromkeys(arm.variant for arm in row.cells)
-    ]
+    lines = []
+    for row in rows:
+        for variant in dict.fromkeys(arm.variant for arm in row.cells):
+            endings = [entry(row.at(variant, name), _ending).text for name in precisions]
+            lines.append([row.workload.recipe, *labels(row)[1:], variant, *endings])
     return plain_table([["recipe", *header[1:], "variant", *precisions], *lines])
 
 

@@ -48,36 +48,45 @@ def recipe_title(name: str) -> str:
 
 def variant_title(recipe: str, name: str) -> str:
     variant = find_variant(recipe, name)
-    return (variant and variant.title) or ("as reported" if name == "reported" else name)
+    if variant and variant.title:
+        return variant.title
+    return "as reported" if name == "reported" else name
 
 
 def variant_changes(recipe: str, name: str) -> str:
-    """What it changes besides rounding."""
+    """Says what it changes besides rounding."""
     variant = find_variant(recipe, name)
     return variant.changes if variant else ""
 
 
 def settings_text(recipe: str, settings: Mapping[str, Any]) -> str:
-    """By the title of the variant that sets just these, if there is one."""
-    variants = found.variants.values() if settings and (found := _recipe(recipe)) else ()
+    """Names them by the title of the variant that sets just these, if there is one."""
+    found = _recipe(recipe)
+    variants = found.variants.values() if settings and found else ()
     title = next((variant.title for variant in variants if variant.set == settings), "")
     return title or ", ".join(f"{key}={json.dumps(value)}" for key, value in settings.items())
 
 
 def workload_text(workload: Workload) -> str:
-    rate = f", {'to ' * workload.is_ramp}×{workload.stress:g}" * (workload.stress != 1)
-    return workload.name + rate
+    if workload.stress == 1:
+        return workload.name
+    if workload.is_ramp:
+        return f"{workload.name}, to ×{workload.stress:g}"
+    return f"{workload.name}, ×{workload.stress:g}"
 
 
 def row_text(row: Row) -> str:
     first = row.runs[0]
-    budget = f"{first.budget} of {first.full_budget} updates" * first.is_short
+    words = [workload_text(row.workload)]
     if row.workload.is_long:
-        budget = f"{first.budget:,} updates"
-    settings = settings_text(row.workload.recipe, row.settings)
-    return ", ".join(
-        filter(None, [workload_text(row.workload), budget, settings, f"again ({row.repeat})" * (row.repeat > 1)])
-    )
+        words.append(f"{first.budget:,} updates")
+    elif first.is_short:
+        words.append(f"{first.budget} of {first.full_budget} updates")
+    if row.settings:
+        words.append(settings_text(row.workload.recipe, row.settings))
+    if row.repeat > 1:
+        words.append(f"again ({row.repeat})")
+    return ", ".join(words)
 
 
 def difference_text(difference: Difference) -> str:
@@ -95,16 +104,20 @@ def _origin(cause: Diagnosis) -> str:
     if not cause.op:
         return f"the {cause.phase} of {place}"
     operation = _OPERATIONS.get(cause.op) or operation_words(cause.op)
-    return f"{'the gradient of ' * (cause.phase == 'backward')}{operation} in {place}"
+    if cause.phase == "backward":
+        operation = f"the gradient of {operation}"
+    return f"{operation} in {place}"
 
 
 def origins(runs: Iterable[Record]) -> str:
-    """Where these runs' non-finite values first appeared, the commonest place first."""
+    """Says where these runs' non-finite values first appeared, the commonest place first."""
     found = Counter(_origin(run.diagnosis) for run in runs if run.diagnosis and run.diagnosis.phase)
-    return "; ".join(words + f" ({count})" * (len(found) > 1) for words, count in found.most_common())
+    if len(found) == 1:
+        return next(iter(found))
+    return "; ".join(f"{words} ({count})" for words, count in found.most_common())
 
 
 def span_text(values: Iterable[float], style: str = "g") -> str:
-    """Such as "3" or "3 to 5"."""
+    """Returns their range, such as "3" or "3 to 5"."""
     ordered = sorted(values)
     return " to ".join(dict.fromkeys(format(value, style) for value in ordered[:1] + ordered[-1:]))

@@ -1,1 +1,1 @@
-"""Where a cell runs: devices, ranks, the machine, and the pack for a bare node."""
+"""Where a run runs: devices, ranks, the machine, and the pack for a bare node."""

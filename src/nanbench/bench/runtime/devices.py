@@ -1,4 +1,4 @@
-"""Choosing a cell's device, setting a GPU's arithmetic, and running out of memory."""
+"""Choosing a run's device, setting a GPU's arithmetic, and running out of memory."""
 
 import os
 import re
@@ -17,7 +17,7 @@ _CPU_FEATURES = {"bf16": ("avx512_bf16", "amx_bf16", "bf16"), "fp16": ("avx512_f
 
 
 def find_device() -> torch.device:
-    """The current GPU, or under torchrun this rank's. Without any, the CPU."""
+    """Returns the current GPU, or under torchrun this rank's. Without any, it returns the CPU."""
     if not torch.cuda.is_available():
         if _has_unusable_gpu():
             warnings.warn(

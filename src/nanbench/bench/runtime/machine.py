@@ -41,7 +41,8 @@ def hardware(device: torch.device, processes: int = 1) -> str:
         names = (line.partition(":")[2] for line in info.read_text().splitlines() if line.startswith("model name"))
         name = " ".join(next(names, name).split())
     threads = torch.get_num_threads()
-    return f"{name}, {torch.backends.cpu.get_cpu_capability()}, {threads} thread{'s' * (threads > 1)}"
+    count = "1 thread" if threads == 1 else f"{threads} threads"
+    return f"{name}, {torch.backends.cpu.get_cpu_capability()}, {count}"
 
 
 def is_cpu(hardware: str) -> bool:
@@ -85,13 +86,16 @@ def _process_seconds() -> float:
 
 
 class OtherWork:
-    """How many cores other processes keep busy from now on. A speed means little unless this is near zero."""
+    """This counts how many cores other processes keep busy from now on.
+
+    A speed means little unless this is near zero.
+    """
 
     def __init__(self) -> None:
         self._started, self._busy, self._own = time.monotonic(), self._busy_seconds(), _process_seconds()
 
     def own_seconds(self) -> float:
-        """Its loaders' too, which are this process's children."""
+        """Returns this process's time, with that of its loaders, which are its children."""
         return _process_seconds() - self._own
 
     def cores(self, own: float) -> float | None:

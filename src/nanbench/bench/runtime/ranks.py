@@ -1,4 +1,4 @@
-"""The processes that train one cell together, as `torchrun` starts them.
+"""The processes that train one run together, as `torchrun` starts them.
 
 An update has the same batches whatever their number, and they are dealt out in turn.
 """
@@ -21,6 +21,8 @@ from nanbench.errors import InputError
 
 @dataclass(frozen=True)
 class Ranks:
+    """This is one process's place among them, and its way to share numbers with the others."""
+
     rank: int = 0
     size: int = 1
 
@@ -45,7 +47,7 @@ class Ranks:
 
     @property
     def leads(self) -> bool:
-        """Whether this is the one that writes."""
+        """Says whether this is the one that writes."""
         return self.rank == 0
 
     def share(self, batches: int) -> range:
@@ -80,22 +82,25 @@ class Ranks:
         return {name: max(some.get(name, 0.0) for some in everyones) for own in everyones for name in own}
 
     def local_seconds(self, seconds: float) -> float:
-        """Summed over the ranks on this machine."""
+        """Sums them over the ranks on this machine."""
         return sum(spent for node, spent in self.gather((platform.node(), seconds)) if node == platform.node())
 
     def summed(self, tensor: Tensor) -> Tensor:
-        """In place, and on the tensor's own device."""
+        """Sums in place, and on the tensor's own device."""
         return _summed(tensor) if self.size > 1 else tensor
 
     def maximum(self, tensor: Tensor) -> Tensor:
-        """In place, as `summed` is."""
+        """Takes the maximum in place, as `summed` does the sum."""
         if self.size > 1:
             with in_contact():
                 distributed.all_reduce(tensor, distributed.ReduceOp.MAX)
         return tensor
 
     def average(self, buffers: list[Tensor], *, counted: bool) -> None:
-        """So a statistic that one rank has poisoned stops them all. In fp64 a constant stays what it was."""
+        """Averages the buffers, so that a statistic which one rank has poisoned reaches them all.
+
+        In fp64 a constant stays what it was.
+        """
         if self.size == 1:
             return
         floating = [buffer for buffer in buffers if buffer.is_floating_point()]

@@ -75,7 +75,7 @@ class GradientSharing:
         return distributed.all_reduce(total, async_op=True).get_future().then(done)
 
     def sum_gradients(self) -> None:
-        """Into the master weights. One that no rank has used keeps no gradient, as in one process."""
+        """Sums them into the master weights. One that no rank has used keeps no gradient, as in one process."""
         if self._ranks.size == 1:
             return
         if self._ddp:

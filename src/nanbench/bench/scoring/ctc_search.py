@@ -13,7 +13,10 @@ def greedy_search(log_probs: np.ndarray) -> list[int]:
 
 
 def beam_search(log_probs: np.ndarray, beam: int) -> list[int]:
-    """Prefix beam search without a language model. Each prefix holds its odds of ending in a blank, and not."""
+    """This is a prefix beam search without a language model.
+
+    Each prefix holds its odds of ending in a blank, and not.
+    """
     prefixes: dict[tuple[int, ...], list[float]] = {(): [1.0, 0.0]}
     for frame in np.exp(log_probs.astype(np.float64)):
         units = [unit for unit in np.argsort(-frame)[: beam + 1].tolist() if unit and frame[unit] > _NEGLIGIBLE]

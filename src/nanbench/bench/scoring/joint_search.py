@@ -17,6 +17,8 @@ _IMPOSSIBLE = -1e10
 
 
 class _DecoderScorer(BatchScorerInterface):
+    """This hands our decoder to ESPnet's search."""
+
     def __init__(self, next_symbol: NextSymbol) -> None:
         self._next_symbol = next_symbol
 
@@ -47,4 +49,5 @@ def joint_search(
     pruned_by = "full" if weights["decoder"] else None
     search = BatchBeamSearch(scorers, weights, min(beam, end), end + 1, end, end, pre_beam_score_key=pruned_by)
     ranked = search(memory, x_lengths=lengths)
-    return [[token for token in best[0].yseq.tolist() if token != end] if best else [] for best in ranked]
+    sentences: list[list[int]] = [best[0].yseq.tolist() if best else [] for best in ranked]
+    return [[token for token in sentence if token != end] for sentence in sentences]

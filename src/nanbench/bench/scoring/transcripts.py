@@ -29,11 +29,14 @@ def _meanings(texts: tuple[str, ...], columns: Iterable[str]) -> dict[str, str]:
 
 
 def read_transcripts(path: Path, *, heard: bool) -> dict[str, str | None]:
-    """By id, with None for a missing value. Of a table with both kinds of text, `heard` chooses the hypotheses."""
+    """Returns them by id, with None for a missing value.
+
+    Of a table with both kinds of text, `heard` chooses the hypotheses.
+    """
     texts = (_HYPOTHESES, _TEXTS, _REFERENCES) if heard else (_REFERENCES, _TEXTS, _HYPOTHESES)
     lines = split_lines(path)
     meanings = partial(_meanings, texts)
-    table = Table(path, lines, meanings, ("id", "text"), _EXPECTED, lambda cell: len(cell.split()) == 1)
+    table = Table(path, lines, meanings, ("id", "text"), _EXPECTED, lambda spec: len(spec.split()) == 1)
     filled = list(filter(None, map(str.strip, lines)))
     if table.is_json or table.header():
         return _by_id((where, row["id"], row["text"]) for where, _, row in table.rows())

@@ -74,7 +74,7 @@ class WordErrors:
         return 100 * self.errors / self.words if self.words else None
 
     def interval(self) -> tuple[float, float]:
-        """The 95% percentile bootstrap over utterances, in percent."""
+        """Returns the 95% percentile bootstrap over utterances, in percent."""
         errors, words, counts = zip(*self.tally, strict=True)
         drawn = _resampled(counts)
         rates = np.sort(100 * (drawn @ np.array(errors, float)) / np.maximum(drawn @ np.array(words, float), 1))

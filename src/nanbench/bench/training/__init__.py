@@ -1,1 +1,1 @@
-"""The one loop: updates, checkpoints, held-out checks, and a cell from start to record."""
+"""The one loop: updates, checkpoints, held-out checks, and a run from start to record."""

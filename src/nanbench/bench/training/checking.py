@@ -14,6 +14,11 @@ from nanbench.tensor_files import save
 
 
 class Checker:
+    """The trainer calls it at each check.
+
+    It measures the held-out loss, and keeps the best and the recent checkpoints.
+    """
+
     def __init__(self, trainer: Trainer, examples: dict[str, Examples], fingerprint: str, out: Path) -> None:
         self._trainer = trainer
         self._examples = examples
@@ -22,11 +27,11 @@ class Checker:
         self.kept = SavedCheckpoints(out)
 
     def measure(self) -> tuple[HeldOut | None, bool]:
-        """In the stage that the run is in. Also whether the loss is finite."""
+        """Returns the held-out loss of the stage that the run is in, and whether it is finite."""
         trainer = self._trainer
         validation = self._examples["validation"]
-        evaluator = Evaluator(trainer.cell, trainer.model, trainer.device)
-        stage = trainer.cell.config.pretraining
+        evaluator = Evaluator(trainer.spec, trainer.model, trainer.device)
+        stage = trainer.spec.config.pretraining
         if stage and trainer.is_pretraining:
             check = evaluator.held_out_pretraining(validation, stage.batches.crop)
             return check, check is None or check.loss is not None
@@ -37,12 +42,12 @@ class Checker:
 
     def note(self, check: HeldOut | None) -> None:
         trainer = self._trainer
-        config = self._trainer.cell.config
+        config = self._trainer.spec.config
         history = trainer.history
         if check:
             history.note_check(check)
         if trainer.ranks.leads:
-            start = trainer.cell.parent.update + 1 if trainer.cell.parent else 0
+            start = trainer.spec.parent.update + 1 if trainer.spec.parent else 0
             best = history.best_check(max(start, 0 if trainer.is_pretraining else config.pretraining_updates))
             self.kept.add(history.updates, self._state(), best)
 
@@ -51,8 +56,8 @@ class Checker:
             save(self._state(), self._out / PRETRAINED_FILE)
 
     def _state(self) -> dict[str, Any]:
-        cell = self._trainer.cell
-        return self._trainer.state() | {"key": cell.key, "data": self._fingerprint, "pretraining": cell.pretraining_key}
+        spec = self._trainer.spec
+        return self._trainer.state() | {"key": spec.key, "data": self._fingerprint, "pretraining": spec.pretraining_key}
 
     @property
     def last_finite(self) -> HeldOut | None:
@@ -64,5 +69,5 @@ class Checker:
         check = self.last_finite
         if check is None:
             return False
-        span = Span.of(self._trainer.cell.recipe, check.baseline_loss, pretraining=check.pretraining)
+        span = Span.of(self._trainer.spec.recipe, check.baseline_loss, pretraining=check.pretraining)
         return span.is_learned(check.loss)

@@ -7,7 +7,7 @@ from urllib.parse import quote
 
 import torch
 
-from nanbench.bench.config.cell import Cell
+from nanbench.bench.config.run_spec import RunSpec
 from nanbench.bench.corpora.clip import SAMPLE_RATE, first_by_hash
 from nanbench.bench.data.batching import Examples
 from nanbench.bench.data.loading import on_device
@@ -26,7 +26,7 @@ def _chosen(examples: Examples, limit: int | None) -> list[int]:
 
 
 def _unit_frequency_nats(train: Examples, held_out: Examples, indices: list[int]) -> float:
-    """The loss per unit of a guess that hears nothing and knows only how common each unit is."""
+    """Returns the loss per unit of a guess that hears nothing and knows only how common each unit is."""
     encode = train.tokeniser.encode
     counts = Counter(token for text in train.split.texts for token in encode(text))
     total = counts.total() + train.tokeniser.size - 1
@@ -35,20 +35,22 @@ def _unit_frequency_nats(train: Examples, held_out: Examples, indices: list[int]
 
 
 class Evaluator:
-    def __init__(self, cell: Cell, model: System, device: torch.device) -> None:
-        self.cell = cell
+    """This reads a model in its run's own precision."""
+
+    def __init__(self, spec: RunSpec, model: System, device: torch.device) -> None:
+        self.spec = spec
         self.model = model.eval()
         self.device = device
 
     @torch.no_grad()
     def held_out(self, train: Examples, validation: Examples) -> tuple[HeldOut, bool]:
-        """Also whether the loss is finite."""
-        indices = _chosen(validation, self.cell.config.decoding.limit("validation"))
+        """Returns the held-out loss, and whether it is finite."""
+        indices = _chosen(validation, self.spec.config.decoding.limit("validation"))
         seed_torch(self.device, "held out")
         total = 0.0
         count = 0.0
         for _, batch in validation.in_order(indices, _BATCH_SECONDS):
-            with forward_context(self.cell, self.device):
+            with forward_context(self.spec, self.device):
                 loss = self.model.held_out_loss(on_device(batch, self.device))
             total = total + float(loss.total)
             count = count + loss.count
@@ -58,14 +60,17 @@ class Evaluator:
 
     @torch.no_grad()
     def held_out_pretraining(self, validation: Examples, crop: float | None) -> HeldOut | None:
-        """On the middle of each clip, as long as the stage's own crops. None if the system has no such loss."""
+        """Measures on the middle of each clip, as long as the stage's own crops.
+
+        Returns None if there is no such loss.
+        """
         seed_torch(self.device, "held out")
         total = 0.0
         count = 0.0
         baseline = 0.0
-        indices = _chosen(validation, self.cell.config.decoding.limit("validation"))
+        indices = _chosen(validation, self.spec.config.decoding.limit("validation"))
         for batch in validation.middles(indices, _BATCH_SECONDS, crop):
-            with forward_context(self.cell, self.device):
+            with forward_context(self.spec, self.device):
                 found = self.model.held_out_pretraining(on_device(batch, self.device))
             if found is None:
                 return None
@@ -80,13 +85,13 @@ class Evaluator:
 
     @torch.no_grad()
     def scores(self, split: str, examples: Examples, babble: float | None, out: Path) -> list[Score]:
-        """Word errors for each way of reading the model. The transcripts are also written under `out`."""
-        decoding = self.cell.config.decoding
+        """Returns the word errors for each way of reading the model. The transcripts are also written under `out`."""
+        decoding = self.spec.config.decoding
         data = examples.split
         seed_torch(self.device, split)
         heard: dict[str, dict[int, str]] = defaultdict(dict)
         for indices, batch in examples.in_order(_chosen(examples, decoding.limit(split)), _BATCH_SECONDS, babble):
-            with forward_context(self.cell, self.device):
+            with forward_context(self.spec, self.device):
                 readings = self.model.transcribe(on_device(batch, self.device), decoding)
             for reading, transcripts in readings.items():
                 heard[reading] |= dict(zip(indices, map(examples.tokeniser.decode, transcripts.tokens), strict=True))

@@ -1,4 +1,4 @@
-"""A fork: a cell that goes on from another's checkpoint, with another variant or precision."""
+"""A fork: a run that goes on from another's checkpoint, with another variant or precision."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
@@ -6,8 +6,8 @@ from pathlib import Path
 from typing import Any
 
 from nanbench.bench.claims import has_other_code, local_record
-from nanbench.bench.config.cell import Cell
 from nanbench.bench.config.forking import fork_at, require_same_weights
+from nanbench.bench.config.run_spec import RunSpec
 from nanbench.bench.corpora.store import Corpus
 from nanbench.bench.data.targets import TARGETS_FILE
 from nanbench.bench.records import RECORD_FILE, Record
@@ -18,7 +18,7 @@ from nanbench.tensor_files import load
 
 @dataclass(frozen=True)
 class Origin:
-    """The folder of a cell that has ended, and its record."""
+    """This is the folder of a run that has ended, and its record."""
 
     folder: Path
     record: Record
@@ -34,20 +34,20 @@ class Origin:
         if recipe != self.record.recipe:
             raise InputError(f"{self.folder}: its recipe is {self.record.recipe}, so {recipe} cannot fork from it.")
 
-    def targets_for(self, cell: Cell) -> Path | None:
-        """The parent's own, if they serve, so that no teacher is trained twice."""
+    def targets_for(self, spec: RunSpec) -> Path | None:
+        """Returns the parent's own targets if they serve, so that no teacher is trained twice."""
         path = self.folder / "targets" / TARGETS_FILE
-        if path.exists() and load(path)["key"] == cell.targets_key:
+        if path.exists() and load(path)["key"] == spec.targets_key:
             return path.parent
         return None
 
     def inherited(self, overrides: Mapping[str, Any]) -> dict[str, Any]:
         return {key: value for key, value in self.record.overrides.items() if key != "stop_at"} | dict(overrides)
 
-    def fork(self, cell: Cell, update: int | None = None) -> Cell:
-        """`cell`, started from this one. Without `update`, shortly before its failure or its end."""
-        require_same_weights(cell, self.record, self.folder)
-        planned = fork_at(cell, self.record)
+    def fork(self, spec: RunSpec, update: int | None = None) -> RunSpec:
+        """Returns `spec`, started from this run. Without `update`, it starts shortly before the failure or the end."""
+        require_same_weights(spec, self.record, self.folder)
+        planned = fork_at(spec, self.record)
         kept = SavedCheckpoints(self.folder).updates()
         assert planned.parent
         if update is None:
@@ -59,15 +59,15 @@ class Origin:
             raise InputError(f"{self.folder}: a fork from update {update} has nothing left to do. Raise --updates.")
         return replace(planned, parent=planned.parent.model_copy(update={"update": update}))
 
-    def state(self, cell: Cell, corpus: Corpus) -> dict[str, Any]:
-        assert cell.parent
-        if self.record.key != cell.parent.key:
-            raise InputError(f"{self.folder}: holds the cell {self.record.key}, not the parent, {cell.parent.key}.")
+    def state(self, spec: RunSpec, corpus: Corpus) -> dict[str, Any]:
+        assert spec.parent
+        if self.record.key != spec.parent.key:
+            raise InputError(f"{self.folder}: holds the run {self.record.key}, not the parent, {spec.parent.key}.")
         if self.record.data.fingerprint != corpus.summary["fingerprint"]:
             raise InputError(f"{self.folder}: was trained on other data than {corpus.folder}, so it cannot be forked.")
-        if cell.config.remedy == self.record.config.get("remedy") and has_other_code(self.folder, cell):
+        if spec.config.remedy == self.record.config.get("remedy") and has_other_code(self.folder, spec):
             raise InputError(f"{self.folder}: is stale, as its code has changed since. Train the parent again.")
-        path = SavedCheckpoints(self.folder).path(cell.parent.update)
+        path = SavedCheckpoints(self.folder).path(spec.parent.update)
         state = load(path)
         if (state.get("key"), state.get("data")) != (self.record.key, self.record.data.fingerprint):
             raise InputError(f"{path}: is of another run than the record beside it. Train the parent again.")

@@ -11,6 +11,8 @@ _RECENT_LOSSES = 20
 
 @dataclass
 class History:
+    """Every checkpoint holds it, so a resumed run goes on counting."""
+
     updates: int = 0  # applied
     attempts: int = 0  # applied or skipped
     skipped_updates: int = 0
@@ -55,7 +57,7 @@ class History:
             self.last_check = check.model_dump()
 
     def best_check(self, since: int) -> int:
-        """The update of the lowest held-out loss."""
+        """Returns the update of the lowest held-out loss."""
         checks = [(loss, update) for update, loss in self.checks if loss is not None and update >= since]
         return min(checks, default=(0, self.updates))[1]
 

@@ -17,12 +17,14 @@ _FREE_LOGIT = 25  # icefall's limit
 
 
 class Intervention:
+    """A subclass overrides either method, or both."""
+
     def added_loss(self, model: nn.Module) -> Tensor | None:
-        """After each forward pass. It is added to the mean loss."""
+        """It is called after each forward pass. It is added to the mean loss."""
         return None
 
     def after_update(self, weights: dict[str, Tensor]) -> None:
-        """After each update that was applied. `weights` are the fp32 ones that the optimizer steps, by name."""
+        """It is called after each update that was applied. `weights` are those that the optimizer steps, by name."""
 
 
 def _attentions(model: nn.Module, setting: str) -> dict[str, Attention]:
@@ -33,7 +35,7 @@ def _attentions(model: nn.Module, setting: str) -> dict[str, Attention]:
 
 
 class LogitClip(Intervention):
-    """QK-clip, from the Kimi K2 report. A head whose largest logit passed the limit is scaled back to it."""
+    """This is QK-clip, from the Kimi K2 report. A head whose largest logit passed the limit is scaled back to it."""
 
     def __init__(self, model: nn.Module, limit: float, ranks: Ranks) -> None:
         self._attentions = _attentions(model, "logit_clip")
@@ -60,7 +62,7 @@ class LogitClip(Intervention):
 
 
 class ScorePenalty(Intervention):
-    """A small loss on the part of each logit beyond 25, as in icefall's Zipformer."""
+    """This is a small loss on the part of each logit beyond 25, as in icefall's Zipformer."""
 
     def __init__(self, model: nn.Module, weight: float) -> None:
         self._weight = weight
@@ -79,7 +81,7 @@ class ScorePenalty(Intervention):
 
 
 class Shrink(Intervention):
-    """Weight decay that does not depend on the learning rate (Wortsman et al., arXiv 2309.14322)."""
+    """This is weight decay that does not depend on the learning rate (Wortsman et al., arXiv 2309.14322)."""
 
     def __init__(self, share: float) -> None:
         self._share = share
@@ -89,6 +91,8 @@ class Shrink(Intervention):
 
 
 class OwnRemedy(Intervention):
+    """This calls the functions of a user's own remedy."""
+
     def __init__(self, name: str) -> None:
         self._hooks = remedy_hooks(name)
 

@@ -27,7 +27,7 @@ class KahanAdam(optimi.Adam):
             triton=False,
         )
 
-    def step(self) -> None:  # type: ignore[override]
+    def step(self) -> None:
         if self.found_inf:
             return
         (group,) = self.param_groups

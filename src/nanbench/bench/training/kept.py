@@ -11,6 +11,8 @@ _RECENT = 3
 
 
 class SavedCheckpoints:
+    """This is a run's folder of checkpoints, from which it removes those that are no longer wanted."""
+
     def __init__(self, run: Path) -> None:
         self._folder = run / FOLDER
 

@@ -11,7 +11,7 @@ from typing import Any
 
 import torch
 
-from nanbench.bench.config.cell import Cell
+from nanbench.bench.config.run_spec import RunSpec
 from nanbench.bench.config.schema import Stage
 from nanbench.bench.corpora.clip import SAMPLE_RATE
 from nanbench.bench.data.batching import Examples, TrainingBatches
@@ -41,34 +41,39 @@ Hook = Callable[[], None] | None
 
 
 class Trainer:
+    """A trainer takes one run through its stages, and keeps its history.
+
+    Make it, `restore` or `start_from` a state if there is one, and call `train`. That goes on from its own checkpoint.
+    """
+
     def __init__(
         self,
-        cell: Cell,
+        spec: RunSpec,
         model: System,
         examples: Examples,
         device: torch.device,
         ranks: Ranks = ALONE,
         workers: int = 0,
     ) -> None:
-        self.cell = cell
+        self.spec = spec
         self.model = model
         self.examples = examples
         self.device = device
         self.ranks = ranks
-        self.updater = Updater(cell, model, device, ranks)
+        self.updater = Updater(spec, model, device, ranks)
         self.history = History()
         self._workers = workers
         self.failure: Failure | None = None  # of the latest update, which may be a scaler's usual skip
         self.first_failure: Failure | None = None  # that no loss scale was there to absorb
-        self._pretraining_updates = cell.config.pretraining_updates
+        self._pretraining_updates = spec.config.pretraining_updates
         self._safe_state: dict[str, Any] | None = None
-        self._attempts_here, self._drift = 0, Drift(model, self.updater.master.weights, cell.config.drift)
+        self._attempts_here, self._drift = 0, Drift(model, self.updater.master.weights, spec.config.drift)
         self._enter_stage()
 
     def train(
         self, checkpoint: Path, checkpoint_seconds: float, check: Hook = None, pretrained: Hook = None
     ) -> str | None:
-        """Runs to its end, from the checkpoint if there is one. Returns why the run diverged, or None."""
+        """Runs to its end, from the checkpoint if there is one. Returns why it ended in NaN, or None."""
         if checkpoint.exists():
             saved = load(checkpoint)
             self.restore(saved)
@@ -76,14 +81,14 @@ class Trainer:
             if saved.get("first_failure"):
                 self.first_failure = Failure.from_plain(saved["first_failure"])
             if self.ranks.leads:
-                print(f"{self.cell.name}: going on from update {self.history.updates}", file=sys.stderr)
-        if len(set(self.ranks.gather((self.cell.key, self.history.attempts)))) > 1:
+                print(f"{self.spec.name}: going on from update {self.history.updates}", file=sys.stderr)
+        if len(set(self.ranks.gather((self.spec.key, self.history.attempts)))) > 1:
             raise InputError(f"{checkpoint.parent}: every process must see this folder, and get the same arguments.")
         self.history.note_machine(machine.hardware(self.device, self.ranks.size))
-        config = self.cell.config
+        config = self.spec.config
         next_save = time.monotonic() + checkpoint_seconds
         self.model.train()
-        with progress(self.cell.name, config.last_update, silent=not self.ranks.leads) as show:
+        with progress(self.spec.name, config.last_update, silent=not self.ranks.leads) as show:
             while self.history.updates < config.last_update:
                 if check and self._is_check_due():
                     check()
@@ -110,7 +115,7 @@ class Trainer:
         save(self.state() | {"safe_state": self._safe_state, "first_failure": first_failure}, checkpoint)
 
     def start_from(self, state: dict[str, Any]) -> None:
-        """Takes another cell's weights, moments and place in the data, whatever dtype that held its weights in."""
+        """Takes another run's weights, moments and place in the data, whatever dtype that held its weights in."""
         scaler = state["scaler"]
         own = asdict(self.updater.scaler)
         if scaler["applied"] == own["applied"]:
@@ -127,42 +132,42 @@ class Trainer:
 
     @property
     def batch_key(self) -> str:
-        """Where the settings of the batches in hand are."""
+        """This says where the settings of the batches in hand are."""
         return "pretraining.batches" if self._pretraining else "batches"
 
     def _enter_stage(self) -> None:
-        config = self.cell.config
+        config = self.spec.config
         history = self.history
         self._pretraining = history.updates < self._pretraining_updates
         self._stage: Stage = config.pretraining if config.pretraining and self._pretraining else config
-        order = seed_of(self.cell.seed, self._pretraining, history.rollbacks)
+        order = seed_of(self.spec.seed, self._pretraining, history.rollbacks)
         self._batches = TrainingBatches(self.examples, self._stage.batches, order)
         self._count = self._stage.batches.accumulate * self._stage.batches.enlarge
         self._loader = Loader(self._batches, self.ranks.share(self._count), self._count, self.device, self._workers)
         self.updater.start_stage(self._stage.optimiser)
 
     def _is_due(self, times: int) -> bool:
-        return self.history.updates % max(_MIN_INTERVAL, math.ceil(self.cell.config.updates / times)) == 0
+        return self.history.updates % max(_MIN_INTERVAL, math.ceil(self.spec.config.updates / times)) == 0
 
     def _is_check_due(self) -> bool:
         history = self.history
         is_new = all(update != history.updates for update, _ in history.checks[-1:])
-        return history.updates % self.cell.config.check_interval == 0 and is_new
+        return history.updates % self.spec.config.check_interval == 0 and is_new
 
     def _rate(self, update: int, updates: int) -> float:
-        """At this update of the stage, counted from 1."""
+        """Returns the rate at this update of the stage, counted from 1."""
         own = self._stage.optimiser.learning_rate * self._stage.optimiser.rate_factor
-        stress = self.cell.stress
+        stress = self.spec.stress
         return own * stress * rate_share(self._stage.schedule, update, updates)
 
     def _attempt(self) -> str | None:
-        """One update. If it is skipped its batches are dropped, and the schedule stands still."""
+        """Tries one update. If it is skipped its batches are dropped, and the schedule stands still."""
         history = self.history
-        config = self.cell.config
+        config = self.spec.config
         scaler = self.updater.scaler
         started = time.perf_counter()
         first = 0 if self._pretraining else self._pretraining_updates
-        length = (self._pretraining_updates if self._pretraining else self.cell.config.updates) - first
+        length = (self._pretraining_updates if self._pretraining else self.spec.config.updates) - first
         rate = self._rate(history.updates - first + 1, length)
         step = Step(self._pretraining, (history.updates - first) / length)
         batches = self._loader.draw(history.attempts, step.progress)
@@ -173,7 +178,7 @@ class Trainer:
         update = history.updates + 1
         scale = scaler.scale
         moved = [on_device(batch, self.device) for batch in batches]
-        result = self.updater.update(moved, step, rate, seed_of(self.cell.seed, history.attempts), sampled=sampled)
+        result = self.updater.update(moved, step, rate, seed_of(self.spec.seed, history.attempts), sampled=sampled)
         self.failure = result.failure
         if self.failure and self.ranks.size > 1:  # the diagnosis needs the other ranks' batches too
             numbers = range(history.attempts * self._count, (history.attempts + 1) * self._count)
@@ -187,7 +192,7 @@ class Trainer:
         history.note_peaks(peaks)
         self._count_time(started, audio_seconds if result.applied and not sampled else None)
 
-        reason = self._divergence(result.state_norm) if sampled or self.failure else None
+        reason = self._reason_to_end(result.state_norm) if sampled or self.failure else None
         if reason or (on_curve and result.applied):
             point = {"update": update, "loss": result.loss, "loss_scale": scale, "gradient_norm": result.gradient_norm}
             history.points.append(point | peaks | self._drift.read())
@@ -205,7 +210,7 @@ class Trainer:
             self.history.timed_seconds += seconds
             self.history.timed_audio_seconds += audio_seconds
 
-    def _divergence(self, state_norm: float | None) -> str | None:
+    def _reason_to_end(self, state_norm: float | None) -> str | None:
         scaler = self.updater.scaler
         may_be_spoilt = state_norm is None or not math.isfinite(state_norm)
         if may_be_spoilt and (reason := self._nonfinite_weight()):
@@ -228,7 +233,7 @@ class Trainer:
         return None
 
     def _roll_back(self) -> None:
-        """Back to the last good state and on with another data order. The failures stay on the record."""
+        """Goes back to the last good state, and on with another data order. The failures stay on the record."""
         assert self._safe_state is not None
         safe = copy.deepcopy(self._safe_state)
         kept = {name: safe["history"].get(name, []) for name in ("updates", "recent_losses", "points", "checks")}

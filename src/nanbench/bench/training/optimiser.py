@@ -29,7 +29,7 @@ def make_optimiser(weights: list[Tensor], settings: Optimiser, rounding: str, se
 
 
 def load_state(optimiser: torch.optim.Optimizer, saved: dict[str, Any]) -> None:
-    """The settings are the cell's, so a checkpoint need hold only the moments."""
+    """The settings are the run's, so a checkpoint need hold only the moments."""
     optimiser.load_state_dict(optimiser.state_dict() | {"state": saved["state"]})
 
 
@@ -41,7 +41,7 @@ def step_unless(optimiser: Any, skipped: Tensor, rate: float) -> None:
 
 
 class ScaleOnDevice:
-    """A `LossScaler` carried through one update's phases, whose outcomes the host has not yet read."""
+    """This carries a `LossScaler` through one update's phases, whose outcomes the host has not yet read."""
 
     def __init__(self, scaler: LossScaler, device: torch.device) -> None:
         self._scaler = scaler

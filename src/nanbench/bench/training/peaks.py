@@ -32,7 +32,7 @@ def largest_values(modules: Iterable[nn.Module]) -> Iterator[dict[str, Tensor]]:
 
 
 class Drift:
-    """How far some weights have moved from their first values, as a root mean square."""
+    """This measures how far some weights have moved from their first values, as a root mean square."""
 
     def __init__(self, model: nn.Module, masters: list[Tensor], patterns: dict[str, str]) -> None:
         weights = dict(zip((name for name, _ in model.named_parameters()), masters, strict=True))

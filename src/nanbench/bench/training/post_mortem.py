@@ -32,7 +32,7 @@ def post_mortem(trainer: Trainer, held_out: Iterable[Batch], out: Path) -> Diagn
             return _diagnose_update(trainer, trainer.failure, out)
         return diagnosis
     except (RuntimeError, MemoryError) as error:
-        return not_run(trainer.cell.number_format, "loss", Trial.stopped_by(error).obstacle or str(error))
+        return not_run(trainer.spec.number_format, "loss", Trial.stopped_by(error).obstacle or str(error))
 
 
 def _diagnose_update(trainer: Trainer, failure: Failure, out: Path) -> Diagnosis:
@@ -57,12 +57,12 @@ def _diagnose_evaluation(trainer: Trainer, held_out: Iterable[Batch], out: Path)
 
 
 def _diagnose_first_failing(trainer: Trainer, attempts: list[Attempt], scale: float, out: Path) -> Diagnosis:
-    cell = trainer.cell
+    spec = trainer.spec
     model = trainer.model
-    precision = cell.number_format
+    precision = spec.number_format
     seed_torch(trainer.device, "held out")
     failing = (
-        each for each in attempts if not Rerun(model, *each, precision, scale, cell.is_whole_model).trial().passed
+        each for each in attempts if not Rerun(model, *each, precision, scale, spec.is_whole_model).trial().passed
     )
     loss_fn, batch = next(failing, attempts[0])
     incident = Incident.of(model, batch, random_state(), precision, scale)
@@ -71,7 +71,7 @@ def _diagnose_first_failing(trainer: Trainer, attempts: list[Attempt], scale: fl
     except Exception as error:  # the incident is saved even so
         diagnosis = not_run(incident.precision, "loss", Trial.stopped_by(error).obstacle or "")
     step = trainer.history.first_nonfinite_update or trainer.history.attempts
-    incident.save(out, {"cell": cell.name, "step": step, "spoilt": diagnosis.spoilt}, diagnosis)
+    incident.save(out, {"cell": spec.name, "step": step, "spoilt": diagnosis.spoilt}, diagnosis)
     return diagnosis
 
 

@@ -8,7 +8,7 @@ _EXPONENTIAL_END = 0.01  # where no final rate is given, as an exponential never
 
 
 def rate_share(schedule: Schedule, update: int, updates: int) -> float:
-    """The share of the peak rate at this update, counted from 1."""
+    """Returns the share of the peak rate at this update, counted from 1."""
     warmup = max(1.0, schedule.warmup * updates)
     decay_starts = warmup + schedule.hold * updates
     if update <= decay_starts or schedule.decay == "none":

@@ -11,8 +11,8 @@ from dataclasses import dataclass, field
 import torch
 from torch import Tensor
 
-from nanbench.bench.config.cell import Cell
 from nanbench.bench.config.protocol import stops_at_first_fault
+from nanbench.bench.config.run_spec import RunSpec
 from nanbench.bench.config.schema import Optimiser
 from nanbench.bench.models.system import Batch, Loss, Step, System
 from nanbench.bench.runtime.products import fast_products
@@ -30,6 +30,8 @@ from nanbench.precision.scaling import LossScaler
 
 @dataclass
 class Result:
+    """This is what the host reads from the device after one update."""
+
     loss: float = math.nan  # of the last phase, or NaN if any phase's was not finite
     gradient_norm: float = math.nan
     applied: bool = True
@@ -38,39 +40,44 @@ class Result:
     state_norm: float | None = None  # of all weights afterwards, if it was read
 
 
-def forward_context(cell: Cell, device: torch.device, *, emulated: bool = True) -> AbstractContextManager[None]:
-    return arithmetic(cell.number_format, whole_model=cell.is_whole_model, device=device, emulated=emulated)
+def forward_context(spec: RunSpec, device: torch.device, *, emulated: bool = True) -> AbstractContextManager[None]:
+    return arithmetic(spec.number_format, whole_model=spec.is_whole_model, device=device, emulated=emulated)
 
 
-def _loss_scaler(cell: Cell) -> LossScaler:
-    settings = cell.config.scaler
+def _loss_scaler(spec: RunSpec) -> LossScaler:
+    settings = spec.config.scaler
     floor = settings.floor
-    if stops_at_first_fault(cell.precision, cell.config.system):
+    if stops_at_first_fault(spec.precision, spec.config.system):
         floor = settings.initial / 2
-    return LossScaler(settings.initial, settings.window, floor, applied=cell.precision == "fp16")
+    return LossScaler(settings.initial, settings.window, floor, applied=spec.precision == "fp16")
 
 
 class Updater:
+    """An updater owns the master weights, the optimizer and the loss scale.
+
+    The trainer calls `update` for each step.
+    """
+
     def __init__(
-        self, cell: Cell, model: System, device: torch.device, ranks: Ranks = ALONE, *, emulated: bool = True
+        self, spec: RunSpec, model: System, device: torch.device, ranks: Ranks = ALONE, *, emulated: bool = True
     ) -> None:
-        self.cell = cell
+        self.spec = spec
         self.model = model
         self.device = device
         self.ranks = ranks
         self._emulated = emulated
-        self.master = MasterWeights(model, copied=cell.rounding == "master")
-        self.scaler = _loss_scaler(cell)
+        self.master = MasterWeights(model, copied=spec.rounding == "master")
+        self.scaler = _loss_scaler(spec)
         self._sharing = GradientSharing(model, self.master.weights, ranks)
         self._buffers = list(model.buffers())
-        self._interventions = interventions(cell.config, model, ranks)
+        self._interventions = interventions(spec.config, model, ranks)
         pairs = zip(model.named_parameters(), self.master.weights, strict=True)
         self._trained = {name: master for (name, weight), master in pairs if weight.requires_grad}
-        self.start_stage(cell.config.optimiser)
+        self.start_stage(spec.config.optimiser)
 
     def start_stage(self, settings: Optimiser) -> None:
         self.settings = settings
-        self.optimiser = make_optimiser(self.master.weights, settings, self.cell.rounding, self.cell.seed)
+        self.optimiser = make_optimiser(self.master.weights, settings, self.spec.rounding, self.spec.seed)
 
     def update(self, batches: list[Batch], step: Step, rate: float, seed: int, *, sampled: bool = False) -> Result:
         """`batches` are this rank's share. Every rank gets the same result. A `sampled` update reads the peaks too."""
@@ -113,7 +120,7 @@ class Updater:
         return result
 
     def _next_loss(self, objective: Iterator[Loss]) -> Loss | None:
-        with forward_context(self.cell, self.device, emulated=self._emulated):
+        with forward_context(self.spec, self.device, emulated=self._emulated):
             loss = next(objective, None)
             if loss is None:
                 return None
@@ -130,7 +137,7 @@ class Updater:
     def _passes(
         self, objectives: list[Iterator[Loss]], scale: Tensor, seed: int, phase: int
     ) -> tuple[Tensor, float] | None:
-        """One phase's forward and backward passes: their summed loss and its count. None if no phase is left."""
+        """Runs one phase's passes, and returns their summed loss and its count. Returns None if no phase is left."""
         totals = []
         count = 0.0
         for place, objective in enumerate(objectives):

@@ -1,4 +1,4 @@
-"""Training a cell under `nanbench watch --mend`, which knows no more of it than of anyone's script."""
+"""Training a run under `nanbench watch --mend`, which knows no more of it than of anyone's script."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager

@@ -14,9 +14,9 @@ def opening_words(plan: Plan) -> str:
     quoted = sum(Path(path).is_relative_to(RESULTS / "records") for path in plan.wanted_files())
     if not quoted:
         return ""
-    cells, _ = plan.left_to_do()
+    specs, _ = plan.left_to_do()
     return (
-        f"This suite QUOTES {quoted} published run(s), and trains {len(cells)} here. "
+        f"This suite QUOTES {quoted} published run(s), and trains {len(specs)} here. "
         "To train them all yourself, add published=none to --config.\n"
     )
 

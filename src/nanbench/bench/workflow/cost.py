@@ -9,8 +9,8 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from nanbench import __version__
-from nanbench.bench.config.cell import Cell, digest
 from nanbench.bench.config.recipes import find_recipe
+from nanbench.bench.config.run_spec import RunSpec, digest
 from nanbench.bench.workflow.jobs import Job
 from nanbench.bench.workflow.plan import Plan
 from nanbench.errors import InputError
@@ -18,7 +18,7 @@ from nanbench.files import read_json, write_json
 
 
 class Speed(NamedTuple):
-    """A second."""
+    """This is what a device does in a second."""
 
     flops: float
     moved_bytes: float
@@ -35,6 +35,8 @@ _STORED_BYTES = 4 + 4 * 12  # for each weight: the model, and four checkpoints w
 
 
 class Estimate(NamedTuple):
+    """This is what one job is expected to take."""
+
     name: str
     job: Job
     hours: float  # from its start to its end
@@ -44,6 +46,8 @@ class Estimate(NamedTuple):
 
 @dataclass(frozen=True)
 class Cost:
+    """These are the estimates of a plan's jobs, and the recipes that could not be counted."""
+
     estimates: list[Estimate]
     uncounted: dict[str, str]  # by recipe, why
 
@@ -61,7 +65,7 @@ class Cost:
             longest = max(self.estimates, key=lambda each: each.hours)
             memory = max(each.memory_bytes for each in self.estimates)
             disk = sum(each.disk_bytes for each in self.estimates)
-            devices = f" on {longest.job.processes} GPUs" * (longest.job.gpus > 1)
+            devices = f" on {longest.job.processes} GPUs" if longest.job.gpus > 1 else ""
             yield f"longest job  {_rounded(longest.hours)} hours{devices}: {longest.name}"
             yield f"memory       {_rounded(memory / 1e9)} GB of tensors on a device"
             yield f"disk         {_rounded(disk / 1e9)} GB, besides the corpora"
@@ -89,20 +93,20 @@ def _rounded(value: float) -> str:
     return f"{float(f'{value:.2g}'):,.10g}"
 
 
-def _request(cell: Cell, *, on_gpu: bool = False) -> str:
+def _request(spec: RunSpec, *, on_gpu: bool = False) -> str:
     """A recipe's variants are counted as one. On a GPU, half precision has other bytes and many more operations."""
     shaping = {
-        key: value for key, value in cell.overrides.items() if key.startswith(("model", "pretraining", "batches"))
+        key: value for key, value in spec.overrides.items() if key.startswith(("model", "pretraining", "batches"))
     }
-    variant = "reported" if "reported" in find_recipe(cell.recipe)[1].variants else cell.variant
-    precision = "fp16" if on_gpu and cell.precision != "fp32" else "fp32"
-    names = {"recipe": cell.recipe, "variant": variant, "precision": precision, "size": cell.size}
+    variant = "reported" if "reported" in find_recipe(spec.recipe)[1].variants else spec.variant
+    precision = "fp16" if on_gpu and spec.precision != "fp32" else "fp32"
+    names = {"recipe": spec.recipe, "variant": variant, "precision": precision, "size": spec.size}
     return json.dumps(names | {"overrides": shaping})
 
 
 def _count_path(request: str) -> Path:
     """A count takes some seconds, so it is kept for as long as the settings and the code stay the same."""
-    counted = Cell.of(**json.loads(request))
+    counted = RunSpec.of(**json.loads(request))
     return Path(".snakemake", "nanbench-counts", f"{digest([counted.key, counted.code, __version__])}.json")
 
 
@@ -130,8 +134,8 @@ def _batch_seconds(batch: list[float], precision: str, cpu: Speed | None) -> flo
     return max(arithmetic + moving, calling)  # the host runs ahead of the card
 
 
-def _training_seconds(cell: Cell, job: Job, work: dict[str, Any], cpu: Speed) -> float:
-    config = cell.config
+def _training_seconds(spec: RunSpec, job: Job, work: dict[str, Any], cpu: Speed) -> float:
+    config = spec.config
     start = 0
     end = config.last_update
     if "--pretrained" in job.arguments:
@@ -146,7 +150,7 @@ def _training_seconds(cell: Cell, job: Job, work: dict[str, Any], cpu: Speed) ->
     return _CHECKS * sum(
         updates
         * -(-stage.batches.accumulate * stage.batches.enlarge // job.processes)
-        * _batch_seconds(batch, cell.precision, None if job.gpus else cpu)
+        * _batch_seconds(batch, spec.precision, None if job.gpus else cpu)
         for stage, batch, updates in stages
         if stage
     )
@@ -154,23 +158,23 @@ def _training_seconds(cell: Cell, job: Job, work: dict[str, Any], cpu: Speed) ->
 
 def estimate(plan: Plan, *, on_gpu: bool = False) -> Cost:
     """A run that turns NaN ends sooner, and a sweep may stop at a lower rate, so a suite often costs less."""
-    cells, timed = plan.left_to_do()
+    specs, timed = plan.left_to_do()
     requests = {
-        name: _request(cell, on_gpu=on_gpu or bool(plan.training.train[name].gpus)) for name, cell in cells.items()
+        name: _request(spec, on_gpu=on_gpu or bool(plan.training.train[name].gpus)) for name, spec in specs.items()
     }
     cpu, counts = _counts([*requests.values(), *(_request(some[0]) for _, some in timed.values())])
     estimates = []
     uncounted = {}
-    for name, cell in cells.items():
+    for name, spec in specs.items():
         work = counts[requests[name]]
         if "problem" in work:
-            uncounted[cell.recipe] = work["problem"]
+            uncounted[spec.recipe] = work["problem"]
             continue
         job = plan.training.train[name]
         gradients = 4 * work["parameters"]
         if on_gpu and not job.gpus:
             job = replace(job, resources=job.resources.model_copy(update={"gpus": 1}))
-        hours = (_START_SECONDS + _training_seconds(cell, job, work, cpu)) / 3600
+        hours = (_START_SECONDS + _training_seconds(spec, job, work, cpu)) / 3600
         estimates.append(Estimate(name, job, hours, work["peak_bytes"] + gradients, _STORED_BYTES * work["parameters"]))
     for name, (seconds, some) in timed.items():
         work = counts[_request(some[0])]

@@ -35,7 +35,10 @@ def plain_errors() -> Iterator[None]:
 
 @functools.cache
 def _command_line() -> Namespace:
-    """With what the profiles add. Snakemake gives a workflow most of this only after reading it."""
+    """Returns its options, with what the profiles add.
+
+    Snakemake gives a workflow most of this only after reading it.
+    """
     from snakemake.cli import parse_args
 
     is_snakemake = "snakemake" in sys.argv[0]  # when called from Python, the arguments are another program's
@@ -59,7 +62,7 @@ def typed_goals() -> list[str]:
 
 
 def review(plan: Plan, *, is_main_process: bool) -> None:
-    """Before any job starts: refuses wrong goals, stale work, and a job that the scheduler would never let end."""
+    """Refuses wrong goals, stale work, and a job that the scheduler would never let end, before any job starts."""
     line = _command_line()
     goals = typed_goals()
     plan.require_goals(goals)

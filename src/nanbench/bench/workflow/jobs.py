@@ -7,7 +7,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
-from nanbench.bench.config.cell import Cell
+from nanbench.bench.config.run_spec import RunSpec
 from nanbench.bench.config.suites import Resources
 
 SNAKEMAKE_SYNTAX = re.compile(r"[{}\x00-\x1f]|<\w+>")  # wildcards and path variables
@@ -17,6 +17,8 @@ _CORES_FOR_A_GPU = 4  # one for the model, and three that make its batches
 
 @dataclass(frozen=True)
 class Job:
+    """A rule of the Snakefile reads all its values from one of these."""
+
     inputs: list[str] = field(default_factory=list)
     arguments: list[str] = field(default_factory=list)
     resources: Resources = field(default_factory=Resources)
@@ -50,20 +52,23 @@ class Job:
 
 
 def each(jobs: Mapping[str, Job], name: str) -> Any:
-    """A rule's resource. It is a constant where all jobs agree, as calling functions is a third of a large dry run."""
+    """Returns a rule's resource.
+
+    It is a constant where all jobs agree, as calling functions is a third of a large dry run.
+    """
     values = {getattr(job, name) for job in jobs.values()} or {getattr(Job(), name)}
     if len(values) == 1:
         return values.pop()
     return lambda wildcards: getattr(jobs[wildcards.name], name)
 
 
-def setting_arguments(cell: Cell) -> list[str]:
-    overrides = [part for key, value in cell.overrides.items() for part in ("--set", f"{key}={json.dumps(value)}")]
-    return [*flag("size", cell.size), *overrides]
+def setting_arguments(spec: RunSpec) -> list[str]:
+    overrides = [part for key, value in spec.overrides.items() for part in ("--set", f"{key}={json.dumps(value)}")]
+    return [*flag("size", spec.size), *overrides]
 
 
-def recipe_arguments(cell: Cell, data: str) -> list[str]:
-    return [cell.recipe, *flag("data", data), *flag("variant", cell.variant), *setting_arguments(cell)]
+def recipe_arguments(spec: RunSpec, data: str) -> list[str]:
+    return [spec.recipe, *flag("data", data), *flag("variant", spec.variant), *setting_arguments(spec)]
 
 
 def flag(name: str, value: str) -> list[str]:

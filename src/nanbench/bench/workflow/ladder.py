@@ -5,7 +5,8 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import NamedTuple
 
-from nanbench.bench.analysis.sweeps import hard_stress
+from nanbench.bench.analysis.sweeps import DECIDING, hard_stress
+from nanbench.bench.config.run_spec import RunSpec
 from nanbench.bench.records import Record
 
 
@@ -31,6 +32,16 @@ class Ladder:
 
     nominal: list[str] = field(default_factory=list)
     rungs: dict[float, Rung] = field(default_factory=lambda: defaultdict(Rung))
+
+    def add(self, spec: RunSpec, paths: list[str], *, is_sweep: bool) -> None:
+        if not is_sweep:
+            self.rungs[spec.stress].hard += paths
+        elif spec.stress == 1:
+            self.nominal += paths
+        elif (spec.variant, spec.precision) == DECIDING:
+            self.rungs[spec.stress].deciding += paths
+        else:
+            self.rungs[spec.stress].others += paths
 
     def needs(self) -> Needs:
         runs = list(self.nominal)

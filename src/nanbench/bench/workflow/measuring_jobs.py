@@ -4,8 +4,8 @@ from pathlib import Path
 
 from nanbench.bench.analysis.memory import MEMORY_FILE
 from nanbench.bench.analysis.speed import SPEED_FILE, speed_name
-from nanbench.bench.config.cell import Cell, digest
 from nanbench.bench.config.recipes import find_recipe
+from nanbench.bench.config.run_spec import RunSpec, digest
 from nanbench.bench.config.suites import Resources, Suite, Timed
 from nanbench.bench.records import file_name
 from nanbench.bench.workflow.jobs import Job, setting_arguments
@@ -22,7 +22,7 @@ class MeasuringJobs:
         self._out = out
         self.speed: dict[str, Job] = {}
         self.memory: dict[str, Job] = {}
-        self.timed: dict[str, tuple[float, list[Cell]]] = {}  # of the speed jobs, with the seconds of each
+        self.timed: dict[str, tuple[float, list[RunSpec]]] = {}  # of the speed jobs, with the seconds of each
 
     def add(self, timed: Timed, recipe: str) -> list[str]:
         """Returns the files that hold this recipe's speed and memory, whether published or to be made."""
@@ -38,15 +38,15 @@ class MeasuringJobs:
         return [*map(self.speed_of, self.speed), *map(self._memory_of, self.memory)]
 
     def _add_speed(self, timed: Timed, recipe: str) -> list[str]:
-        cells = timed.cells(recipe, self._suite.size, self._path)
-        baseline = cells[0]
+        specs = timed.specs(recipe, self._suite.size, self._path)
+        baseline = specs[0]
         name = speed_name(recipe, baseline.size, baseline.precision)
         quoted = self._quotes.speeds(name)
         if quoted:
             return quoted
-        codes = [cell.code for cell in cells if cell.code]  # a timing is short, so an edit simply runs it again
+        codes = [spec.code for spec in specs if spec.code]  # a timing is short, so an edit simply runs it again
         name += f"-{digest([timed.variants, timed.precisions, baseline.settings_key, *codes])}"
-        self.timed[name] = timed.seconds, cells
+        self.timed[name] = timed.seconds, specs
         arguments = [recipe, *setting_arguments(baseline), "--seconds", repr(timed.seconds)]
         arguments += ["--variants", *timed.variants, "--precisions", *timed.precisions]
         resources = self._suite.resources

@@ -6,6 +6,8 @@ from nanbench.bench.config.settings import Settings
 
 
 class Options(Settings):
+    """These say which suite is run, from what data, and where to."""
+
     suite: str = "quick"
     corpora: str | None = None
     out: str = "out"

@@ -6,8 +6,8 @@ from pathlib import Path
 
 from nanbench.bench.analysis.memory import MEMORY_FILE
 from nanbench.bench.analysis.speed import SPEED_FILE
-from nanbench.bench.config.cell import Cell
 from nanbench.bench.config.forking import fork_at
+from nanbench.bench.config.run_spec import RunSpec
 from nanbench.bench.home import RESULTS
 from nanbench.bench.records import Record, published_records
 from nanbench.errors import require_known
@@ -30,11 +30,11 @@ class Quotes:
             return published_records(RESULTS / "records", self._hardware or "")
         return {}
 
-    def family(self, corpus: str, cell: Cell, forks: list[Cell]) -> list[str]:
+    def family(self, corpus: str, spec: RunSpec, forks: list[RunSpec]) -> list[str]:
         """Its forks must be there too: no checkpoint is published, so they need the parent run here."""
-        paths = list(self._records.get((corpus, cell.key), []))
-        if cell.code:
-            paths = [path for path in paths if Record.read(path).code == cell.code]
+        paths = list(self._records.get((corpus, spec.key), []))
+        if spec.code:
+            paths = [path for path in paths if Record.read(path).code == spec.code]
         for parent in map(Record.read, list(paths)) if forks else ():
             found = [self._records.get((corpus, fork_at(fork, parent).key), []) for fork in forks]
             if not all(found):

@@ -21,7 +21,7 @@ class Source:
 
 
 def source_path(corpus: SuiteCorpus, corpora: str | None) -> Path | None:
-    """Where it would lie on disk."""
+    """Returns where it would lie on disk."""
     if corpus.kind in (*GENERATED, "hub") or not (folder := corpus.source or CORPORA[corpus.kind].folder):
         return None
     return (Path(corpora or "corpora").expanduser() / Path(folder).expanduser()).resolve()
@@ -44,6 +44,6 @@ def find_source(name: str, corpus: SuiteCorpus, options: Options, out: str) -> S
     problem = f"{missing_corpus(corpus.kind, path)} Name the folder that holds {folder}/ with --config corpora=DIR"
     if corpus.parts:
         raise InputError(f"{problem}, or add download=true.")
-    # No error yet, so that a dry run can list its jobs and the other corpora's cells can go ahead.
+    # No error yet, so that a dry run can list its jobs and the other corpora's runs can go ahead.
     print(f"nanbench: {problem}.", file=sys.stderr)
     return Source(str(path))

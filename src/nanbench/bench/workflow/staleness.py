@@ -20,12 +20,14 @@ _ACCEPTED = ".source"  # a later state of the source's dates that is known to ch
 
 @dataclass(frozen=True)
 class Stale:
+    """These are the corpora and the runs that are out of date, and why."""
+
     corpora: dict[str, str]  # by name, what has changed
-    cells: dict[str, str]
+    runs: dict[str, str]
 
     @property
     def causes(self) -> str:
-        return " ".join(dict.fromkeys([*self.corpora.values(), *self.cells.values()]))
+        return " ".join(dict.fromkeys([*self.corpora.values(), *self.runs.values()]))
 
 
 def _has_changed(selection: Selection, summary: Path) -> bool:
@@ -70,10 +72,10 @@ def _is_changed_on_disk(selection: Selection, summary: Path) -> bool:
     return is_on_disk and summary.exists() and _has_changed(selection, summary)
 
 
-def _stale_cells(plan: Plan, corpora: dict[str, str]) -> Iterator[tuple[str, str]]:
+def _stale_runs(plan: Plan, corpora: dict[str, str]) -> Iterator[tuple[str, str]]:
     paths = {name: _summary(plan, name) for name in plan.corpora.prepare}
     summaries = {name: read_json(path) for name, path in paths.items() if path.exists()}
-    for name, cell in plan.training.cells.items():
+    for name, spec in plan.training.specs.items():
         folder = Path(plan.out, "cells", name)
         data = plan.training.data[name]
         if not (folder.exists() and work_in(folder)):
@@ -82,8 +84,8 @@ def _stale_cells(plan: Plan, corpora: dict[str, str]) -> Iterator[tuple[str, str
             yield name, corpora[data]
         elif data in summaries and _has_other_data(folder, summaries[data]):
             yield name, f"{paths[data].parent} was prepared again, and now holds other data."
-        elif has_other_code(folder, cell):
-            yield name, f"{' or '.join(map(str, cell.own_files))} has changed."
+        elif has_other_code(folder, spec):
+            yield name, f"{' or '.join(map(str, spec.own_files))} has changed."
 
 
 def _has_other_data(folder: Path, summary: dict[str, Any]) -> bool:
@@ -97,15 +99,15 @@ def find_stale(plan: Plan) -> Stale:
         for name, selection in plan.corpora.selections.items()
         if _is_changed_on_disk(selection, _summary(plan, name))
     }
-    return Stale(corpora, dict(_stale_cells(plan, corpora)))
+    return Stale(corpora, dict(_stale_runs(plan, corpora)))
 
 
 def _set_aside(plan: Plan, stale: Stale) -> Path:
     out = Path(plan.out)
     jobs = plan.training
-    labelled = [Path(path).parent for name in stale.cells for path in jobs.train[name].inputs if path.endswith(".pt")]
+    labelled = [Path(path).parent for name in stale.runs for path in jobs.train[name].inputs if path.endswith(".pt")]
     labelled += [out / "targets" / name for name in jobs.targets if jobs.data[name] in stale.corpora]
-    folders = [*labelled, *(out / "cells" / name for name in stale.cells)]
+    folders = [*labelled, *(out / "cells" / name for name in stale.runs)]
     # A live job would go on writing to its path, and its record of the old code would then pass for a fresh one.
     for folder in filter(Path.exists, folders):
         with writing_to(folder, wait=False):
@@ -128,11 +130,11 @@ def _move(path: Path, target: Path) -> None:
 def _keep(plan: Plan, stale: Stale) -> None:
     for name in stale.corpora:
         _accept_source(plan.corpora.selections[name], _summary(plan, name))
-    for name in stale.cells:
+    for name in stale.runs:
         folder = Path(plan.out, "cells", name)
-        if has_other_code(folder, plan.training.cells[name]):
+        if has_other_code(folder, plan.training.specs[name]):
             with writing_to(folder, wait=False):
-                accept_code(folder, plan.training.cells[name])
+                accept_code(folder, plan.training.specs[name])
     left = find_stale(plan)
     if left.causes:
         raise InputError(f"{left.causes} Runs on the earlier data cannot be kept. Use stale=redo, or another out.")
@@ -143,8 +145,10 @@ def settle(plan: Plan, *, is_forced: bool = False, is_dry_run: bool = False) -> 
     stale = find_stale(plan)
     if not stale.causes:
         return
-    choice = plan.options.stale or ("redo" if is_forced or not stale.cells else None)
-    problem = f"{stale.causes} So {len(stale.cells)} run(s) in {plan.out} are STALE."
+    choice = plan.options.stale
+    if not choice and (is_forced or not stale.runs):
+        choice = "redo"
+    problem = f"{stale.causes} So {len(stale.runs)} run(s) in {plan.out} are STALE."
     if choice is None:
         raise InputError(
             f"{problem} Nothing was changed. Undo the change, or add one of these to --config:\n"

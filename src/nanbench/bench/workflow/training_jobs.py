@@ -1,6 +1,6 @@
 """The jobs that train a suite's runs, and those that make their targets."""
 
-from nanbench.bench.config.cell import Cell, digest
+from nanbench.bench.config.run_spec import RunSpec, digest
 from nanbench.bench.config.suites import Group, Resources
 from nanbench.bench.records import file_name
 from nanbench.bench.workflow.jobs import SNAKEMAKE_SYNTAX, Job, recipe_arguments
@@ -17,7 +17,7 @@ class TrainingJobs:
         self._out = out
         self.train: dict[str, Job] = {}
         self.targets: dict[str, Job] = {}
-        self.cells: dict[str, Cell] = {}
+        self.specs: dict[str, RunSpec] = {}
         self.data: dict[str, str] = {}  # the folder under out/data that each job of either rule reads
         self.filmed: set[str] = set()  # the corpora whose video this call needs
         self._pretrainers: dict[tuple[str, str], str] = {}  # the job that runs each pre-training
@@ -30,51 +30,53 @@ class TrainingJobs:
         records = {self.record_of(name): job.inputs for name, job in self.train.items()}
         return records | {f"{self._out}/targets/{name}/targets.pt": job.inputs for name, job in self.targets.items()}
 
-    def add_family(self, group: Group, cell: Cell, forks: list[Cell], resources: Resources) -> list[str]:
+    def add_family(self, group: Group, spec: RunSpec, forks: list[RunSpec], resources: Resources) -> list[str]:
         """Adds a run and its forks, and returns the paths of their records."""
-        name = self._add_run(group.corpus, cell, resources, alone=group.alone)
+        name = self._add_run(group.corpus, spec, resources, alone=group.alone)
         names = [name, *(self._add_run(group.corpus, fork, resources, parent=name) for fork in forks)]
         return list(map(self.record_of, names))
 
-    def _data_for(self, corpus: str, cell: Cell) -> str:
-        return self._corpora.data_for(corpus, reads_video=cell.reads_video, video_is_wanted=corpus in self.filmed)
+    def _data_for(self, corpus: str, spec: RunSpec) -> str:
+        return self._corpora.data_for(corpus, reads_video=spec.reads_video, video_is_wanted=corpus in self.filmed)
 
-    def _add_run(self, corpus: str, cell: Cell, resources: Resources, *, alone: bool = False, parent: str = "") -> str:
-        data = self._data_for(corpus, cell)
+    def _add_run(
+        self, corpus: str, spec: RunSpec, resources: Resources, *, alone: bool = False, parent: str = ""
+    ) -> str:
+        data = self._data_for(corpus, spec)
         inputs = [f"{self._out}/data/{data}/summary.json"]
-        arguments = [*recipe_arguments(cell, f"{self._out}/data/{data}"), "--precision", cell.precision]
-        arguments += ["--seed", str(cell.seed), "--stress", repr(cell.stress)]
-        if cell.targets_key:
-            targets = self._add_targets(corpus, cell, resources)
+        arguments = [*recipe_arguments(spec, f"{self._out}/data/{data}"), "--precision", spec.precision]
+        arguments += ["--seed", str(spec.seed), "--stress", repr(spec.stress)]
+        if spec.targets_key:
+            targets = self._add_targets(corpus, spec, resources)
             inputs.append(f"{targets}/targets.pt")
             arguments += ["--targets", targets]
-        processes = max(cell.config.world_size, resources.gpus)
+        processes = max(spec.config.world_size, resources.gpus)
         if processes > 1:
             arguments += ["--processes", str(processes)]
         # A fork's own key waits for the parent's end, and a cluster's job must know the folder before that.
-        name = _folder_name(corpus, cell, f"fork-{digest([cell.key, parent])}" if parent else cell.key)
+        name = _folder_name(corpus, spec, f"fork-{digest([spec.key, parent])}" if parent else spec.key)
         if parent:
             inputs.append(self.record_of(parent))
             arguments += ["--from", f"{self._out}/cells/{parent}"]
-        elif cell.pretraining_key:
-            first = self._pretrainers.setdefault((corpus, cell.pretraining_key), name)
+        elif spec.pretraining_key:
+            first = self._pretrainers.setdefault((corpus, spec.pretraining_key), name)
             if first != name:
                 inputs.append(self.record_of(first))
                 arguments += ["--pretrained", f"{self._out}/cells/{first}"]
-        self.cells[name] = cell
+        self.specs[name] = spec
         self.data[name] = data
         self.train.setdefault(name, Job(inputs, arguments, resources, processes, alone))
         return name
 
-    def _add_targets(self, corpus: str, cell: Cell, resources: Resources) -> str:
-        data = self._data_for(corpus, cell)
-        name = f"{data}/{cell.targets_key}"
+    def _add_targets(self, corpus: str, spec: RunSpec, resources: Resources) -> str:
+        data = self._data_for(corpus, spec)
+        name = f"{data}/{spec.targets_key}"
         if name not in self.targets:
             inputs = [f"{self._out}/data/{data}/summary.json"]
-            arguments = recipe_arguments(cell, f"{self._out}/data/{data}")
+            arguments = recipe_arguments(spec, f"{self._out}/data/{data}")
             gpus = 0
-            if cell.teacher:
-                teacher = self._add_run(corpus, cell.teacher, resources)
+            if spec.teacher:
+                teacher = self._add_run(corpus, spec.teacher, resources)
                 inputs.append(self.record_of(teacher))
                 arguments += ["--teacher", f"{self._out}/cells/{teacher}"]
                 gpus = min(resources.gpus, 1)  # only a teacher's passes need one
@@ -83,9 +85,9 @@ class TrainingJobs:
         return f"{self._out}/targets/{name}"
 
 
-def _folder_name(corpus: str, cell: Cell, key: str) -> str:
-    name = f"{corpus}/{cell.name}-{key}"
+def _folder_name(corpus: str, spec: RunSpec, key: str) -> str:
+    name = f"{corpus}/{spec.name}-{key}"
     parts = name.split("/")
     if SNAKEMAKE_SYNTAX.search(name) or {"", ".", ".."} & {*parts} or len(parts[-1].encode()) > _LONGEST_NAME:
-        return f"{corpus}/{file_name(cell.recipe)}/{file_name(cell.name.partition('/')[2])[-60:]}-{key}"
+        return f"{corpus}/{file_name(spec.recipe)}/{file_name(spec.name.partition('/')[2])[-60:]}-{key}"
     return name

@@ -15,7 +15,9 @@ _hooked = first(r"The sum of (\S+) is not finite")
 def _reports(line: str) -> Iterator[Report]:
     found = _PLACE.search(line)
     if found and (loss := _loss(line[found.end() :])) is not None:
-        place = f"epoch {found[1]}" + f", batch {found[2]}" * bool(found[2])
+        place = f"epoch {found[1]}"
+        if found[2]:
+            place += f", batch {found[2]}"
         yield Report(place, loss, None, _scale(line), _rank(line), is_evaluation=not found[2])
 
 

@@ -9,7 +9,7 @@ from nanbench.files import read_lines, split_lines
 
 
 def find_lists(source: Path) -> list[Path]:
-    """From one folder only, since 433h_data repeats 30h_data."""
+    """Looks in one folder only, since 433h_data repeats 30h_data."""
     if source.is_file():
         return [source] if source.suffix.lower() == ".tsv" else []
     for folder in (source, source / "433h_data", *sorted(source.glob("*_data"))):

@@ -55,7 +55,7 @@ def _words(column: str) -> set[str]:
 
 
 def meanings(columns: Iterable[str]) -> dict[str, str]:
-    """From a meaning to the column that has it."""
+    """Maps each meaning to the column that has it."""
     return _meanings(tuple(columns))
 
 
@@ -102,7 +102,7 @@ def _seconds(value: str | None, column: str, where: str) -> float | None:
 
 
 def row_split(stated: str | None, of_file: str | None, name: str, where: str) -> str:
-    """By the row's own word, else by its file's name, else by a hash of its id."""
+    """Decides by the row's own word, else by its file's name, else by a hash of its id."""
     if stated and not split_named(stated):
         raise InputError(f'{where}: the split "{stated}" is none of train, validation (or dev) and test.')
     return split_named(stated or "") or of_file or split_by_hash(name)

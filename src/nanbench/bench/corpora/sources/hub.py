@@ -22,7 +22,7 @@ _TIMES = ("start", "end", "duration")
 
 @dataclass(frozen=True, slots=True)
 class ArrowCell:
-    """A sound in one of the memory-mapped files that `datasets` keeps."""
+    """This is a sound in one of the memory-mapped files that `datasets` keeps."""
 
     file: str  # as the user knows it
     arrow: str

@@ -70,4 +70,5 @@ def _segment(key: str, value: str, folder: Path) -> tuple[str, Span, int | None]
     channel = {"A": "0", "B": "1"}.get(fields[3].upper(), fields[3]) if fields[3:] else None
     if channel and not channel.isdecimal():
         raise InputError(f'{where}: "{channel}" is not a channel. They count from 0.')
-    return fields[0], span_between(start, None if end == -1 else end, where), int(channel) if channel else None
+    span = span_between(start, None if end == -1 else end, where)
+    return fields[0], span, int(channel) if channel else None

@@ -65,7 +65,7 @@ def list_clips(source: Path) -> Listing:
 
 
 def _lrs2_lists(root: Path) -> Iterator[tuple[str, str]]:
-    """Each listed clip's path under `root`, and its split. A line's second field is a tag, not a transcript."""
+    """Gives each listed clip's path under `root`, and its split. A line's second field is a tag, not a transcript."""
     files = {path.stem.lower(): path for folder in (root.parent, root) for path in folder.glob("*.[tT][xX][tT]")}
     if not files.keys() & {"train", "val", "test"}:
         raise InputError(f"{root}: LRS2 needs its lists train.txt, val.txt and test.txt, in this folder or beside it.")
@@ -103,7 +103,7 @@ def _read_transcript(path: Path) -> tuple[str, list[Word]]:
 
 
 def _pieces(text: str, words: list[Word]) -> Iterator[tuple[str, Span]]:
-    """A long clip in runs of words, cut on whole video frames and never past the middle of a pause."""
+    """Cuts a long clip into runs of words, on whole video frames and never past the middle of a pause."""
     if not words or words[-1][2] <= _LONGEST_PIECE:
         yield text, WHOLE
         return

@@ -42,6 +42,8 @@ _AT_REST = (0.05, 0.55, 0.0)
 
 @dataclass(frozen=True, slots=True)
 class Spoken:
+    """This is a sentence that is spoken and drawn only when it is loaded."""
+
     seed: int
     text: str
     voice: str
@@ -66,7 +68,7 @@ class Spoken:
 
 
 def _shapes_over_time(phones: list[tuple[float, str]], samples: int) -> np.ndarray:
-    """(frames, 3): the mean shape during each frame, so that the lips glide from phone to phone."""
+    """Returns (frames, 3): the mean shape during each frame, so that the lips glide from phone to phone."""
     frames = samples // SAMPLES_PER_FRAME + 1
     steps = 8
     by_character = {character: shape for characters, shape in _SHAPES.items() for character in characters}

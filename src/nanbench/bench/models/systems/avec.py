@@ -28,11 +28,15 @@ _BANDS = 80
 
 
 class Frames(NamedTuple):
+    """These are a batch's frames, with the length of each clip."""
+
     values: Tensor  # (batch, frames, width)
     lengths: Tensor
 
 
 class SoundFrontEnd(nn.Module):
+    """This turns sound into log-mel frames, and subsamples them."""
+
     def __init__(self, config: AvecSettings, width: int) -> None:
         super().__init__()
         self.spec_augment = config.spec_augment
@@ -52,6 +56,8 @@ class SoundFrontEnd(nn.Module):
 
 
 class VideoFrontEnd(nn.Module):
+    """This turns mouths into one vector for each video frame."""
+
     def __init__(self, settings: LipSettings, width: int) -> None:
         super().__init__()
         self.settings = settings
@@ -65,6 +71,8 @@ class VideoFrontEnd(nn.Module):
 
 
 class IntermediateCtc(nn.Module):
+    """This predicts the units from a middle layer, and feeds that guess back."""
+
     def __init__(self, width: int, vocabulary: int) -> None:
         super().__init__()
         self.predict = nn.Linear(width, vocabulary)
@@ -92,7 +100,7 @@ class Stack(nn.Module):
                     self.intermediate[str(len(self.blocks))] = IntermediateCtc(out_width, vocabulary)
 
     def forward(self, frames: Frames) -> tuple[Frames, list[Frames]]:
-        """The output, and the logits of each intermediate CTC."""
+        """Returns the output, and the logits of each intermediate CTC."""
         x = self.dropout(frames.values)
         lengths = frames.lengths
         heads = []
@@ -121,6 +129,8 @@ def _block(config: AvecSettings, width: int, out_width: int, stride: int, patch:
 
 
 class Model(CtcSystem):
+    """This encodes each stream, fuses them if there are two, and reads the result by CTC."""
+
     Config = AvecSettings
 
     def __init__(self, config: AvecSettings, task: Task) -> None:
@@ -145,7 +155,7 @@ class Model(CtcSystem):
         self.head = nn.Linear(widths[-1], task.vocabulary)
 
     def forward(self, batch: Batch) -> list[Frames]:
-        """The logits of every CTC head, the final one last."""
+        """Returns the logits of every CTC head, the final one last."""
         outputs = [stream(batch) for stream in self.streams.values()]
         if self.joint is not None:
             fused = self.fusion(torch.cat([frames.values for frames, _ in outputs], dim=-1))

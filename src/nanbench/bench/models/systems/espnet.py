@@ -20,7 +20,7 @@ from nanbench.errors import InputError
 
 
 class _GlobalNormaliser(Standardiser):
-    """ESPnet's global_mvn, with statistics from the prepared corpus in place of its recipe's file."""
+    """This is ESPnet's global_mvn, with statistics from the prepared corpus in place of its recipe's file."""
 
     def _load_from_state_dict(self, state: dict[str, Any], prefix: str, *args: Any) -> None:
         if f"{prefix}std" in state:  # as ESPnet's own checkpoints name it
@@ -67,6 +67,8 @@ def _features_as_weights(layers: nn.Module, inputs: tuple[Any, ...]) -> tuple[An
 
 
 class Model(HybridSystem):
+    """This gives ESPnet's model the interface of a system."""
+
     Config = EspnetSettings
 
     def __init__(self, config: EspnetSettings, task: Task) -> None:

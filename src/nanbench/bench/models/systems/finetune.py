@@ -34,7 +34,7 @@ def _register_fp32_scores() -> None:
 
 @torch.no_grad()
 def _head_for(task: Task, published: nn.Linear, tokenizer: Any) -> nn.Linear:
-    """With the published rows for the blank and for each letter that both know, so that it can read at once."""
+    """Returns a head with the published rows for the blank and for each shared letter, so that it can read at once."""
     head = nn.Linear(published.in_features, task.vocabulary)
     known = tokenizer.get_vocab()
     if not task.alphabet:
@@ -66,6 +66,8 @@ class _FreshHead(nn.Linear):
 
 
 class Model(CtcSystem):
+    """This is the published encoder, under a head for the corpus's own units."""
+
     Config = FinetuneSettings
 
     def __init__(self, config: FinetuneSettings, task: Task) -> None:

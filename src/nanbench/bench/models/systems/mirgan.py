@@ -49,6 +49,8 @@ class Streams(NamedTuple):
 
 
 class TwoStreamLayer(nn.Module):
+    """Each modality attends to itself, and then to the other."""
+
     def __init__(self, config: MirGanSettings) -> None:
         super().__init__()
         self.sound = TransformerLayer(config, cross=True)
@@ -65,7 +67,7 @@ class TwoStreamLayer(nn.Module):
 
 
 class Refinement(nn.Module):
-    """What the fused stream takes from one modality."""
+    """This is what the fused stream takes from one modality."""
 
     def __init__(self, width: int) -> None:
         super().__init__()
@@ -79,6 +81,8 @@ class Refinement(nn.Module):
 
 
 class GeneratorLayer(nn.Module):
+    """This refines the invariant stream with what each modality has."""
+
     def __init__(self, width: int) -> None:
         super().__init__()
         self.sound = Refinement(width)
@@ -90,7 +94,7 @@ class GeneratorLayer(nn.Module):
 
 
 def mutual_information_nats(modality: Tensor, invariant: Tensor) -> Tensor:
-    """The mean cross-entropy of picking each frame's own time among the utterance's frames."""
+    """Returns the mean cross-entropy of picking each frame's own time among the utterance's frames."""
     size, frames, _ = modality.shape
     times = torch.arange(frames, device=modality.device).expand(size, -1)
     return summed_cross_entropy(modality @ invariant.mT / _MUTUAL_TEMPERATURE, times) / (size * frames)
@@ -98,7 +102,7 @@ def mutual_information_nats(modality: Tensor, invariant: Tensor) -> Tensor:
 
 @contextmanager
 def _buffers_kept(model: nn.Module) -> Iterator[None]:
-    """So that a batch norm counts each batch once."""
+    """Puts the buffers back afterwards, so that a batch norm counts each batch once."""
     before = [buffer.clone() for buffer in model.buffers()]
     try:
         yield
@@ -108,6 +112,8 @@ def _buffers_kept(model: nn.Module) -> Iterator[None]:
 
 
 class Model(HybridSystem):
+    """This is the recogniser, with the generator and the discriminator that play over its streams."""
+
     Config = MirGanSettings
     needs_video = True
 
@@ -185,7 +191,7 @@ class Model(HybridSystem):
         return _GAN_WEIGHT * confusion / len(sound)
 
     def generator_loss(self, streams: Streams) -> Tensor:
-        """What the second phase adds to the recognition loss."""
+        """Returns what the second phase adds to the recognition loss."""
         weights: dict[str, Tensor] = dict(self.discriminator.named_parameters())
         if self.config.adversary.frozen_in_second_phase:
             weights = {name: weight.detach() for name, weight in weights.items()}
@@ -195,7 +201,7 @@ class Model(HybridSystem):
         return _GAN_WEIGHT * (certainty / len(streams.sound)) + _MUTUAL_WEIGHT * mutual
 
     def losses(self, batch: Batch, step: Step) -> Iterator[Loss]:
-        """One forward pass, and two steps: the discriminator's, then everyone's."""
+        """Takes one forward pass, and two steps: the discriminator's, then everyone's."""
         config = self.config
         size = len(batch["sound"])
         with torch.set_grad_enabled(step.progress >= config.frozen_encoder):

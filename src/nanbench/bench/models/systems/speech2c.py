@@ -28,12 +28,14 @@ _SMOOTHING = 0.1
 
 
 def without_repeats(codes: Tensor, lengths: Tensor) -> tuple[Tensor, Tensor]:
-    """Each row with consecutive repeats merged, padded again, and its new length."""
+    """Returns each row with consecutive repeats merged, padded again, and its new length."""
     rows = [row[:length].unique_consecutive() for row, length in zip(codes, lengths, strict=True)]
     return nn.utils.rnn.pad_sequence(rows, batch_first=True), lengths.new_tensor([len(row) for row in rows])
 
 
 class Model(HybridSystem):
+    """This pre-trains an encoder and a decoder on codes, and then teaches both to recognise."""
+
     Config = Speech2cSettings
 
     def __init__(self, config: Speech2cSettings, task: Task) -> None:
@@ -82,7 +84,7 @@ class Model(HybridSystem):
         return Loss(nats, len(truth)), -float(torch.xlogy(counts, counts / len(truth)).sum())
 
     def _masked_prediction(self, batch: Batch) -> tuple[Features, Tensor, Tensor, Tensor]:
-        """The features, the encoder's output, the masked frames' codes, and the nats of predicting those."""
+        """Returns the features, the encoder's output, the masked frames' codes, and the nats of predicting those."""
         if "labels" not in batch:
             raise InputError('Pre-training Speech2C needs codes: set "labels".')
         features = self.front_end(batch, pretraining=True)

@@ -32,7 +32,7 @@ def _mel(batch: Batch) -> tuple[Tensor, Tensor]:
 
 
 def hidden_frames(lengths: Tensor, frames: int) -> Tensor:
-    """(batch, frames): the whole clip, or one span of 70 to 100% of it."""
+    """Returns (batch, frames): the whole clip, or one span of 70 to 100% of it."""
     whole, share, place = torch.rand(3, len(lengths), device=lengths.device)
     spans = torch.where(whole < _HIDE_ALL, lengths, (lengths * (_SHORTEST_SPAN + (1 - _SHORTEST_SPAN) * share)).ceil())
     starts = (place * (lengths - spans)).floor()[:, None]
@@ -41,6 +41,8 @@ def hidden_frames(lengths: Tensor, frames: int) -> Tensor:
 
 
 class Model(System):
+    """This learns to fill in mel frames. A recogniser judges what it generates."""
+
     Config = VoiceboxSettings
     measured_part = "standardiser"
     baseline = ("the best linear guess from the noisy value", math.pi / 2)
@@ -65,7 +67,7 @@ class Model(System):
         self.standardiser.fit(map(_mel, batches))
 
     def forward(self, noisy: Tensor, context: Tensor, labels: Tensor | None, times: Tensor, lengths: Tensor) -> Tensor:
-        """The velocity, shaped as `noisy`: (batch, frames, bands)."""
+        """Returns the velocity, shaped as `noisy`: (batch, frames, bands)."""
         parts = [self.embed_frames(frames.to(self.dtype)) for frames in (noisy, context)]
         if labels is not None:
             parts.append(self.embed_labels(labels))
@@ -80,7 +82,7 @@ class Model(System):
         return Loss(self._squared_errors(batch).sum(), len(batch["sound"]))
 
     def _squared_errors(self, batch: Batch) -> Tensor:
-        """(batch,): the mean over each clip's hidden frames."""
+        """Returns (batch,): the mean over each clip's hidden frames."""
         mel, lengths = _mel(batch)
         clean = self.standardiser(mel)
         noise = torch.randn_like(clean)
@@ -94,7 +96,7 @@ class Model(System):
         return errors.masked_fill(~hidden, 0).sum(1) / hidden.sum(1)
 
     def generate(self, labels: Tensor, lengths: Tensor, steps: int, guidance: float) -> Tensor:
-        """Log-mel frames from the labels and noise alone, by the midpoint rule. There is no context to copy."""
+        """Makes log-mel frames from the labels and noise alone, by the midpoint rule. There is no context to copy."""
         x = torch.randn(*labels.shape, _BANDS, device=labels.device)
         context = torch.zeros_like(x)
         null = torch.full_like(labels, self.null_label)
@@ -111,7 +113,7 @@ class Model(System):
         return self.standardiser.undo(x)
 
     def transcribe(self, batch: Batch, decoding: Decoding) -> dict[str, Transcripts]:
-        """What the judge hears in the samples, and for scale: the true mel, null labels and the real sound."""
+        """Returns what the judge hears in the samples, and for scale: the true mel, null labels and the real sound."""
         if not (self.conditioned and self.task.judge):
             return {}
         (mel, lengths) = _mel(batch)

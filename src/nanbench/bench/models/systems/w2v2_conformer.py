@@ -27,7 +27,7 @@ _GROUPS = 2
 
 
 class _Guess(NamedTuple):
-    """The logits of each masked frame, and what is added to its loss."""
+    """These are the logits of each masked frame, and what is added to its loss."""
 
     target: Tensor
     distractors: Tensor
@@ -36,6 +36,8 @@ class _Guess(NamedTuple):
 
 
 class GumbelQuantiser(nn.Module):
+    """This picks one code from each group for every frame."""
+
     def __init__(self, channels: int, codes: int, width: int) -> None:
         super().__init__()
         self.choose = nn.Linear(channels, _GROUPS * codes)
@@ -45,7 +47,7 @@ class GumbelQuantiser(nn.Module):
         self.perplexity = Gauge("code_perplexity")
 
     def forward(self, x: Tensor, temperature: float) -> tuple[Tensor, Tensor, Tensor]:
-        """The chosen vectors, their codes (batch, frames, groups), and the share of the codebook left unused."""
+        """Returns the chosen vectors, their codes (batch, frames, groups), and the codebook's unused share."""
         logits = at_least_fp32(self.choose(x)).unflatten(-1, (_GROUPS, -1))
         usage = logits.softmax(-1).mean((0, 1))
         perplexity = self.perplexity((-(usage * (usage + 1e-7).log()).sum(-1)).exp().sum())
@@ -79,6 +81,8 @@ def _block(config: W2v2Settings) -> ConformerBlock:
 
 
 class Model(CtcSystem):
+    """This is the Conformer encoder, with a head for each of its two stages."""
+
     Config = W2v2Settings
 
     def __init__(self, config: W2v2Settings, task: Task) -> None:

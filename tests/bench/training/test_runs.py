@@ -11,11 +11,11 @@ import jiwer
 import pytest
 import soundfile
 import torch
-from cells import FROM_SCRATCH, batch_of, trainer_of
+from small_runs import FROM_SCRATCH, batch_of, trainer_of
 
-from nanbench.bench.config.cell import Cell
 from nanbench.bench.config.protocol import PRECISIONS
 from nanbench.bench.config.recipes import find_recipe
+from nanbench.bench.config.run_spec import RunSpec
 from nanbench.bench.corpora.store import Corpus
 from nanbench.bench.corpora.text import normalise
 from nanbench.bench.models.system import Step
@@ -32,7 +32,7 @@ RECORD_KEYS = """format protocol recipe variant precision size stress seed corpu
     ("recipe", "variant"), [(name, variant) for name in FROM_SCRATCH for variant in find_recipe(name)[1].variants]
 )
 def test_every_variant_trains_in_every_precision_from_paired_seeds(small_corpus, tmp_path, recipe, variant):
-    pretrains = Cell.of(recipe, variant).config.pretraining is not None
+    pretrains = RunSpec.of(recipe, variant).config.pretraining is not None
     losses = {}
     for precision in PRECISIONS:
         trainer = trainer_of(
@@ -198,7 +198,7 @@ def test_statistics_kept_with_the_targets_are_those_that_a_cell_would_measure(tr
 )
 def test_labels_and_subwords_are_made_on_the_way_to_a_wer(train, small_corpus, tmp_path, recipe, arguments):
     record, folder = train(recipe, *arguments, "--set", "batches.joined=0"), tmp_path / "run"
-    config, corpus = Cell.recorded(Record.read(folder / "record.json"), "").config, Corpus(small_corpus)
+    config, corpus = RunSpec.recorded(Record.read(folder / "record.json"), "").config, Corpus(small_corpus)
     said, heard = (
         dict(line.partition(" ")[::2] for line in (folder / f"transcripts/test-{name}.txt").read_text().splitlines())
         for name in ("reference", f"clean-{record['scores'][0]['reading']}")

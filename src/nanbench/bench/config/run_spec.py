@@ -1,4 +1,4 @@
-"""A cell: one training run, and the key that says when two are the same."""
+"""What one run is to train, and the key that says when two runs are the same."""
 
 import hashlib
 import json
@@ -32,7 +32,9 @@ def digest(value: Any, protocol: int = 1) -> str:
 
 
 @dataclass(frozen=True)
-class Cell:
+class RunSpec:
+    """This says what to train: a recipe's settings, with one variant, precision, stress and seed."""
+
     recipe: str
     variant: str
     precision: str
@@ -55,39 +57,42 @@ class Cell:
         seed: int = 0,
         overrides: Mapping[str, Any] | None = None,
         source: object = "--set",
-    ) -> "Cell":
+    ) -> "RunSpec":
         config = resolve(recipe, variant, size, overrides or {}, source)
         return cls(recipe, variant, "fp32", size, 1.0, 0, dict(overrides or {}), config).at(precision, stress, seed)
 
     @classmethod
-    def recorded(cls, record: Record, where: object) -> "Cell":
-        """With the record's own settings, whatever its recipe's file says today, and today's arithmetic."""
+    def recorded(cls, record: Record, where: object) -> "RunSpec":
+        """Rebuilds it with the record's own settings, whatever its recipe's file says today."""
         if record.protocol > PROTOCOL:
             raise InputError(f"{where}: of protocol {record.protocol}, not {PROTOCOL}. Run it at its own commit.")
         if record.is_ramp:
             raise InputError(f"{where}: is of a ramp, which nanbench no longer trains. Run it at its own commit.")
         config = checked(record.recipe, record.config, where)
         names = (record.recipe, record.variant, "fp32", record.size)
-        cell = cls(*names, 1.0, 0, record.overrides, config, parent=record.parent)
-        cell = cell.at(record.precision, record.stress, record.seed)
-        vars(cell)["full_budget"] = record.full_budget  # the recipe may have lost this variant since
-        if replace(cell, protocol=record.protocol).key != record.key:
+        spec = cls(*names, 1.0, 0, record.overrides, config, parent=record.parent)
+        spec = spec.at(record.precision, record.stress, record.seed)
+        vars(spec)["full_budget"] = record.full_budget  # the recipe may have lost this variant since
+        if replace(spec, protocol=record.protocol).key != record.key:
             raise InputError(
                 f"{where}: its key is not that of its settings: it was edited, its teacher has changed, "
                 "or they named files on the machine that trained it."
             )
-        return cell
+        return spec
 
-    def at(self, precision: str, stress: float, seed: int) -> "Cell":
-        """The same settings elsewhere on the other three axes. What follows from them is not worked out again."""
+    def at(self, precision: str, stress: float, seed: int) -> "RunSpec":
+        """Returns the same settings elsewhere on the other three axes.
+
+        What follows from them is not worked out again.
+        """
         require_known("precision", precision, EVERY_PRECISION)
         if not 0 < stress <= 1e9:
             raise InputError(f"The stress cannot be {stress}: it multiplies the learning rate, from above 0 to 1e9.")
         if not 0 <= seed < 2**32:
             raise InputError(f"The seed cannot be {seed}: it runs from 0 to {2**32 - 1}.")
-        cell = replace(self, precision=precision, stress=float(stress), seed=seed)
-        vars(cell).update({name: getattr(self, name) for name in ("teacher", "settings_key", "targets_key", "code")})
-        return cell
+        spec = replace(self, precision=precision, stress=float(stress), seed=seed)
+        vars(spec).update({name: getattr(self, name) for name in ("teacher", "settings_key", "targets_key", "code")})
+        return spec
 
     @cached_property
     def settings_key(self) -> str:
@@ -102,13 +107,13 @@ class Cell:
 
     @property
     def computation(self) -> str:
-        """Equal for cells that give the same numbers, as a fix that changes nothing in fp32 and its `reported` do."""
+        """It is equal for runs that give the same numbers, as `reported` and `fixed` often do in fp32."""
         axes = [self.recipe, self.precision, self.stress, self.seed, self.teacher and self.teacher.key]
         return digest([*axes, effective(self.config, self.precision), self.parent and self.parent.model_dump()])
 
     @property
     def pretraining_key(self) -> str | None:
-        """Equal for cells that differ only in how they fine-tune. None if there is no pre-training to share."""
+        """It is equal for runs that differ only in how they fine-tune. It is None if they share no pre-training."""
         config = self.config
         if (
             self.parent
@@ -125,7 +130,7 @@ class Cell:
 
     @property
     def own_files(self) -> list[Path]:
-        """The user's files that decide this run, and that its settings only name."""
+        """These are the user's files that decide this run, and that its settings only name."""
         config = self.config
         files = [find_recipe(self.recipe)[0].parent / config.system] if config.system.endswith(".py") else []
         files += [remedy_file(config.remedy)] if config.remedy else []
@@ -134,17 +139,20 @@ class Cell:
 
     @cached_property
     def code(self) -> str | None:
-        """A digest of those. It is no part of the key, as an edit must never start weeks of training by itself."""
+        """This is a digest of the user's own files.
+
+        It is no part of the key, as an edit must never start weeks of training by itself.
+        """
         return files_digest(self.own_files)
 
     @property
     def stands_for(self) -> list[str]:
-        """Those of `reported` and `fixed` that would be this same computation."""
+        """These are the variants, of `reported` and `fixed`, that would be this same computation."""
         axes = (self.precision, self.size, self.stress, self.seed, self.overrides)
         found = []
         for name in BASELINES:
             with suppress(InputError):  # the recipe may lack it
-                if replace(Cell.of(self.recipe, name, *axes), parent=self.parent).computation == self.computation:
+                if replace(RunSpec.of(self.recipe, name, *axes), parent=self.parent).computation == self.computation:
                     found.append(name)
         return [name for name in found if name != self.variant]
 
@@ -178,7 +186,7 @@ class Cell:
 
     @cached_property
     def full_budget(self) -> int:
-        """The recipe's own count of updates. A run with fewer is marked as short."""
+        """This is the recipe's own count of updates. A run with fewer is marked as short."""
         return resolve(self.recipe, self.variant, self.size, {}).updates
 
     @property
@@ -186,21 +194,21 @@ class Cell:
         return f"{self.recipe}/{self.variant}-{self.precision}-x{self.stress:g}-seed{self.seed}"
 
     @cached_property
-    def teacher(self) -> "Cell | None":
-        """The run whose model makes this cell's labels."""
+    def teacher(self) -> "RunSpec | None":
+        """This is the run whose model makes this one's labels."""
         labels = self.config.labels
         if labels is None or labels.kind == "mfcc":
             return None
         if labels.teacher is None:
             raise InputError(f'recipe {self.recipe}: labels of kind "{labels.kind}" need a "labels.teacher".')
         budget = {"updates": labels.teacher.updates} if labels.teacher.updates else {}
-        return Cell.of(
+        return RunSpec.of(
             labels.teacher.recipe, labels.teacher.variant, size=labels.teacher.size or self.size, overrides=budget
         )
 
     @cached_property
     def targets_key(self) -> str | None:
-        """Names the subword units and frame labels that this cell needs, which other cells may share."""
+        """Names the subword units and frame labels that this run needs, which other runs may share."""
         labels = self.config.labels
         units = self.config.units
         teacher = self.teacher

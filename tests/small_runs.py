@@ -4,8 +4,8 @@ import json
 
 import torch
 
-from nanbench.bench.config.cell import Cell
 from nanbench.bench.config.recipes import find_recipe, recipe_files
+from nanbench.bench.config.run_spec import RunSpec
 from nanbench.bench.corpora.store import Corpus
 from nanbench.bench.data.batching import Examples
 from nanbench.bench.data.made_up import noise_batch
@@ -18,10 +18,10 @@ FROM_SCRATCH = [name for name in recipe_files() if name != "w2v2_finetune"]  # t
 
 
 def model_of(recipe, variant="reported", size="tiny", task=None, **overrides):
-    cell = Cell.of(
+    spec = RunSpec.of(
         recipe, variant, size=size, overrides={key.replace("__", "."): value for key, value in overrides.items()}
     )
-    return build_model(cell, task or Task(29, 100))
+    return build_model(spec, task or Task(29, 100))
 
 
 def batch_of(*samples, dtype=torch.float32):
@@ -40,12 +40,12 @@ def trainer_of(folder, recipe, variant="fixed", precision="fp32", stress=1, work
         *(["pretraining."] if "pretraining" in find_recipe(recipe)[1].settings and variant != "no_pretraining" else []),
     ]
     light = {f"{stage}batches.seconds": 0.5 for stage in stages} | {"updates": 2, "scaler.initial": 4}
-    cell = Cell.of(recipe, variant, precision, stress=stress, overrides=light | overrides)
+    spec = RunSpec.of(recipe, variant, precision, stress=stress, overrides=light | overrides)
     corpus = Corpus(folder)
-    model = place_model(cell, build_model(cell, Task(29, 7)), torch.device("cpu"))
+    model = place_model(spec, build_model(spec, Task(29, 7)), torch.device("cpu"))
     labels = [torch.arange(samples // 160 + 1).numpy() // 9 % 7 for samples in corpus.train.samples]
     examples = Examples(corpus.train, Characters([]), corpus.train, model.needs_video, labels, 160)
-    return Trainer(cell, model, examples, torch.device("cpu"), workers=workers)
+    return Trainer(spec, model, examples, torch.device("cpu"), workers=workers)
 
 
 def small_checkpoint(folder, change=lambda model: None):
