@@ -1,4 +1,4 @@
-"""Whether the change that the watch prints, applied to a failing script's source, trains as well as its own cure."""
+"""Whether the change that the watch prints, applied to a failing script's source, trains as well as its own fix."""
 
 import json
 import os
@@ -14,7 +14,7 @@ from nanbench.remedies.remedy import Remedy
 
 SCRIPTS = Path(__file__).resolve().with_name("scripts")
 SWITCH = 'os.environ.get("FIXED") == "1"'
-# A final loss is as good as the cure's up to this factor, plus this margin.
+# A final loss is as good as the fix's up to this factor, plus this margin.
 FACTOR, MARGIN = 1.25, 0.01
 
 
@@ -38,13 +38,13 @@ def row(name: str, truth: dict, folder: Path) -> list[str]:
     if edit is None:
         return [name, "advice in words only", "", "", "no"]
     own = final_loss(edit.applied_to(source), folder / "edited")
-    cured = final_loss(source.replace(*truth.get("patch", (SWITCH, "True"))), folder / "cured")
-    is_as_good = own <= FACTOR * abs(cured) + MARGIN
+    fixed = final_loss(source.replace(*truth.get("patch", (SWITCH, "True"))), folder / "fixed")
+    is_as_good = own <= FACTOR * abs(fixed) + MARGIN
     return [
         name,
         str(edit).removeprefix("run ").replace(f" of {name}.py", ""),
         f"{own:.3g}",
-        f"{cured:.3g}",
+        f"{fixed:.3g}",
         "yes" if is_as_good else "no",
     ]
 
@@ -58,10 +58,10 @@ def main() -> None:
     good = sum(each[-1] == "yes" for each in rows)
     keep(
         "watch-advice",
-        [["script", "printed change", "final loss", "with the script's own cure", "as good"], *rows],
+        [["script", "printed change", "final loss", "with the script's own fix", "as good"], *rows],
         f"The change trains as well in {good} of the {len(rows)} scripts that precision alone breaks. "
         f"The watch prints one for {len(with_edit)}. One seed, on synthetic data. "
-        f"A loss is as good if it is at most {FACTOR} times the cure's, plus {MARGIN}.",
+        f"A loss is as good if it is at most {FACTOR} times the fix's, plus {MARGIN}.",
     )
 
 

@@ -148,8 +148,7 @@ def generate(top: Path) -> None:
         blocks = _recipe_block(evidence, recipe), _against_upstream(evidence, recipe)
         fill(Path("recipes", recipe, "README.md"), {"": markdown_blocks(*blocks)}, top)
     fill(Path("README.md"), measured | {"": pages.get_template("front.md").render()}, top)
-    for page in ("benchmarks", "first-aid"):
-        fill(Path(f"docs/{page}.md"), measured, top)
+    fill(Path("docs/benchmarks.md"), measured, top)
 
 
 def main() -> None:

@@ -11,6 +11,8 @@ from watched_loops import RUNS, found, loop, script
 import nanbench
 
 
+@pytest.mark.slow
+@pytest.mark.oldest
 def test_features_that_a_module_makes_in_the_data_set_are_data(tmp_path):
     run = field.run(RUNS / "feature_module_in_dataset.py", tmp_path)
     assert found(run, "module", "precision", "fails_in_fp32", "samples") == [("proj", "fp16", False, [5])]

@@ -78,3 +78,33 @@ def test_a_factor_is_part_of_the_loss_until_it_falls_after_an_overflow(later, gr
         loop.backward(gradient=own_gradient, scale=scale, is_scale_a_guess=True)
         loop.step()
     assert loop.curve("loss") == losses
+
+
+def learning(update):
+    return 0.1 + 3 * 0.95**update
+
+
+# Each gives an update's loss, gradient and learning rate.
+COURSES = {
+    "healthy": (None, lambda update: (learning(update), 1, 0.1)),
+    "a harder curriculum": (None, lambda update: (learning(update) + 2 * (update > 100), 1, 0.1)),
+    "one hard batch": (None, lambda update: (learning(update) * (1 + 50 * (update == 100)), 1, 0.1)),
+    "a blow-up": ("diverged", lambda update: (learning(update) * 10.0 ** min(max(update - 100, 0), 8), 1, 0.1)),
+    "a spike": ("diverged", lambda update: (learning(update) + 3 * (update > 100), 1 + 500 * (update == 100), 0.1)),
+    "a higher rate": ("diverged", lambda update: (3, 1, 1) if update > 100 else (learning(update), 1, 0.1)),
+    "frozen": ("diverged", lambda update: (3, 0, 0.1) if update > 100 else (learning(update), 1, 0.1)),
+    "no gradient": ("lost_update", lambda update: (3, 0, 0.1)),
+    "a loss that vanishes": ("lost_update", lambda update: (0, 0, 0.1) if update > 20 else (learning(update), 1, 0.1)),
+}
+
+
+@pytest.mark.parametrize("name", COURSES)
+def test_the_course_of_the_loss_decides_the_finding(name):
+    kind, course = COURSES[name]
+    loop = Loop()
+    for update in range(1, 230):
+        loss, gradient, rate = course(update)
+        loop.optimizer.param_groups[0]["lr"] = rate
+        loop.backward(float(loss), float(gradient))
+        loop.step()
+    assert [each.kind for each in loop.outlet.findings] == ([kind] if kind else [])

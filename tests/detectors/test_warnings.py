@@ -48,6 +48,8 @@ def test_the_summary_says_whether_a_mended_run_recovered(tmp_path, name, recover
         ("divergence_from_the_rate", "0.02", []),
     ],
 )
+@pytest.mark.slow
+@pytest.mark.oldest
 def test_a_run_without_a_nan_gets_its_kind(tmp_path, name, argument, expected):
     assert found(field.run(RUNS / f"{name}.py", tmp_path, arguments=[argument]), "kind", "op") == expected
 
@@ -113,6 +115,8 @@ KINDS = {
 
 
 @pytest.mark.parametrize("name", KINDS)
+@pytest.mark.slow
+@pytest.mark.oldest
 def test_kinds_on_no_list(tmp_path, name):
     body, setup, kind = KINDS[name]
     born, run = loop(tmp_path, body, setup, steps=260 if "average" in name else 50)

@@ -42,6 +42,8 @@ CASES = {
 
 
 @pytest.mark.parametrize("name", CASES)
+@pytest.mark.slow
+@pytest.mark.oldest
 def test_the_printed_change_makes_the_script_finite(tmp_path, name):
     before = script(tmp_path, LOOP.format(**PLAIN | CASES[name]))[1]
     edit = Remedy.from_dict(before.findings[0]["cures"][0])

@@ -62,6 +62,7 @@ MODELS = [
 
 
 @pytest.mark.parametrize(("make", "first", "second"), MODELS)
+@pytest.mark.slow
 def test_a_grown_layer_is_named_and_the_healthy_model_is_not(make, first, second):
     model, loss_fn, batch = make()
     assert nanbench.diagnose(model, loss_fn, batch).ok

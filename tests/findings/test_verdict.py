@@ -6,6 +6,11 @@ import re
 import pytest
 from watched_loops import found, loop, script
 
+from nanbench.findings.diagnosis import Diagnosis
+from nanbench.findings.finding import Finding
+from nanbench.findings.verdict import verdict_on
+from nanbench.remedies.kinds import LowerLossScale
+
 STEP = "\nloss.backward()\noptimiser.step()"
 HALF = "with torch.autocast('cpu', torch.float16): "
 
@@ -74,3 +79,28 @@ def test_a_batch_of_its_own_class_names_its_clip_by_id(tmp_path):
         model(batch.sig).square().mean().backward()
     """
     assert found(script(tmp_path, text)[1], "samples", "stage") == [(["utt13"], "input")]
+
+
+def failure(step, stage="forward", kind="nonfinite", was_mended=False, **known):
+    return Finding(step, kind, stage, Diagnosis(False, "fp16", "Why.", "forward", **known), was_mended=was_mended)
+
+
+@pytest.mark.parametrize(
+    ("findings", "cause", "accounted_for"),
+    [
+        ([failure(1, fails_in_fp32=False), failure(2, fails_in_fp32=False)], "precision", [0, 1]),
+        ([failure(1, fails_in_fp32=True), failure(2, fails_in_fp32=False)], "code", [0]),
+        ([failure(1, was_mended=True, fails_in_fp32=False), failure(2, "input")], "data", [1]),
+        ([failure(1, kind="diverged"), failure(2, fails_in_fp32=False), failure(3, "input")], "divergence", [0, 1]),
+        ([failure(1), failure(2)], "unknown", [0]),
+    ],
+)
+def test_the_first_trouble_that_was_not_mended_decides(findings, cause, accounted_for):
+    verdict = verdict_on(findings)
+    assert (verdict.cause, verdict.findings) == (cause, accounted_for)
+
+
+def test_a_clip_that_hides_an_overflow_is_to_be_guarded_and_not_given_a_lower_scale():
+    remedy = LowerLossScale(512)
+    finding = failure(1, "clip", fails_in_fp32=False, cures=[remedy], remedies=[str(remedy)], advice="Skip it.")
+    assert verdict_on([finding]).next_step == "Skip it."

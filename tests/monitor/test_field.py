@@ -34,12 +34,15 @@ def final_loss(run):
 
 
 @pytest.mark.parametrize("name", [name for name in INDEX if "healthy" not in name and name != "attention_growth"])
-@pytest.mark.parametrize("late", [pytest.param(False, marks=pytest.mark.slow), True])
+@pytest.mark.parametrize("late", [False, pytest.param(True, marks=pytest.mark.oldest)])
+@pytest.mark.slow
 def test_each_fault_gets_its_kind_line_stage_and_fp32_verdict_as_the_one_finding(name, late, tmp_path):
     run, truth = field.run(SCRIPTS / f"{name}.py", tmp_path, late=late), INDEX[name]
-    (finding,) = (each for each in run.findings if each["kind"] != "growth")
-    if name == "relative_scores_sum":  # on some CPUs, the product on the line before overflows first
+    finding, *later = (each for each in run.findings if each["kind"] != "growth")
+    if name == "relative_scores_sum":  # the product on the line before overflows too, and on some CPUs first
         finding["location"] = finding["location"].replace(":21", ":22")
+        later = [each for each in later if not each["location"].endswith((":21", ":22"))]
+    assert later == []
     expected = (
         truth["finding"],
         field.born_line(SCRIPTS / f"{name}.py"),
@@ -49,6 +52,7 @@ def test_each_fault_gets_its_kind_line_stage_and_fp32_verdict_as_the_one_finding
     assert (finding["kind"], finding["location"], finding["stage"], finding["fails_in_fp32"]) == expected
     assert WORDS.get(name, "") in f"{finding['explanation']} {finding['advice']}"
     assert run.notes == [] and (run.stored["verdict"]["cause"] == "precision") == truth["precision_is_cause"]
+    assert "use bf16" not in finding["remedies"][:-1]
     for held in EXPECTED.get(name, []):
         assert {key: finding[key] for key in held} == held
     if not late:
@@ -66,6 +70,8 @@ def test_a_healthy_script_ends_under_mend_as_it_does_alone(name, seed, tmp_path)
 
 
 @pytest.mark.parametrize("name", [name for name in INDEX if "healthy" in name])
+@pytest.mark.slow
+@pytest.mark.oldest
 def test_a_healthy_script_gets_no_finding_and_prints_what_it_does_unwatched(name, tmp_path):
     run = field.run(SCRIPTS / f"{name}.py", tmp_path)
     assert run[:2] == field.run(SCRIPTS / f"{name}.py", tmp_path / "unwatched", None)[:2]
@@ -73,6 +79,8 @@ def test_a_healthy_script_gets_no_finding_and_prints_what_it_does_unwatched(name
 
 
 @pytest.mark.parametrize("name", ["wrapped_autocast", "mel_projection", "margin_acos", "mask_constant"])
+@pytest.mark.slow
+@pytest.mark.oldest
 def test_a_mended_run_ends_about_where_its_cured_form_does(name, tmp_path):
     (cured := tmp_path / "cured.py").write_text((SCRIPTS / f"{name}.py").read_text().replace(*INDEX[name]["patch"]))
     mended = field.run(SCRIPTS / f"{name}.py", tmp_path, mend=True)
@@ -168,6 +176,8 @@ def test_the_watchs_own_trouble_does_not_end_the_run(tmp_path):
     assert run.status == 0 and "finite True" in run.out and "the watch has stopped" in run.err
 
 
+@pytest.mark.slow
+@pytest.mark.oldest
 def test_what_the_watch_keeps_does_not_grow(tmp_path):
     body = """
 for _ in range(10):

@@ -79,6 +79,8 @@ print(hashlib.sha256(state).hexdigest(), sorted(counts.items()), total, scaler.g
 )
 @example([*list(PARTS)[:7], "norm", "signature", "checkpoint"], list(HABITS), "float16", 2, True)
 @example(["fused", "cosine", "rotary", "weight norm", "tied", "lora"], ["second model"], "float32", 1, True)
+@pytest.mark.slow
+@pytest.mark.oldest
 def test_a_script_built_from_parts_ends_bit_for_bit_as_it_does_unwatched(parts, habits, dtype, accumulate, mend):
     layer = "class Part{}(nn.Module):\n def __init__(self):\n  super().__init__(); {}\n def forward(self, x):\n  {}\n  return x + 0\n"
     text = SCRIPT.format(

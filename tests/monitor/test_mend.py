@@ -36,6 +36,8 @@ LOOPS = {
 @pytest.mark.parametrize(
     ("name", "bad"), [*((name, "0") for name in LOOPS), ("accumulating", "1"), ("accumulating", ":")]
 )
+@pytest.mark.slow
+@pytest.mark.oldest
 def test_a_dropped_update_ends_as_the_run_without_that_batch_does(tmp_path, name, bad):
     text = lambda watched: DROPPING.format(bad=bad, by_hand=name == "by hand", body=LOOPS[name], watched=watched)  # noqa: E731
     mended, without = (
@@ -48,6 +50,8 @@ def test_a_dropped_update_ends_as_the_run_without_that_batch_does(tmp_path, name
 BAD_SAMPLES = "x[2] /= step < 5 or step % {} != 0\nmodel(x).square().mean().backward()\noptimiser.step()"
 
 
+@pytest.mark.slow
+@pytest.mark.oldest
 def test_bad_batches_are_dropped_for_as_long_as_they_are_rare(tmp_path):
     rare = loop(tmp_path, BAD_SAMPLES.format(5), steps=70, mend=True)[1]
     assert "finite True" in rare.out and rare.err.count("Dropped") == 13 and rare.recovered
@@ -121,6 +125,8 @@ def test_an_exact_remedy_keeps_the_function_on_ordinary_batches(tmp_path, loud):
 
 
 @pytest.mark.libraries
+@pytest.mark.slow
+@pytest.mark.oldest
 def test_what_is_saved_or_traced_after_a_mend_needs_no_nanbench(tmp_path):
     text = """
     model, x = nn.Sequential(nn.Linear(4, 4), nn.LayerNorm(4)), torch.randn(2, 4) * 1e6
@@ -173,6 +179,8 @@ PLAIN = "(q * gains @ k.mT / 2).softmax(-1) @ v"
         ("F.scaled_dot_product_attention(q * gains, k, v)", "torch.bfloat16"),
     ],
 )
+@pytest.mark.slow
+@pytest.mark.oldest
 def test_scores_that_run_away_are_held_by_their_own_heads_weights_alone(tmp_path, attend, dtype):
     run = script(tmp_path, HEADS.format(attend=attend, dtype=dtype, change=""), mend=True)[1]
     peak, rows = run.out.strip().split(" ", 1)
@@ -192,6 +200,8 @@ def test_scores_that_run_away_are_held_by_their_own_heads_weights_alone(tmp_path
         (PLAIN, "self.mix.requires_grad_(False)"),
     ],
 )
+@pytest.mark.slow
+@pytest.mark.oldest
 def test_weights_that_fail_the_trial_are_left_alone_and_the_report_says_so(tmp_path, attend, change):
     run = script(tmp_path, HEADS.format(attend=attend, dtype="torch.float32", change=change), mend=True)[1]
     assert found(run, "kind", "was_mended") == [("growth", False)] and run.findings[0]["mended"], run.err

@@ -27,6 +27,7 @@ def _in_a_copy(tmp_path, monkeypatch):
 
 
 @pytest.mark.parametrize("release", ["e6fe39f", "c8e195c"])
+@pytest.mark.slow
 def test_its_program_passes(release):
     done = subprocess.run(
         [sys.executable, "program.py"], cwd=f"../{release}", capture_output=True, text=True, check=True
@@ -110,6 +111,7 @@ def test_its_targets_and_its_measured_checkpoint_open():
         ),
     ],
 )
+@pytest.mark.slow
 def test_its_unfinished_runs_go_on(capsys, folder, arguments, protocol):
     """One that the corrections touch stays under the protocol in which it began."""
     history = torch.load(next(Path(folder).glob("checkpoint-*.pt")))["history"]

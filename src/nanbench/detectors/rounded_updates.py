@@ -40,7 +40,10 @@ class RoundedAway(FiniteFailure):
         )
 
     def advice(self) -> str:
-        return "Keep the weights, and any average of them, in fp32. Use autocast, or fp32 master weights."
+        return (
+            "Keep the weights in fp32 and use autocast, or step fp32 master weights. If those do not fit, use an "
+            "optimizer with Kahan summation or stochastic rounding."
+        )
 
 
 @dataclass(frozen=True)

@@ -99,11 +99,16 @@ def _fp32_choices(model: nn.Module, name: str) -> Iterator[InFp32]:
 
 def _exact_remedies(rerun: Rerun, module: str) -> Iterator[Remedy]:
     """They keep the function and cost nothing. The module's own biases are named first."""
+
+    def helps(remedy: Remedy) -> bool:
+        return replace(rerun, remedy=remedy).trial().passed
+
     with suppress(Exception):  # a model that refuses these experiments has no such remedy
-        idle = idle_biases(rerun)
+        idle = idle_biases(rerun, helps)
         if idle:
             remedy = DropBias(tuple(sorted(idle.biases, key=lambda name: not name.startswith(f"{module}."))))
-            yield from [remedy] if replace(rerun, remedy=remedy).trial().passed else []
+            if helps(remedy):
+                yield remedy
 
 
 def working_remedies(

@@ -105,12 +105,15 @@ def _disturb(biases: Sequence[str], model: nn.Module) -> None:
         bias.data[part] += torch.arange(len(bias.data[part]), device=bias.device).sin()
 
 
-def idle_biases(rerun: Rerun) -> DropBias | None:
-    """Finds the biases that the fp32 output does not depend on: in this step, on ordinary input, and in evaluation."""
+def idle_biases(rerun: Rerun, could_help: Callable[[DropBias], bool] = lambda _: True) -> DropBias | None:
+    """Finds the biases that the fp32 output does not depend on: in this step, on ordinary input, and in evaluation.
+
+    The proof takes many passes, so `could_help` is first asked about dropping every candidate.
+    """
     with rerun.in_fp32.staged() as (model, batch):
         rerun.in_fp32.passes(model, batch)
         candidates = list(_candidate_biases(model))
-    if not candidates:
+    if not candidates or not could_help(DropBias(tuple(candidates))):
         return None
     ordinary = replace(rerun, batch=_of_ordinary_size(rerun.batch))
     probes = [(rerun, False), (ordinary, False), (ordinary, True)]

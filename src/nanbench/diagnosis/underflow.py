@@ -88,16 +88,15 @@ def underflow(rerun: Rerun) -> Diagnosis | None:
             f" Where they enter fp16 a typical one is {typical:.2g}, and its smallest number is {_SMALLEST:.2g}."
         )
     higher = rerun.loss_scale * _SCALER_STEP
-    tried: dict[Remedy, Rerun] = {
-        RaiseLossScale(higher): replace(rerun, loss_scale=higher),
-        UsePrecision("bf16"): replace(rerun, precision="bf16"),
-    }
-    cures = [
-        remedy
-        for remedy, other in tried.items()
-        if other.trial().passed and _lost_share(gradient_of([other]), true) <= _MOST
-    ]
-    cures.append(UsePrecision("fp32"))
+
+    def keeps_gradients(other: Rerun) -> bool:
+        return other.trial().passed and _lost_share(gradient_of([other]), true) <= _MOST
+
+    cures: list[Remedy] = [UsePrecision("fp32")]
+    if keeps_gradients(replace(rerun, loss_scale=higher)):
+        cures.insert(0, RaiseLossScale(higher))
+    if keeps_gradients(replace(rerun, precision="bf16")):
+        cures.append(UsePrecision("bf16"))
     return Diagnosis(
         ok=False,
         precision="fp16",

@@ -90,7 +90,7 @@ def _next_step(finding: Finding, cause: Cause) -> str:
     sentence = diagnosis.remedies[0] if diagnosis.remedies else None
     if isinstance(remedy, EditSource):
         return f"Change your source, to {sentence}. The change is shown with the finding."
-    is_blunt = remedy is None or isinstance(remedy, UsePrecision) or cause == "code"
+    is_blunt = remedy is None or isinstance(remedy, UsePrecision) or cause == "code" or finding.stage == "clip"
     if sentence and not (is_blunt and diagnosis.advice):
         return f"{sentence[0].upper()}{sentence[1:]}."
     if diagnosis.advice:

@@ -58,6 +58,7 @@ def av_hubert(root, number, split, video, text, sound, mouths):
 
 
 @pytest.mark.parametrize("layout", [lrs2, lrs3, auto_avsr, av_hubert])
+@pytest.mark.slow
 def test_real_grid_clips_prepare_the_same_in_each_lrs_layout(prepare, real_corpora, tmp_path, layout):
     (tmp_path / "s1").mkdir()
     for name in CLIPS:

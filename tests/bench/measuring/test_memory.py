@@ -25,6 +25,7 @@ def test_a_dry_run_counts_the_bytes_and_the_arithmetic_of_a_real_one():
 
 
 @pytest.mark.parametrize("recipe", ["avec_av", "mirgan"])
+@pytest.mark.slow
 def test_the_count_is_near_the_profilers_peak(recipe):
     assert check_method(RunSpec.of(recipe, size="quick")).ratio == pytest.approx(1, abs=0.1)
 
@@ -38,6 +39,7 @@ def test_on_fake_cuda_half_precision_takes_less_and_scores_in_fp32_take_some_of_
     assert size("reported", "fp16") < size("fixed", "fp16") < size("fixed", "fp32") == size("reported", "fp32")
 
 
+@pytest.mark.slow
 def test_accumulating_saves_mirgans_memory():
     def peak(count):
         spec = RunSpec.of("mirgan", size="quick", overrides={"batches.seconds": 32, "batches.accumulate": count})

@@ -19,6 +19,7 @@ def checkpoint(tmp_path):
     )
 
 
+@pytest.mark.slow
 def test_an_overflow_is_forecast_in_its_layer_and_met_in_fp16_alone(cli, checkpoint, small_corpus, tmp_path):
     import jiwer
 
@@ -116,6 +117,7 @@ def test_what_cannot_be_measured_gets_one_line_and_runs_nothing(
     assert message in said.splitlines()[-1] and not (tmp_path / "ran").exists()
 
 
+@pytest.mark.slow
 def test_fine_tuning_fails_as_published_and_each_cure_of_the_scores_holds(train, tmp_path):
     folder = small_checkpoint(tmp_path / "model", with_huge_key_bias)[0]
     settings = (f"model.checkpoint={folder}", "scaler.initial=1", "scaler.floor=0.1", "held_out_every=2")
@@ -141,3 +143,13 @@ def test_drift_is_how_far_the_named_weights_have_moved(train):
         "avec_ao", "--set", 'drift={moved_drift: "*.query.bias"}', "--set", "optimiser.weight_decay=0", *rate, updates=1
     )
     assert record["curves"]["moved_drift"][-1] == pytest.approx(0.001, rel=0.01), "Adam's first step is its rate"
+
+
+def test_a_weight_is_stuck_if_bf16s_neighbours_are_over_two_small_steps_away():
+    import torch
+
+    from nanbench.bench.measuring.pretrained import stuck_share
+
+    # bf16's gap is 1.5e-5 from 0.002 to 0.0039, and twice that above.
+    model = torch.nn.ParameterList([torch.tensor([0, 0.003, -0.005, 1.0, 300.0])])
+    assert stuck_share(model) == 3 / 5

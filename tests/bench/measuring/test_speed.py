@@ -18,6 +18,7 @@ def test_the_interval_is_scipys_for_a_median(count):
     assert median_interval(values)[1:] == tuple(quantile_test(values).confidence_interval())
 
 
+@pytest.mark.slow
 def test_a_side_that_takes_twice_as_long_on_a_drifting_clock_has_half_the_speed(
     cli, small_corpus, tmp_path, monkeypatch
 ):
@@ -37,8 +38,23 @@ def test_a_side_that_takes_twice_as_long_on_a_drifting_clock_has_half_the_speed(
     assert 16 * 0.5 < fixed.peak_memory_mb < 200, "weights, gradients and two moments of over half a million parameters"
 
 
+@pytest.mark.slow
 def test_a_side_whose_updates_are_skipped_gets_no_speed(cli, tmp_path):
     arguments = ["--out", tmp_path, "--variants", "fixed", "reported", "--precisions", "fp16", "--seconds", 0]
     lines = cli("speed", "avec_ao", *arguments, "--set", "batches.seconds=2.978").splitlines()  # 149 frames
     assert ["not finite" in line for line in lines[-2:]] == [False, True]
     assert [timing.emulated for timing in Speed.read(tmp_path / "speed.json").timings] == [False, False]
+
+
+def test_a_card_with_tf32_times_it_too_and_switches_it_for_each_side(tmp_path, monkeypatch):
+    from nanbench.bench.measuring.speed import contestants, measure_speed
+    from nanbench.bench.runtime import devices
+
+    switched = []
+    monkeypatch.setattr(devices, "has_tf32", lambda _: True)
+    monkeypatch.setattr(devices, "set_gpu_arithmetic", lambda settings, _: switched.append(settings.tf32))
+    specs = contestants("avec_ao", "quick", ["fixed"], [], {"batches.seconds": 1})
+    assert [(spec.precision, spec.config.gpu.tf32) for spec in specs][2:] == [("fp16", False), ("fp32", True)]
+    *_, speed = measure_speed([specs[0], specs[-1]], None, tmp_path / "speed.json", 0)
+    assert [timing.precision for timing in speed.timings] == ["fp32", "tf32"]
+    assert set(switched[-2:]) == {False, True}

@@ -11,6 +11,7 @@ NO_DROPOUT = {
 
 
 @pytest.mark.parametrize("input_layer", ["conv2d", "conv2d2", "conv2d6", "conv2d8"])
+@pytest.mark.slow
 def test_the_faster_kernels_give_espnets_own_loss_gradients_and_peaks(input_layer):
     from nanbench.bench.config.run_spec import RunSpec
     from nanbench.bench.config.settings import overridden

@@ -111,6 +111,7 @@ FAILURES = [
 
 
 @pytest.mark.parametrize(("recipe", "fix", "factors", "precision", "phase", "module"), FAILURES)
+@pytest.mark.slow
 def test_each_recipes_failure_is_diagnosed_and_its_fix_holds(recipe, fix, factors, precision, phase, module):
     def diagnose(variant):
         model, whole = grown(recipe, variant, factors), find_recipe(recipe)[1].settings["half"] == "whole-model"

@@ -61,7 +61,7 @@ def test_the_hard_workload_is_the_one_that_its_sweep_chooses(evidence):
 
 
 def test_every_published_run_can_be_reproduced_from_its_settings(evidence):
-    runs = [*evidence.main.measured.records, *evidence.finetuning.measured.records, *evidence.drift]
+    runs = [*evidence.main.measured.records, *evidence.finetuning.measured.records, *evidence.drift, *evidence.scaling]
     assert all(RunSpec.recorded(run, run.key).config.updates == run.budget for run in runs)
 
 

@@ -51,6 +51,7 @@ def test_every_published_record_lies_where_it_should_and_has_the_key_of_its_sett
         ({"config": {"ramp": {"window": 200}}}, "is of a ramp"),
     ],
 )
+@pytest.mark.slow
 def test_a_record_reproduces_and_a_changed_one_does_not(train, small_corpus, tmp_path, capsys, change, finding):
     from nanbench.cli import main
 
@@ -66,6 +67,7 @@ def test_other_data_is_refused_and_the_record_is_never_overwritten(cli, train, s
     assert "overwritten" in cli("reproduce", tmp_path / "run", "--out", tmp_path / "run", fails=True)
 
 
+@pytest.mark.slow
 def test_another_encoding_of_the_same_utterances_is_taken_and_other_transcripts_are_not(
     cli, train, small_corpus, tmp_path
 ):
@@ -93,6 +95,7 @@ def test_the_published_records_know_the_transcripts_of_grid(real_corpora):
     assert corpus.transcripts == REENCODED_GRID.transcripts
 
 
+@pytest.mark.slow
 def test_a_key_finds_its_record_downloads_its_corpus_and_prepares_no_video(
     cli, train, real_corpora, tmp_path, monkeypatch
 ):
@@ -116,6 +119,7 @@ def test_a_key_finds_its_record_downloads_its_corpus_and_prepares_no_video(
     assert "No record has the key" in cli("reproduce", "0123456789", fails=True)
 
 
+@pytest.mark.slow
 def test_the_published_librispeech_clips_are_selected_from_the_archives(real_corpora, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     archives = {}

@@ -75,6 +75,7 @@ def test_a_gradient_that_is_not_finite_takes_no_step(rounding):
     ("recipe", "rounding"),
     [*((recipe, "nearest") for recipe in FROM_SCRATCH), *(("mirgan", rounding) for rounding in ROUNDINGS[1:])],
 )
+@pytest.mark.slow
 def test_a_run_resumes_bit_for_bit(small_corpus, tmp_path, recipe, rounding):
     def trained(checkpoint, **overrides):
         trainer = trainer_of(small_corpus, recipe, "reported", "bf16-true", updates=3, rounding=rounding, **overrides)

@@ -49,6 +49,7 @@ def test_checks_do_not_disturb_a_run(train, tmp_path):
     torch.testing.assert_close(weights(tmp_path / "run"), weights(tmp_path / "unchecked"), rtol=0, atol=0)
 
 
+@pytest.mark.slow
 def test_an_unchanged_fork_fails_at_the_same_update_as_its_parent_and_one_in_fp32_goes_on(train, fork):
     parent = train("w2v2_conformer", *STEEP, updates=200)
     assert parent["outcome"] == "diverged" and 10 < parent["updates"] < 190
@@ -73,6 +74,7 @@ def test_a_run_that_keeps_some_weights_in_fp32_forks_into_one_that_does_not(trai
 
 
 @pytest.mark.parametrize("killed", ["parent", "fork"])
+@pytest.mark.slow
 def test_a_run_or_a_fork_that_is_killed_resumes_bit_for_bit(train, fork, monkeypatch, capsys, killed):
     def run(out):
         if killed == "parent":

@@ -76,6 +76,7 @@ def test_a_nan_in_its_added_loss_is_traced_to_its_line(remedy, train):
     assert (cause["op"], cause["fails_in_fp32"]) == ("log", True) and cause["location"].endswith("mine.py:2")
 
 
+@pytest.mark.slow
 def test_the_line_that_watch_prints_is_a_remedy(remedy, train):
     from nanbench.remedies.kinds import InFp32
 

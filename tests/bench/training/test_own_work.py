@@ -125,7 +125,7 @@ def test_a_cell_that_shares_a_pretraining_ends_as_if_it_had_run_it(train, tmp_pa
     shared, own_updates = updates_of("--variant", "lower_lr_asr", "--pretrained", tmp_path / "first", out="shared")
     assert losses(shared) == losses(alone) != losses(first) and (all_updates, own_updates) == (4, 2)
     assert torch.load(tmp_path / "first/pretrained.pt")["history"]["updates"] == 2
-    with pytest.raises(AssertionError, match="not this cell's"):
+    with pytest.raises(AssertionError, match="not this run's"):
         updates_of("--seed", 1, "--pretrained", tmp_path / "first", out="other")
 
 

@@ -31,6 +31,7 @@ RECORD_KEYS = """format protocol recipe variant precision size stress seed corpu
 @pytest.mark.parametrize(
     ("recipe", "variant"), [(name, variant) for name in FROM_SCRATCH for variant in find_recipe(name)[1].variants]
 )
+@pytest.mark.slow
 def test_every_variant_trains_in_every_precision_from_paired_seeds(small_corpus, tmp_path, recipe, variant):
     pretrains = RunSpec.of(recipe, variant).config.pretraining is not None
     losses = {}
@@ -47,6 +48,7 @@ def test_every_variant_trains_in_every_precision_from_paired_seeds(small_corpus,
     assert all(loss == pytest.approx(losses["fp32"], rel=0.1) for loss in losses.values())
 
 
+@pytest.mark.slow
 def test_a_finished_run_has_every_promised_key_and_transcripts_that_score_alike(train, cli, tmp_path):
     record = train(
         "avec_ao",
@@ -73,6 +75,7 @@ def test_a_finished_run_has_every_promised_key_and_transcripts_that_score_alike(
     assert json.loads(cli("score", *texts, "--json"))["wer"] == pytest.approx(record["wer"])
 
 
+@pytest.mark.slow
 def test_a_diverged_run_is_a_result_with_its_diagnosis(train, cli, tmp_path):
     record = train("avec_ao", "--precision", "fp16", updates=20)
     assert (record["outcome"], record["wer"]) == ("diverged", None)
@@ -163,6 +166,7 @@ def test_a_checkpoint_after_pretraining_resumes_the_second_stage_exactly(small_c
     torch.testing.assert_close(resumed.updater.master.weights, straight.updater.master.weights, rtol=0, atol=0)
 
 
+@pytest.mark.slow
 def test_voicebox_trains_its_own_judge_and_writes_four_wers_and_its_samples(train, tmp_path):
     record = train("voicebox")
     assert [score["reading"] for score in record["scores"] if score["split"] == "test"] == [
@@ -177,6 +181,7 @@ def test_voicebox_trains_its_own_judge_and_writes_four_wers_and_its_samples(trai
     assert train("voicebox", "--variant", "unconditional", out="other")["wer"] is None
 
 
+@pytest.mark.slow
 def test_statistics_kept_with_the_targets_are_those_that_a_cell_would_measure(train, tmp_path):
     recipe = ["voicebox", "--set", "labels.teacher.updates=3"]
     kept = train(*recipe, out="kept")
@@ -196,6 +201,7 @@ def test_statistics_kept_with_the_targets_are_those_that_a_cell_would_measure(tr
         ("w2v2_conformer", ["--size", "tiny_waveform", "--precision", "fp16", "--set", "pretraining.share=0.4"]),
     ],
 )
+@pytest.mark.slow
 def test_labels_and_subwords_are_made_on_the_way_to_a_wer(train, small_corpus, tmp_path, recipe, arguments):
     record, folder = train(recipe, *arguments, "--set", "batches.joined=0"), tmp_path / "run"
     config, corpus = RunSpec.recorded(Record.read(folder / "record.json"), "").config, Corpus(small_corpus)
@@ -215,6 +221,7 @@ def test_labels_and_subwords_are_made_on_the_way_to_a_wer(train, small_corpus, t
         assert len(codes.unique()) > config.labels.clusters / 2 and record["teacher"]["updates"] == 2
 
 
+@pytest.mark.slow
 def test_a_users_own_espnet_config_is_built_unchanged(train, tmp_path):
     config = tmp_path / "train_asr.yaml"
     config.write_text(

@@ -62,6 +62,7 @@ def test_two_runs_of_one_cell_that_differ_are_both_reported(train, tmp_path, cap
     assert sorted((line["repeat"], line["outcome"]) for line in lines) == [("1", "nan"), ("2", "collapsed")]
 
 
+@pytest.mark.slow
 def test_odd_variant_and_folder_names_reach_their_jobs(tmp_path):
     recipe = read_yaml(recipe_files()["avec_ao"])
     names = ["-dropout", "lr{0.1}", "with<eos>", "../up", "long" * 70]

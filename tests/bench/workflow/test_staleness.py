@@ -51,6 +51,7 @@ def change(folder, what):
 
 
 @pytest.mark.parametrize("what", ["row", "text", "sound", "model"])
+@pytest.mark.slow
 def test_a_change_stops_the_workflow_until_the_user_chooses(finish, tmp_path, what):
     record = finish()
     before = record.read_text()
@@ -81,11 +82,12 @@ def test_files_that_were_only_touched_or_written_again_are_no_change(finish, tmp
     assert not find_stale(plan()).causes
 
 
+@pytest.mark.slow
 def test_a_corpus_that_was_prepared_again_by_hand_makes_its_runs_stale(finish, cli, tmp_path):
     finish()
     change(tmp_path, "row")
     cli("prepare", "manifest", "m.csv", "--name", "talks", "--out", "out/data/talks", "--jobs", 1)
-    assert len(find_stale(plan()).specs) == 1
+    assert len(find_stale(plan()).runs) == 1
 
 
 def test_a_corpus_from_before_the_digests_is_judged_by_its_dates(finish, tmp_path):
@@ -141,7 +143,7 @@ def test_a_folder_in_which_a_job_still_runs_is_left_alone(finish, tmp_path, choi
     change(tmp_path, "model")
     with writing_to(record.parent), pytest.raises(InputError, match="still running"):
         settle(plan(stale=choice))
-    assert record.read_text() == before and find_stale(plan()).specs
+    assert record.read_text() == before and find_stale(plan()).runs
 
 
 def test_kept_seeds_and_new_ones_share_a_row(finish, cli, tmp_path):
@@ -162,6 +164,7 @@ def test_kept_seeds_and_new_ones_share_a_row(finish, cli, tmp_path):
         "sys.path.append('lib')\ndef later():\n    import {name}",
     ],
 )
+@pytest.mark.slow
 def test_an_edit_to_a_library_on_sys_path_is_a_change(finish, tmp_path, monkeypatch, lines):
     monkeypatch.setattr(sys, "path", list(sys.path))
     library = tmp_path / f"lib/layers_{len(lines)}.py"
@@ -170,6 +173,6 @@ def test_an_edit_to_a_library_on_sys_path_is_a_change(finish, tmp_path, monkeypa
     monkeypatch.delitem(sys.path_importer_cache, "lib", raising=False)
     write_toy(tmp_path, f"import sys\n{lines.format(name=library.stem)}\n{MODEL}")
     finish()
-    assert not find_stale(plan()).specs
+    assert not find_stale(plan()).runs
     library.write_text("gain = 2")
-    assert find_stale(plan()).specs
+    assert find_stale(plan()).runs

@@ -41,9 +41,12 @@ class Plot:
     def whole_caption(self) -> str:
         return f"{self.legend} {self.hardware}".strip()
 
-    def markdown(self, folder: str = "") -> str:
+    def image(self, folder: str = "") -> str:
         summary = markdown_text(self.legend.partition(". ")[0])
-        return f"![{summary}]({folder}{self.name})\n\n{markdown_text(self.whole_caption)}\n"
+        return f"![{summary}]({folder}{self.name})\n"
+
+    def markdown(self, folder: str = "") -> str:
+        return f"{self.image(folder)}\n{markdown_text(self.whole_caption)}\n"
 
 
 def plain_log_scale(axis: Any) -> None:
