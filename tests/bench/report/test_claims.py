@@ -3,9 +3,13 @@
 import pytest
 from evidence import Evidence
 from publish import RESULTS
+from real_size import bf16_true_runs
+from scaling import REPORTERS_FAILURE, Scaling
+from scaling_law import first_overflow
 
 from nanbench.bench.analysis.grouping import SIX_ARMS
 from nanbench.bench.analysis.outcomes import Outcome, mostly, outcomes
+from nanbench.bench.analysis.statistics import wers
 from nanbench.bench.analysis.sweeps import hard_stress
 from nanbench.bench.config.run_spec import RunSpec
 from nanbench.bench.report.pretrained import Arm
@@ -80,3 +84,55 @@ def test_two_checkpoints_are_nan_in_fp16_and_none_is_in_bf16(evidence):
 def test_a_key_bias_drifts_further_in_half_precision_than_one_that_learns(evidence):
     usual = [run for run in evidence.drift if run.config["optimiser"]["epsilon"] == 1e-8 and run.precision != "fp32"]
     assert usual and all(run.curves["key_bias_drift"][-1] > run.curves["query_bias_drift"][-1] for run in usual)
+
+
+def test_a_key_bias_makes_the_gradient_in_bf16_less_true(evidence):
+    cosines = evidence.atlas["wav2vec2-base-960h"].gradients.by_clip
+    pairs = list(zip(cosines["bf16"], cosines["bf16 mended"], strict=True))
+    assert len(pairs) == 8 and all(published < mended for published, mended in pairs)
+
+
+@pytest.mark.parametrize("rate", [2e-5, 1e-4])
+def test_bf16_weights_alone_lose_most_steps_and_score_worse_than_with_any_remedy(evidence, rate):
+    plain = bf16_true_runs(evidence, "reported", rate)
+    remedies = ("stochastic_rounding", "kahan", "master_weights")
+    remedied = [run for remedy in remedies for run in bf16_true_runs(evidence, remedy, rate)]
+    assert (len(plain), len(remedied)) == (3, 9)
+    assert all(run.weight_use.unchanged_share > 0.5 and not run.nonfinite_losses for run in plain)
+    assert max(wers(remedied)) < min(wers(plain))
+
+
+@pytest.fixture(scope="module")
+def scaling(evidence):
+    return Scaling(evidence.scaling, RESULTS)
+
+
+def test_the_forecast_was_fitted_on_the_fitted_runs_alone(scaling):
+    assert scaling.stored["fitted_on"] == sorted(run.key for run in scaling.by_role["fitted"])
+    assert scaling.stored["exponents"] == {name: list(each) for name, each in scaling.law.exponents().items()}
+
+
+def test_the_law_misses_only_a_wider_run_and_the_reporters_failure(scaling):
+    wider = scaling.forecasts["wider"]
+    first, second = sorted(map(first_overflow, scaling.by_role["wider"]))
+    assert first < wider.low <= second < wider.update
+    assert scaling.inside == len(scaling.tests) - 1
+    assert scaling.forecasts["the reporter's"].low > REPORTERS_FAILURE
+
+
+def test_every_overflow_of_the_scaling_runs_is_in_the_attention(scaling):
+    places = {run.diagnosis.module.rpartition(".")[2] for run in scaling.runs if run.precision == "fp16"}
+    assert places == {"attention"}
+
+
+@pytest.mark.parametrize("change", ["twice the batch", "weight decay"])
+def test_a_larger_batch_and_weight_decay_hardly_delay_the_overflow(scaling, change):
+    for run in scaling.by_role[change]:
+        same = (run.seed, run.slope, run.config["model"])
+        (twin,) = (each for each in scaling.by_role["fitted"] if (each.seed, each.slope, each.config["model"]) == same)
+        assert 1 < first_overflow(run) / first_overflow(twin) < 1.11
+
+
+def test_the_scaling_runs_rate_is_too_high_for_fp32_as_well(scaling):
+    (run,) = scaling.by_role["in fp32"]
+    assert not run.nonfinite_losses and max(run.curves["attention_score"]) > 65_504 and run.wer > 60
