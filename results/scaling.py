@@ -116,16 +116,9 @@ def _figure(scaling: Scaling) -> Figure:
     for name, forecast in scaling.forecasts.items():
         colour = COLOURS["fixed" if name in TESTED else "reported"]
         axes.plot([forecast.update] * 2, [forecast.low, forecast.high], color=colour, linewidth=1)
-        is_above = name != "wider"  # which lies beside "deeper"
-        end = forecast.high if is_above else forecast.low
-        axes.annotate(
-            name,
-            (forecast.update, end),
-            (0, 4 if is_above else -11),
-            textcoords="offset points",
-            ha="center",
-            color=colour,
-        )
+        side = "right" if name == "wider" else "center"  # which lies beside "deeper"
+        top = (forecast.update, forecast.high)
+        axes.annotate(name, top, (0, 4), textcoords="offset points", ha=side, color=colour)
     axes.plot(
         scaling.forecasts["the reporter's"].update, REPORTERS_FAILURE, "*", color=COLOURS["reported"], markersize=11
     )
@@ -134,7 +127,10 @@ def _figure(scaling: Scaling) -> Figure:
     axes.axline((1000, 1000), (2000, 2000), color="black", linewidth=0.6, linestyle=":")
     axes.margins(0.1)
     axes.set(xlabel="update that the law gives", ylabel="update of the first overflow")
-    axes.text(0.02, 0.97, "grey: fitted runs\nblue: held-out runs\n▲ a lower bound", transform=axes.transAxes, va="top")
+    key = ["grey: fitted runs", "blue: held-out runs"]
+    if not all(first_overflow(run) for run in [*scaling.by_role["fitted"], *scaling.tests]):
+        key.append("▲ a lower bound")
+    axes.text(0.02, 0.97, "\n".join(key), transform=axes.transAxes, va="top")
     return figure
 
 
