@@ -58,3 +58,20 @@ def test_a_card_with_tf32_times_it_too_and_switches_it_for_each_side(tmp_path, m
     *_, speed = measure_speed([specs[0], specs[-1]], None, tmp_path / "speed.json", 0)
     assert [timing.precision for timing in speed.timings] == ["fp32", "tf32"]
     assert set(switched[-2:]) == {False, True}
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("recipe", ["w2v2_conformer", "speech2c", "mirgan"])
+def test_a_trainer_that_stops_at_its_first_fault_takes_every_timed_step(recipe, tmp_path, monkeypatch):
+    results = []
+    update = speed.Updater.update
+
+    def kept(*args):
+        results.append(update(*args))
+        return results[-1]
+
+    monkeypatch.setattr(speed.Updater, "update", kept)
+    specs = speed.contestants(recipe, "quick", ["reported"], ["fp32", "bf16", "fp16"], {"batches.seconds": 1})
+    *_, timed = speed.measure_speed(specs, None, tmp_path / "speed.json", 0)
+    assert [timing.finite for timing in timed.timings] == [True] * 3
+    assert results and all(result.applied and result.gradient_norm > 0 for result in results)

@@ -38,19 +38,23 @@ class _Runner:
     def __init__(self, side: Sample, step: Step, device: torch.device) -> None:
         model = place_model(side.spec, copy.deepcopy(side.model), device).train()
         self._updater = Updater(side.spec, model, device, emulated=False)
-        self._updater.scaler.level = 1  # low enough that no healthy update is skipped
         self._step = step
         self._batches = [on_device(batch, device) for batch in side.batches]
         self.finite = True
+
+    def _reset_loss_scale(self) -> None:
+        """A scale of 1 skips no healthy update. The scale must also stay above its floor, where no step is taken."""
+        scaler = self._updater.scaler
+        scaler.level = max(1, 4 * scaler.floor)
 
     def seconds(self, turn: int) -> float:
         """Times one update, for each second of speech."""
         devices.set_gpu_arithmetic(self._updater.spec.config.gpu, self._updater.device)
         batch = self._batches[turn % len(self._batches)]
         speech = int(batch["samples"].sum()) / SAMPLE_RATE
+        self._reset_loss_scale()
         started = time.perf_counter()
         self.finite &= self._updater.update([batch], self._step, _RATE, turn).failure is None
-        self._updater.scaler.level = 1
         devices.wait_for(self._updater.device)  # a remedy may have queued work after the update's own wait
         return (time.perf_counter() - started) / speech
 
