@@ -136,3 +136,12 @@ def test_a_larger_batch_and_weight_decay_hardly_delay_the_overflow(scaling, chan
 def test_the_scaling_runs_rate_is_too_high_for_fp32_as_well(scaling):
     (run,) = scaling.by_role["in fp32"]
     assert not run.nonfinite_losses and max(run.curves["attention_score"]) > 65_504 and run.wer > 60
+
+
+def test_bf16_gains_up_to_a_half_and_the_timings_noise_hides_the_cost_of_a_fix(evidence):
+    speeds = evidence.main.measured.speeds
+    assert len(speeds) == 9 and all(speed.is_citable(timing) for speed in speeds for timing in speed.timings)
+    for speed in speeds:
+        itself, fixed, *in_bf16 = (timing.ratio for timing in speed.timings)
+        assert abs(itself.value - 1) < 0.2 and fixed.high > itself.low
+        assert all(1 < ratio.value < 1.6 for ratio in in_bf16)

@@ -45,8 +45,8 @@ def is_of_the_six_cells(speed: Speed) -> bool:
 def throughputs(records: Sequence[Record], speeds: Sequence[Speed]) -> list[Throughput]:
     """A recipe that was not timed in turns has the speeds of its runs. An emulated speed is left out."""
     timed = list(map(_in_turns, filter(is_of_the_six_cells, speeds)))
-    known = {(each.recipe, each.size) for each in timed}
-    left = [run for run in records if (run.recipe, run.size) not in known and _may_stand_in(run)]
+    known = {each.recipe for each in timed}
+    left = [run for run in records if run.recipe not in known and _may_stand_in(run)]
     return [*timed, *(each for runs in grouped(left, lambda run: run.hardware).values() for each in _of_runs(runs))]
 
 
