@@ -42,7 +42,6 @@ def run(options: Namespace) -> None:
     with writing_to(options.out):
         *_, speed = measure_speed(specs, corpus, options.out / SPEED_FILE, options.seconds)
     if IN_WORKFLOW in os.environ:  # whose report has the table
-        print(f"{speed.recipe}: timed in {len(speed.timings)} cells")
         return
     for caption, lines in speed_tables([speed]):
         print(f"{caption}\n\n{plain_table(lines)}", end="")

@@ -143,5 +143,5 @@ def _ending(spec: "RunSpec", record: "Record") -> str:
     wer = "" if record.wer is None else f", {unit} {record.wer:.1f}%"
     reason = f": {record.reason}" if record.reason else ""
     fork = f" from update {spec.parent.update}" if spec.parent else ""
-    learned = "" if record.learned or record.outcome != "finished" else ", and has not learned"
+    learned = "" if record.learned or record.outcome != "finished" else ", with a high held-out loss"
     return f"{spec.name}{fork} {record.outcome} after {record.updates} updates{wer}{learned}{reason}"
