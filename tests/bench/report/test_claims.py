@@ -43,6 +43,7 @@ def test_mirgan_fails_only_with_gradient_clipping(evidence):
     plain, clipped = (evidence.runs("mirgan", "nominal", variant, "fp16") for variant in ("reported", "clip"))
     assert outcomes(plain) == {Outcome.TRAINED: 3} and mostly(Outcome.NAN, clipped)
     assert origins(clipped) == "the gradient of a logarithm in the discriminator"
+    assert outcomes(evidence.runs("mirgan", "nominal", "clip", "fp32")) == {Outcome.NAN: 3}
 
 
 @pytest.mark.parametrize("recipe", ["speech2c", "voicebox"])
