@@ -25,7 +25,7 @@ from nanbench.bench.report.chapters import THREE_TABLES
 from nanbench.bench.report.citation import BIBTEX
 from nanbench.bench.report.csv_files import csv_files
 from nanbench.bench.report.findings import ending, findings_paragraphs, findings_table
-from nanbench.bench.report.formats import markdown_blocks, markdown_text
+from nanbench.bench.report.formats import markdown_blocks
 from nanbench.bench.report.gpu_checks import CHECKS_FILE, GpuChecks
 from nanbench.bench.report.plots import Plot
 from nanbench.bench.report.web import web_page
@@ -69,7 +69,6 @@ def _pages(evidence: Evidence, scaling: Scaling) -> Environment:
     pages = Environment(
         loader=FileSystemLoader(RESULTS / "parts"), undefined=StrictUndefined, keep_trailing_newline=True
     )
-    pages.filters["text"] = lambda value: markdown_text(str(value))
     chapters = evidence.main.on_one_page
     pages.globals |= {
         "chapters": chapters,

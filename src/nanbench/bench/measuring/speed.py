@@ -131,9 +131,8 @@ def measure_speed(specs: Sequence[RunSpec], corpus: Corpus | None, path: Path, s
     if path.exists():
         stored = Speed.read(path)
         done = [(timing.variant, timing.precision) for timing in stored.timings]
-        is_start = done == [(spec.variant, _timed_precision(spec)) for spec in specs[: len(done)]] and len(done) < len(
-            specs
-        )
+        wanted = [(spec.variant, _timed_precision(spec)) for spec in specs]
+        is_start = len(done) < len(wanted) and done == wanted[: len(done)]
         speed = stored if is_start and stored.model_copy(update={"timings": []}) == speed else speed
     for spec in specs[len(speed.timings) :]:
         with devices.enough_memory(
