@@ -43,7 +43,7 @@ sizes:
     optimiser: {learning_rate: 3.0e-3, clip: 10}
     schedule: {warmup: 0.1, hold: 0.4, decay: linear}
     batches: {seconds: 6}
-  main:
+  main: &main
     model:
       {width: 64, heads: 2, inner: 128, encoder_layers: 2, decoder_layers: 1, encoder_reach: 16, final_width: 32,
        position_kernel: 16, position_groups: 4, dropout: 0}
@@ -56,6 +56,13 @@ sizes:
     schedule: {warmup: 0.6, hold: 0, decay: linear, final: 0}
     batches: {seconds: 12, joined: 0.1}
     decoding: {decoder_alone: true, validation_utterances: 30}
+  pretraining:
+    <<: *main
+    model.masks: {span: 2, pretraining: 0.25, finetuning: 0, channels: 0}
+    labels: {clusters: 100, layer: 1}
+    updates: 4000
+    pretraining: {share: 0.75, batches: {seconds: 12, crop: 2}}
+    schedule: {warmup: 0.1, hold: 0.4, decay: linear, final: 0}
   gpu_day:
     model: {width: 256, heads: 4, inner: 1024, encoder_layers: 6, decoder_layers: 2, position_kernel: 32}
     model.front_end: {input: log_mel, channels: [256, 256], kernels: [4, 2], strides: [2, 2], finetuning_gradient: 1}

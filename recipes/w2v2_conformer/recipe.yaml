@@ -39,7 +39,7 @@ sizes:
     optimiser: {learning_rate: 2.0e-3, clip: 10}
     schedule: {warmup: 0.1, hold: 0.4, decay: linear}
     batches: {seconds: 6}
-  main:
+  main: &main
     model:
       {width: 128, heads: 2, inner: 128, blocks: 2, kernel: 15, codes: 16, final_width: 32, distractors: 10, dropout: 0}
     model.front_end: {input: log_mel, channels: [64, 64], kernels: [4, 2], strides: [2, 2], finetuning_gradient: 1}
@@ -50,6 +50,12 @@ sizes:
     schedule: {warmup: 0.6, hold: 0, decay: linear, final: 0}
     batches: {seconds: 12, joined: 0.2}
     decoding.beam: 1
+  pretraining:
+    <<: *main
+    model.masks: {span: 2, pretraining: 0.25, finetuning: 0, channels: 0}
+    updates: 4000
+    pretraining: {share: 0.75, batches: {seconds: 12, crop: 2}}
+    schedule: {warmup: 0.1, hold: 0.4, decay: linear, final: 0}
   gpu_day:
     model: {width: 256, heads: 4, inner: 512, blocks: 6, kernel: 15}
     model.front_end: {input: log_mel, channels: [256, 256], kernels: [4, 2], strides: [2, 2], finetuning_gradient: 1}
