@@ -248,6 +248,13 @@ class Record(Stored):
         return bool(self.config.get("sweep"))
 
     @property
+    def is_only_pretrained(self) -> bool:
+        """Says whether the run was told to stop before its fine-tuning."""
+        stage = self.config.get("pretraining")
+        last_update = self.config.get("stop_at") or self.budget
+        return stage is not None and last_update < round(stage["share"] * self.budget)
+
+    @property
     def peak_rate(self) -> float:
         optimiser = self.config["optimiser"]
         return optimiser["learning_rate"] * optimiser["rate_factor"] * self.stress

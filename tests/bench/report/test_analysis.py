@@ -5,6 +5,7 @@ from made_up_records import BASE, run, scored, seeds, speed, timing
 from scipy import stats
 
 from nanbench.bench.analysis.memory import Footprint, Memory, MethodCheck
+from nanbench.bench.analysis.pretraining_sweeps import chosen_rate
 from nanbench.bench.analysis.speed import pace_text
 from nanbench.bench.analysis.statistics import Difference, wilson_interval, with_holms_correction
 from nanbench.bench.analysis.sweeps import hard_stress
@@ -183,6 +184,36 @@ def test_hard_is_the_highest_peak_at_which_every_fp32_seed_is_within_ten_points(
 def test_a_sweep_stays_out_of_the_three_tables(lines):
     swept = run(seed=100, config=BASE["config"] | {"sweep": True}, scores=scored(30, "validation"))
     assert [[line["seed"] for line in lines(name, run(), swept)] for name in ("main", "sweep")] == [["0"], ["100"]]
+
+
+def pretrained(rate, loss, seed=100, precision="fp32"):
+    """Guessing has a loss of 3. A loss of None is a NaN."""
+    stage = {"share": 0.75, "optimiser": {"learning_rate": rate, "rate_factor": 1}}
+    config = BASE["config"] | {"sweep": True, "pretraining": stage, "stop_at": 74}
+    held_out = {"loss": loss, "baseline": "guessing", "baseline_loss": 3, "pretraining": True}
+    names = {"key": f"{rate}-{seed}-{precision}", "size": "pretraining", "stress": 1}
+    return run("reported", precision, seed, loss and 0, config=config, held_out=held_out, scores=[], **names)
+
+
+@pytest.mark.parametrize(
+    ("losses", "chosen"),
+    [
+        ({0.1: [1.5], 0.2: [1.0], 0.4: [1.19], 0.8: [1.21]}, 0.4),
+        ({0.1: [1.0, 1.1], 0.2: [1.1, 1.3], 0.4: [1.1, None]}, 0.1),
+        ({0.1: [3.1], 0.2: [None]}, None),
+    ],
+)
+def test_pretraining_has_the_highest_rate_within_a_tenth_of_the_way_from_the_best_loss_to_guessing(losses, chosen):
+    runs = [pretrained(rate, loss, seed) for rate, some in losses.items() for seed, loss in enumerate(some)]
+    in_fp16 = pretrained(1.6, 0.1, precision="fp16")
+    assert chosen_rate([Record(**BASE | each) for each in (*runs, in_fp16)]) == chosen
+
+
+def test_pretraining_has_a_workload_and_a_sweep_of_its_own(lines):
+    runs = run(size="pretraining", stress=1), pretrained(0.1, 1.5)
+    assert [line["workload"] for line in lines("main", *runs)] == ["pretraining"]
+    assert [(line["rate"], line["held_out_loss"]) for line in lines("pretraining_sweep", *runs)] == [("0.1", "1.5")]
+    assert lines("sweep", *runs) == []
 
 
 def test_a_slow_speed_keeps_two_digits():

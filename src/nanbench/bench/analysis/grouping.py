@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from itertools import zip_longest
 from typing import Any, NamedTuple
 
-from nanbench.bench.config.protocol import BASELINES, EVERY_PRECISION, PRECISIONS, PROTOCOL
+from nanbench.bench.config.protocol import BASELINES, EVERY_PRECISION, PRECISIONS, PRETRAINING, PROTOCOL
 from nanbench.bench.records import Record
 
 
@@ -59,9 +59,11 @@ class Workload(NamedTuple):
     def name(self) -> str:
         if self.is_ramp:
             return "ramp"
-        if self.stress == 1:
-            return "long" if self.is_long else "nominal"
-        return "hard" if self.stress > 1 else "gentle"
+        if self.stress != 1:
+            return "hard" if self.stress > 1 else "gentle"
+        if self.size == PRETRAINING:
+            return PRETRAINING
+        return "long" if self.is_long else "nominal"
 
 
 @dataclass(frozen=True, eq=False)
@@ -90,6 +92,13 @@ class Section:
     protocol: int
     rows: list[Row]
     sweep: list[Record]
+    pretraining_sweep: list[Record]  # its runs stop before they are fine-tuned, so they have no WER
+
+    @classmethod
+    def of(cls, arithmetic: str, protocol: int, runs: list[Record]) -> "Section":
+        rows = rows_of(run for run in runs if not run.is_sweep)
+        swept = grouped((run for run in runs if run.is_sweep), lambda run: run.is_only_pretrained)
+        return cls(arithmetic, protocol, rows, swept.get(False, []), swept.get(True, []))
 
     @property
     def runs(self) -> list[Record]:
@@ -109,12 +118,7 @@ def sections(records: Iterable[Record]) -> list[Section]:
         arithmetic = "CPU" if run.on_cpu else run.hardware
         return -protocol, run.on_cpu, arithmetic
 
-    return [
-        Section(
-            name, -protocol, rows_of(run for run in runs if not run.is_sweep), [run for run in runs if run.is_sweep]
-        )
-        for (protocol, _, name), runs in sorted(grouped(records, place).items())
-    ]
+    return [Section.of(name, -protocol, runs) for (protocol, _, name), runs in sorted(grouped(records, place).items())]
 
 
 def rows_of(records: Iterable[Record]) -> list[Row]:

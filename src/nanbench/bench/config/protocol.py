@@ -10,6 +10,7 @@ BF16_TRUE = "bf16-true"  # the optimizer steps the bf16 weights themselves
 EVERY_PRECISION = (*PRECISIONS, BF16_TRUE)
 TF32 = "tf32"  # fp32 with a GPU's shortcut, which is only ever timed
 BASELINES = ("reported", "fixed")  # the variants that every table has
+PRETRAINING = "pretraining"  # a size, and the workload that it makes
 
 # Under autocast these use each weight once in a pass, and have no recurrent layer. A test holds them to it.
 _SHARING_NO_WEIGHT = ("avec", "speech2c", "w2v2_conformer")

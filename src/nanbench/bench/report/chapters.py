@@ -13,6 +13,7 @@ from nanbench.bench.report.captions import hardware_note
 from nanbench.bench.report.cause_tables import cause_table, margin_table
 from nanbench.bench.report.formats import markdown_blocks, markdown_table, markdown_text
 from nanbench.bench.report.plots import Plot
+from nanbench.bench.report.pretraining_sweep_table import pretraining_sweep_table
 from nanbench.bench.report.remedy_table import remedy_tables
 from nanbench.bench.report.run_plots import failure_plot
 from nanbench.bench.report.sweep_plots import sweep_plot
@@ -74,7 +75,7 @@ class Report:
             "bf16_true": _chapter(bf16_true.TITLE, map(bf16_true.bf16_true_table, parts)),
             "speed": _chapter("Other timings", _other_timings(measured)),
             "causes": _chapter("Causes", (cause_table(part.rows, part) for part in parts), failures),
-            "sweep": _chapter("The sweep", (), map(sweep_plot, parts)),
+            "sweep": _chapter("The sweep", map(pretraining_sweep_table, parts), map(sweep_plot, parts)),
             "margins": _chapter("Margins", map(margin_table, parts)),
         }
         return cls(measured, parts, chapters)

@@ -7,6 +7,7 @@ from typing import Any
 from nanbench.bench.analysis.comparisons import comparisons
 from nanbench.bench.analysis.grouping import Arm, Row, Section, grouped, machines
 from nanbench.bench.analysis.outcomes import Outcome, is_due_to_precision, outcome_of, outcomes, wer_of
+from nanbench.bench.analysis.pretraining_sweeps import loss_of, rate_of
 from nanbench.bench.analysis.ranking import rankings
 from nanbench.bench.analysis.reading import Measured
 from nanbench.bench.analysis.statistics import wer_over_seeds, wers, wilson_interval
@@ -37,6 +38,7 @@ def csv_files(measured: Measured, parts: list[Section]) -> dict[str, str]:
         "causes": [labels | _cause(run) for labels, runs in cells for run in runs if run.diagnosis],
         "margins": [labels | line for labels, runs in cells for line in _margins(runs)],
         "sweep": [_sweep(run) for part in parts for run in part.sweep],
+        "pretraining_sweep": [_pretraining_sweep(run) for part in parts for run in part.pretraining_sweep],
     }
     return {f"{name}.csv": csv_table(some) for name, some in lines.items()}
 
@@ -159,3 +161,7 @@ def _margins(runs: list[Record]) -> Iterator[Line]:
 def _sweep(run: Record) -> Line:
     axes = {name: getattr(run, name) for name in ("recipe", "corpus", "size", "stress", "variant", "precision")}
     return axes | {"updates": run.budget} | _run(run)
+
+
+def _pretraining_sweep(run: Record) -> Line:
+    return _sweep(run) | {"rate": rate_of(run), "held_out_loss": loss_of(run)}

@@ -7,6 +7,7 @@ from nanbench.bench.analysis.comparisons import comparisons
 from nanbench.bench.analysis.grouping import SIX_ARMS, Row, Section, grouped, runs_of
 from nanbench.bench.analysis.outcomes import COLLAPSE_RULE, Outcome, outcomes
 from nanbench.bench.analysis.statistics import comparable_errors, wers, wilson_interval
+from nanbench.bench.config.protocol import PRETRAINING
 from nanbench.bench.corpora.catalogue import REENCODED_GRID
 from nanbench.bench.records import Record
 from nanbench.bench.report.captions import marks
@@ -34,7 +35,9 @@ def main_and_side_rows(section: Section) -> tuple[list[Row], list[Row]]:
 
 def row_labels(rows: Sequence[Row]) -> tuple[list[str], Callable[[Row], list[str]]]:
     """Returns the first columns' names, and what fills them. What all rows share is left to the caption."""
-    varied = [name for name in ("corpus", "size") if len({getattr(row.workload, name) for row in rows}) > 1]
+    corpora = {row.workload.corpus for row in rows}
+    sizes = {row.workload.size for row in rows if row.workload.name != PRETRAINING}  # that workload names its size
+    varied = [name for name, values in (("corpus", corpora), ("size", sizes)) if len(values) > 1]
 
     def labels(row: Row) -> list[str]:
         values = [getattr(row.workload, name) for name in varied]
