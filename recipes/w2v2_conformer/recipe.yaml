@@ -54,7 +54,7 @@ sizes:
     <<: *main
     model.masks: {span: 2, pretraining: 0.25, finetuning: 0, channels: 0}
     updates: 4000
-    pretraining: {share: 0.75, batches: {seconds: 12, crop: 2}}
+    pretraining: {share: 0.75, batches: {seconds: 12, crop: 2}, optimiser: {learning_rate: 0.011}}  # as its sweep chose
     schedule: {warmup: 0.1, hold: 0.4, decay: linear, final: 0}
   gpu_day:
     model: {width: 256, heads: 4, inner: 512, blocks: 6, kernel: 15}
