@@ -60,9 +60,8 @@ sizes:
     <<: *main
     model.masks: {span: 2, pretraining: 0.25, finetuning: 0, channels: 0}
     labels: {clusters: 100, layer: 1}
-    updates: 4000
-    pretraining: {share: 0.75, batches: {seconds: 12, crop: 2}, optimiser: {learning_rate: 0.004}}  # as its sweep chose
-    schedule: {warmup: 0.1, hold: 0.4, decay: linear, final: 0}
+    updates: 5000  # 3,000, and then the nominal run
+    pretraining: {share: 0.6, batches: {seconds: 12, crop: 2}, optimiser: {learning_rate: 0.004}}  # as its sweep chose
   gpu_day:
     model: {width: 256, heads: 4, inner: 1024, encoder_layers: 6, decoder_layers: 2, position_kernel: 32}
     model.front_end: {input: log_mel, channels: [256, 256], kernels: [4, 2], strides: [2, 2], finetuning_gradient: 1}

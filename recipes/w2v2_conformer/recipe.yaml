@@ -53,9 +53,8 @@ sizes:
   pretraining:
     <<: *main
     model.masks: {span: 2, pretraining: 0.25, finetuning: 0, channels: 0}
-    updates: 4000
-    pretraining: {share: 0.75, batches: {seconds: 12, crop: 2}, optimiser: {learning_rate: 0.011}}  # as its sweep chose
-    schedule: {warmup: 0.1, hold: 0.4, decay: linear, final: 0}
+    updates: 4500  # 3,000, and then the nominal run
+    pretraining: {share: 0.6667, batches: {seconds: 12, crop: 2}, optimiser: {learning_rate: 0.011}}  # as its sweep chose
   gpu_day:
     model: {width: 256, heads: 4, inner: 512, blocks: 6, kernel: 15}
     model.front_end: {input: log_mel, channels: [256, 256], kernels: [4, 2], strides: [2, 2], finetuning_gradient: 1}
