@@ -4,13 +4,12 @@ import math
 
 from matplotlib.figure import Figure
 
-from nanbench.bench.config.protocol import PRECISIONS
+from nanbench.bench.config.protocol import ATTENTIONS, PRECISIONS
 from nanbench.bench.report.plots import COLOURS
 from nanbench.bench.report.pretrained import Arm, Pretrained
 from nanbench.bench.report.table import Table
 
 HALVES = ("bf16", "fp16")
-ATTENTIONS = ("eager", "fused")
 PANELS_ACROSS = 4
 FEWEST_CLIPS = 8  # behind a published cosine
 

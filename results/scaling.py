@@ -14,6 +14,7 @@ from nanbench.bench.report.captions import data_note
 from nanbench.bench.report.formats import csv_table
 from nanbench.bench.report.plots import COLOURS, Plot, as_svg, plain_log_scale
 from nanbench.bench.report.table import Table
+from nanbench.bench.report.words import rate_text
 from nanbench.files import read_json
 
 FORECAST_FILE = "forecast.json"
@@ -98,7 +99,7 @@ class Scaling:
     def _line(self, name: str, setting: Setting, runs: Sequence[Record]) -> list[str]:
         forecast = self.forecasts.get(name)
         foretold = "{:,} ({:,} to {:,})".format(*forecast) if forecast else ""
-        slope = f"{setting.slope:.1e}".replace("e-0", "e-")
+        slope = rate_text(setting.slope)
         return [name, slope, str(setting.width), str(setting.blocks), foretold, "; ".join(map(_update_text, runs))]
 
     @property

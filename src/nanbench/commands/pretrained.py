@@ -3,6 +3,7 @@
 from argparse import ArgumentParser, Namespace
 from pathlib import Path
 
+from nanbench.bench.config.protocol import ATTENTIONS, PRECISIONS
 from nanbench.bench.locks import writing_to
 from nanbench.commands.shared import default_to_one_thread
 from nanbench.errors import InputError
@@ -17,7 +18,7 @@ def add_arguments(parser: ArgumentParser) -> None:
     parser.add_argument(
         "--clips", type=int, default=3, metavar="N", help="for the gradients, and so the mending; default: 3"
     )
-    for name, choices in (("--precisions", ["fp32", "bf16", "fp16"]), ("--attention", ["eager", "fused"])):
+    for name, choices in (("--precisions", PRECISIONS), ("--attention", ATTENTIONS)):
         parser.add_argument(name, nargs="+", choices=choices, default=choices, help="default: all")
     parser.add_argument("--save-mended", type=Path, metavar="DIR", help="write it without the biases that do nothing")
 

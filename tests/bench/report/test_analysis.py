@@ -10,6 +10,7 @@ from nanbench.bench.analysis.speed import pace_text
 from nanbench.bench.analysis.statistics import Difference, wilson_interval, with_holms_correction
 from nanbench.bench.analysis.sweeps import hard_stress
 from nanbench.bench.records import Record
+from nanbench.bench.report.words import rate_text
 
 
 @pytest.mark.parametrize(
@@ -214,6 +215,10 @@ def test_pretraining_has_a_workload_and_a_sweep_of_its_own(lines):
     assert [line["workload"] for line in lines("main", *runs)] == ["pretraining"]
     assert [(line["rate"], line["held_out_loss"]) for line in lines("pretraining_sweep", *runs)] == [("0.1", "1.5")]
     assert lines("sweep", *runs) == []
+
+
+def test_a_rate_is_not_rounded_to_another_rate():
+    assert [rate_text(rate) for rate in (2e-5, 2.5e-5, 0.00125, 0.011)] == ["2e-5", "2.5e-5", "1.25e-3", "1.1e-2"]
 
 
 def test_a_slow_speed_keeps_two_digits():

@@ -12,6 +12,7 @@ import pytest
 from media_files import write_sound
 from own_files import MODEL, WORKFLOW, passes, run, write_suite, write_toy
 
+from nanbench.bench.config.own_code import files_digest
 from nanbench.bench.locks import writing_to
 from nanbench.bench.workflow.plan import Plan
 from nanbench.bench.workflow.staleness import find_stale, settle
@@ -176,3 +177,15 @@ def test_an_edit_to_a_library_on_sys_path_is_a_change(finish, tmp_path, monkeypa
     assert not find_stale(plan()).runs
     library.write_text("gain = 2")
     assert find_stale(plan()).runs
+
+
+def test_another_copy_of_nanbench_on_the_path_is_not_the_users_code(tmp_path, monkeypatch):
+    model = tmp_path / "own/model.py"
+    model.parent.mkdir()
+    model.write_text("from nanbench.errors import InputError")
+    alone = files_digest([model])
+    copy = tmp_path / "checkout/nanbench/errors.py"
+    copy.parent.mkdir(parents=True)
+    copy.write_text("class InputError(Exception): ...")
+    monkeypatch.setattr(sys, "path", [*sys.path, str(tmp_path / "checkout")])
+    assert files_digest([model]) == alone

@@ -49,6 +49,8 @@ def _imported(path: Path, tree: ast.Module, roots: Sequence[Path]) -> Iterator[P
             starts = path.parents[node.level - 1 : node.level] if node.level else roots
         else:
             continue
+        if starts is roots:  # another copy of nanbench on the path is not the user's code
+            names = [name for name in names if name.partition(".")[0] != PACKAGE.name]
         for parts in (name.strip(".").split(".") for name in names):
             for place in (start.joinpath(*parts[: end + 1]) for start in starts for end in range(len(parts))):
                 yield from filter(Path.is_file, (place.with_suffix(".py"), place / "__init__.py"))

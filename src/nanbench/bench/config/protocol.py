@@ -9,6 +9,7 @@ PRECISIONS = ("fp32", "bf16", "fp16")  # the columns of the three tables
 BF16_TRUE = "bf16-true"  # the optimizer steps the bf16 weights themselves
 EVERY_PRECISION = (*PRECISIONS, BF16_TRUE)
 TF32 = "tf32"  # fp32 with a GPU's shortcut, which is only ever timed
+ATTENTIONS = ("eager", "fused")  # of a published checkpoint
 BASELINES = ("reported", "fixed")  # the variants that every table has
 PRETRAINING = "pretraining"  # a size, and the workload that it makes
 

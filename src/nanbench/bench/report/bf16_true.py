@@ -9,7 +9,7 @@ from nanbench.bench.config.protocol import BF16_TRUE
 from nanbench.bench.report.captions import data_note, hardware_note
 from nanbench.bench.report.table import Entry, Table
 from nanbench.bench.report.tables import entry, partly_scored, wer_text
-from nanbench.bench.report.words import difference_text, recipe_title, variant_title
+from nanbench.bench.report.words import difference_text, rate_text, recipe_title, variant_title
 
 TITLE = "bf16 without master weights"
 _PLAIN = Arm("reported", BF16_TRUE)
@@ -47,7 +47,7 @@ def _line(trial: Trial, difference: Difference | None) -> list[Entry | str]:
     uses = [run.weight_use for run in trial.runs if run.weight_use]
     return [
         recipe_title(first.recipe),
-        f"{first.peak_rate:.0e}".replace("e-0", "e-"),
+        rate_text(first.peak_rate),
         f"{first.budget:,}",
         "none" if trial.arm == _PLAIN else variant_title(first.recipe, trial.arm.variant),
         entry(trial.runs, wer_text),

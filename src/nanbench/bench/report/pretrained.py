@@ -7,7 +7,7 @@ from typing import Any, Literal, NamedTuple
 from pydantic import PositiveFloat
 
 from nanbench.bench.analysis.margins import bits_left
-from nanbench.bench.config.protocol import PRECISIONS
+from nanbench.bench.config.protocol import ATTENTIONS, PRECISIONS
 from nanbench.bench.records import Part, Stored
 from nanbench.bench.report.formats import markdown_blocks, markdown_table, markdown_text
 from nanbench.bench.scoring.wer import BY_CHARACTER, Unit, WordErrors
@@ -27,7 +27,7 @@ class Arm(NamedTuple):
 
     @classmethod
     def every(cls) -> list["Arm"]:
-        return [cls(*axes[::-1]) for axes in product((False, True), ("eager", "fused"), PRECISIONS)]
+        return [cls(*axes[::-1]) for axes in product((False, True), ATTENTIONS, PRECISIONS)]
 
     @property
     def name(self) -> str:

@@ -8,7 +8,7 @@ from nanbench.bench.analysis.sweeps import DECIDING
 from nanbench.bench.records import Record
 from nanbench.bench.report.captions import data_note, hardware_note
 from nanbench.bench.report.table import Table
-from nanbench.bench.report.words import recipe_title
+from nanbench.bench.report.words import rate_text, recipe_title
 
 
 def pretraining_sweep_table(section: Section) -> Table:
@@ -16,7 +16,7 @@ def pretraining_sweep_table(section: Section) -> Table:
     rates = sorted(set(map(rate_of, sweep)))
     by_line = grouped(sweep, lambda run: (run.recipe, Arm(run.variant, run.precision)))
     lines = [_line(recipe, arm, runs, rates) for (recipe, arm), runs in sorted(by_line.items())]
-    header = ["system", *(f"{rate:g}" for rate in rates), "guessing", "chosen"]
+    header = ["system", *map(rate_text, rates), "guessing", "chosen"]
     legend = f"The held-out loss of each seed after pre-training, in nats, by the peak rate. {RULE} {data_note(sweep)}"
     return Table("The sweep of the pre-training rate", header, lines, legend, hardware_note(sweep, section.protocol))
 
@@ -28,7 +28,7 @@ def _line(recipe: str, arm: Arm, runs: list[Record], rates: Sequence[float]) -> 
     by_rate = grouped(sorted(runs, key=lambda run: run.seed), rate_of)
     losses = [", ".join(_loss_text(loss_of(run)) for run in by_rate.get(rate, [])) for rate in rates]
     chosen = chosen_rate(runs)
-    return [name, *losses, _loss_text(guessing_loss(runs)), f"{chosen:g}" if chosen else ""]
+    return [name, *losses, _loss_text(guessing_loss(runs)), rate_text(chosen) if chosen else ""]
 
 
 def _loss_text(loss: float | None) -> str:

@@ -117,6 +117,12 @@ def origins(runs: Iterable[Record]) -> str:
     return "; ".join(f"{words} ({count})" for words, count in found.most_common())
 
 
+def rate_text(rate: float) -> str:
+    """Gives up to three digits of a learning rate, such as "2e-5" or "1.25e-3"."""
+    digits, exponent = f"{rate:.2e}".split("e")
+    return f"{float(digits):g}e{int(exponent)}"
+
+
 def span_text(values: Iterable[float], style: str = "g") -> str:
     """Returns their range, such as "3" or "3 to 5"."""
     ordered = sorted(values)
