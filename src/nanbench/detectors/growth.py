@@ -100,8 +100,9 @@ class Growing(FiniteFailure):
     def advice(self) -> str:
         if self.climb.is_attention:
             return (
-                "Keep a checkpoint from now. To stop the growth, clip the query and key weights, as --mend does, or "
-                "lower the learning rate. A wider dtype only makes room for it."
+                "Keep a checkpoint from now. Compute the scores in fp32. To stop the growth itself, clip the query "
+                "and key weights, as --mend does, or lower the learning rate. Either way, keep any batch norm of a "
+                "half model in fp32."
             )
         return "Keep a checkpoint from now. Lower the learning rate, normalise what goes in, or keep this part in fp32."
 

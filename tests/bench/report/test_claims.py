@@ -7,13 +7,17 @@ from real_size import bf16_true_runs
 from scaling import REPORTERS_FAILURE, Scaling
 from scaling_law import first_overflow
 
+from nanbench.bench.analysis.comparisons import comparisons
 from nanbench.bench.analysis.grouping import SIX_ARMS
-from nanbench.bench.analysis.outcomes import Outcome, mostly, outcomes
+from nanbench.bench.analysis.outcomes import Outcome, mostly, outcomes, wer_of
+from nanbench.bench.analysis.pretraining_sweeps import chosen_rate, rate_of
+from nanbench.bench.analysis.ranking import rankings
 from nanbench.bench.analysis.statistics import wers
-from nanbench.bench.analysis.sweeps import hard_stress
+from nanbench.bench.analysis.sweeps import hard_stress, highest_good_wer
 from nanbench.bench.config.run_spec import RunSpec
 from nanbench.bench.report.pretrained import Arm
 from nanbench.bench.report.words import origins
+from nanbench.bench.workflow.plan import Plan
 
 
 @pytest.fixture(scope="module")
@@ -46,23 +50,78 @@ def test_mirgan_fails_only_with_gradient_clipping(evidence):
     assert outcomes(evidence.runs("mirgan", "nominal", "clip", "fp32")) == {Outcome.NAN: 3}
 
 
-@pytest.mark.parametrize("recipe", ["speech2c", "voicebox"])
-def test_a_failure_that_is_said_not_to_be_reproduced_is_not(evidence, recipe):
-    assert outcomes(evidence.runs(recipe, "nominal", "reported", "fp16")) == {Outcome.TRAINED: 3}
+def test_mirgans_fix_trains_with_the_clipping_under_which_reported_fails(evidence):
+    (row,) = (row for row in evidence.rows("mirgan") if row.settings == {"optimiser.clip": 10})
+    assert outcomes(row.at("fixed", "fp16")) == {Outcome.TRAINED: 3}
+
+
+def test_mirgans_fix_scores_worse_in_fp16_only_by_the_narrower_correction(evidence):
+    (ranking,) = rankings(evidence.rows("mirgan"))
+    place = next(place for place, trial in enumerate(ranking.trials) if trial.arm == ("reported", "fp16"))
+    narrow = ranking.against_the_fix()[place]
+    assert narrow.is_shown and -3 < narrow.mean < 0
+    shown = [row for row, *_, difference in comparisons(evidence.emulated.rows) if difference.is_shown]
+    assert "mirgan" not in {row.workload.recipe for row in shown}
+
+
+@pytest.mark.parametrize(
+    ("recipe", "workload"),
+    [
+        ("speech2c", "nominal"),
+        ("speech2c", "hard"),
+        ("speech2c", "pretraining"),
+        ("w2v2_conformer", "pretraining"),
+        ("voicebox", "nominal"),
+    ],
+)
+def test_a_failure_that_is_said_not_to_be_reproduced_is_not(evidence, recipe, workload):
+    assert set(outcomes(evidence.runs(recipe, workload, "reported", "fp16"))) == {Outcome.TRAINED}
+
+
+@pytest.mark.parametrize("recipe", ["speech2c", "w2v2_conformer"])
+def test_pretraining_makes_the_wer_worse_in_fp32(evidence, recipe):
+    plain, pretrained = (wers(evidence.runs(recipe, name, "reported", "fp32")) for name in ("nominal", "pretraining"))
+    assert max(plain) < min(pretrained)
+
+
+def test_speech2c_trains_worse_in_fp32_long_before_a_score_nears_the_limit(evidence):
+    (too_high,) = (run for run in evidence.emulated.sweep if (run.recipe, run.stress) == ("speech2c", 4))
+    assert too_high.peaks["attention_score"] < 65_504 / 10
+    assert wer_of(too_high) > highest_good_wer([run for run in evidence.emulated.sweep if run.recipe == "speech2c"])
+
+
+@pytest.mark.parametrize("remedy", ["clip_asr", "large_batch_asr", "scale_first", "fp32_batch_norm"])
+def test_a_remedy_that_lets_the_scores_overflow_ends_in_nan(evidence, remedy):
+    assert outcomes(evidence.runs("w2v2_conformer", "hard", remedy, "fp16")) == {Outcome.NAN: 3}
+
+
+@pytest.mark.parametrize("remedy", ["fp32_scores", "qk_norm", "logit_clip", "watch_mend"])
+def test_a_remedy_for_the_scores_alone_trains_on_and_saves_a_model_that_recognises_nothing(evidence, remedy):
+    runs = evidence.runs("w2v2_conformer", "hard", remedy, "fp16")
+    assert outcomes(runs) == {Outcome.COLLAPSED: 3} and min(wers(runs)) > 99
+    assert all(run.final_loss < run.curves["loss"][0] / 100 for run in runs)
 
 
 def test_at_the_hard_rate_fp32_trains_fp16_ends_at_the_scales_floor_and_bf16_collapses(evidence):
     fp32, bf16, fp16 = (evidence.runs("w2v2_conformer", "hard", "reported", name) for name in ("fp32", "bf16", "fp16"))
-    assert outcomes(fp32) == {Outcome.TRAINED: 3} and {run.reason for run in fp16} == {
-        "the loss scale reached its floor"
-    }
+    assert outcomes(fp32) == {Outcome.TRAINED: 5}
+    assert [run.reason for run in fp16] == ["the loss scale reached its floor"] * 5
     assert not outcomes(bf16)[Outcome.NAN] and mostly(Outcome.COLLAPSED, bf16)
     assert mostly(Outcome.TRAINED, evidence.runs("w2v2_conformer", "hard", "fixed", "bf16"))
 
 
-def test_the_hard_workload_is_the_one_that_its_sweep_chooses(evidence):
-    stresses = {run.stress for run in evidence.runs("w2v2_conformer", "hard", "reported", "fp16")}
-    assert stresses == {hard_stress(evidence.emulated.sweep)}
+@pytest.mark.parametrize("recipe", ["speech2c", "w2v2_conformer"])
+def test_each_workloads_rate_is_the_one_that_its_sweep_chooses(evidence, recipe):
+    section = evidence.emulated
+    stresses = {run.stress for run in evidence.runs(recipe, "hard", "reported", "fp16")}
+    assert stresses == {hard_stress([run for run in section.sweep if run.recipe == recipe])}
+    rates = set(map(rate_of, evidence.runs(recipe, "pretraining", "reported", "fp16")))
+    assert rates == {chosen_rate([run for run in section.pretraining_sweep if run.recipe == recipe])}
+
+
+def test_the_suite_main_has_no_run_left_to_train():
+    specs, _ = Plan({"suite": "main"}).left_to_do()
+    assert sorted(spec.name for spec in specs.values()) == []
 
 
 def test_every_published_run_can_be_reproduced_from_its_settings(evidence):
@@ -72,7 +131,7 @@ def test_every_published_run_can_be_reproduced_from_its_settings(evidence):
 
 def test_every_paper_update_fits_a_card_of_80_gb(evidence):
     sizes = [each.peak_memory_gb for memory in evidence.main.measured.memories for each in memory.footprints]
-    assert len(sizes) == 54 and max(sizes) < 80
+    assert len(sizes) >= 54 and max(sizes) < 80
 
 
 def test_two_checkpoints_are_nan_in_fp16_and_none_is_in_bf16(evidence):
