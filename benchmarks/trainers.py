@@ -29,6 +29,7 @@ from nanbench.bench.data.batching import TrainingBatches
 from nanbench.bench.data.targets import load_targets
 from nanbench.bench.models.system import Batch, Step
 from nanbench.bench.runtime import machine
+from nanbench.bench.runtime.products import fast_products
 from nanbench.bench.training.loop import Trainer
 from nanbench.bench.training.run import make_trainer
 
@@ -69,7 +70,8 @@ def bare_step(data: Path) -> Turn:
 
     def turn() -> None:
         for batch in batches:
-            next(trainer.model.losses(batch, Step(False, 1))).total.backward()
+            with fast_products(CPU):
+                next(trainer.model.losses(batch, Step(False, 1))).total.backward()
             optimiser.step()
             optimiser.zero_grad()
 
