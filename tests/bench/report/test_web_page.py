@@ -1,6 +1,7 @@
 """What a reader does with the published page, in a real browser."""
 
 import csv
+from operator import itemgetter
 from pathlib import Path
 
 import pytest
@@ -27,7 +28,8 @@ def published_runs():
 
 
 def failing_cell(page):
-    return page.locator("#nan_incidence tr", has_text="hard").first.locator("[data-label='reported fp16'] a")
+    row = page.locator("#nan_incidence tr", has_text="hard").filter(has_text="Conformer")
+    return row.locator("[data-label='reported fp16'] a")
 
 
 @pytest.mark.parametrize("screen", [DESK, WIDE], ids=["desk", "wide"])
@@ -43,7 +45,9 @@ def test_the_result_comes_first_and_all_six_columns_fit(browser, screen):
 
 @each_screen
 def test_a_failing_cell_shows_its_nans_beside_the_fixed_runs_and_leads_back(browser, screen):
-    hard = [line for line in published_runs() if (line["workload"], line["precision"]) == ("hard", "fp16")]
+    cells = {("w2v2_conformer", "hard", variant, "fp16") for variant in ("reported", "fixed")}
+    cell_of = itemgetter("recipe", "workload", "variant", "precision")
+    hard = [line for line in published_runs() if cell_of(line) in cells]
     failed = [line for line in hard if line["outcome"] == "nan"]
     with opened(browser, PAGE, screen) as page:
         failing_cell(page).click()
