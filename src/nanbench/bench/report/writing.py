@@ -24,10 +24,10 @@ def write_report(report: Report, out: Path) -> str:
         "report.html": web_page(report),
         "summary.txt": summary,
     }
+    unshown = {*report.chapters, "pretraining_sweep"} - {*report.shown, *THREE_TABLES}
     for name, text in files.items():
         stem = Path(name).stem
-        is_empty = stem in report.chapters.keys() - {*report.shown, *THREE_TABLES}
-        if is_empty and not (name == f"{stem}.csv" and text.strip()):
+        if stem in unshown and not (name == f"{stem}.csv" and text.strip()):
             (out / name).unlink(missing_ok=True)  # or an earlier report's would pass for this one's
         else:
             write_text(out / name, text)
