@@ -65,17 +65,17 @@ def test_mirgans_fix_scores_worse_in_fp16_only_by_the_narrower_correction(eviden
 
 
 @pytest.mark.parametrize(
-    ("recipe", "workload"),
+    ("recipe", "workload", "seeds"),
     [
-        ("speech2c", "nominal"),
-        ("speech2c", "hard"),
-        ("speech2c", "pretraining"),
-        ("w2v2_conformer", "pretraining"),
-        ("voicebox", "nominal"),
+        ("speech2c", "nominal", 3),
+        ("speech2c", "hard", 1),
+        ("speech2c", "pretraining", 3),
+        ("w2v2_conformer", "pretraining", 3),
+        ("voicebox", "nominal", 3),
     ],
 )
-def test_a_failure_that_is_said_not_to_be_reproduced_is_not(evidence, recipe, workload):
-    assert set(outcomes(evidence.runs(recipe, workload, "reported", "fp16"))) == {Outcome.TRAINED}
+def test_a_failure_that_is_said_not_to_be_reproduced_is_not(evidence, recipe, workload, seeds):
+    assert outcomes(evidence.runs(recipe, workload, "reported", "fp16")) == {Outcome.TRAINED: seeds}
 
 
 @pytest.mark.parametrize("recipe", ["speech2c", "w2v2_conformer"])
@@ -131,7 +131,7 @@ def test_every_published_run_can_be_reproduced_from_its_settings(evidence):
 
 def test_every_paper_update_fits_a_card_of_80_gb(evidence):
     sizes = [each.peak_memory_gb for memory in evidence.main.measured.memories for each in memory.footprints]
-    assert len(sizes) >= 54 and max(sizes) < 80
+    assert len(sizes) == 56 and max(sizes) < 80  # six cells of nine recipes, and Voicebox's two in bf16-true
 
 
 def test_two_checkpoints_are_nan_in_fp16_and_none_is_in_bf16(evidence):
