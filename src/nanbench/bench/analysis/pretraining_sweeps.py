@@ -2,8 +2,8 @@
 
 from collections.abc import Sequence
 
-from nanbench.bench.analysis.grouping import Arm, grouped
-from nanbench.bench.analysis.sweeps import DECIDING
+from nanbench.bench.analysis.grouping import grouped
+from nanbench.bench.analysis.sweeps import deciding_runs
 from nanbench.bench.records import Record
 
 _ALLOWED_SHARE = 0.1  # of the way from the best loss to guessing
@@ -31,7 +31,7 @@ def guessing_loss(sweep: Sequence[Record]) -> float | None:
 
 def chosen_rate(sweep: Sequence[Record]) -> float | None:
     """Gives the highest rate that every seed trains well at, in one recipe's sweep. None if none beats guessing."""
-    deciding = [run for run in sweep if Arm(run.variant, run.precision) == DECIDING]
+    deciding = deciding_runs(sweep)
     best = min((loss for loss in map(loss_of, deciding) if loss is not None), default=None)
     guessing = guessing_loss(deciding)
     if best is None or guessing is None or best >= guessing:

@@ -17,7 +17,7 @@ RULE = (
 
 def highest_good_wer(sweep: Sequence[Record]) -> float | None:
     """Gives the worst validation WER that still counts as training well, by one recipe's nominal runs."""
-    wers = [wer_of(run) for run in _deciding(sweep) if run.is_nominal]
+    wers = [wer_of(run) for run in deciding_runs(sweep) if run.is_nominal]
     found = [wer for wer in wers if wer is not None]
     return median(found) + ALLOWED_POINTS if found else None
 
@@ -26,7 +26,7 @@ def hard_stress(sweep: Sequence[Record]) -> float | None:
     """Gives the last peak below the first that fails, in one recipe's sweep. None if even the lowest fails."""
     limit = highest_good_wer(sweep)
     hard = None
-    stressed = (run for run in _deciding(sweep) if not run.is_nominal)
+    stressed = (run for run in deciding_runs(sweep) if not run.is_nominal)
     for stress, runs in sorted(grouped(stressed, lambda run: run.stress).items()):
         if limit is None or any(wer is None or wer > limit for wer in map(wer_of, runs)):
             break
@@ -34,5 +34,5 @@ def hard_stress(sweep: Sequence[Record]) -> float | None:
     return hard
 
 
-def _deciding(sweep: Sequence[Record]) -> list[Record]:
+def deciding_runs(sweep: Sequence[Record]) -> list[Record]:
     return [run for run in sweep if Arm(run.variant, run.precision) == DECIDING]
