@@ -96,7 +96,8 @@ def test_lightning_is_diagnosed_under_ddp(tmp_path):
     assert (finding["location"], finding["samples"]) == (born_line(SCRIPTS / "with_lightning.py"), ["utt22"]), (
         done.stderr
     )
-    assert done.stdout.count("finite True") == 2
+    first, second = (torch.load(tmp_path / f"weight-{rank}.pt") for rank in (0, 1))
+    assert first.isfinite().all() and torch.equal(first, second)
 
 
 @pytest.mark.libraries

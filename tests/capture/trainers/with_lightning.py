@@ -28,4 +28,4 @@ class Enhancer(lightning.LightningModule):
 ranks = {"strategy": "ddp", "devices": 2, "accelerator": "cpu"} if "ddp" in sys.argv else {}
 trainer = lightning.Trainer(max_epochs=1, gradient_clip_val=1, enable_checkpointing=False, log_every_n_steps=1, **ranks)
 trainer.fit(model := Enhancer(), DataLoader(clips, batch_size=4, num_workers=0 if ranks else 1))
-print("finite", bool(model.filter.weight.isfinite().all()))
+torch.save(model.filter.weight, f"weight-{trainer.global_rank}.pt")  # the ranks' prints would be mixed up
