@@ -19,6 +19,9 @@ class Outlet:
         self.findings, self.curves = [], {}
         self.tell, self.draw = self.findings.append, self.curves.update
 
+    def withdraw(self, finding, reason):
+        self.findings.remove(finding)
+
     def __getattr__(self, name):
         return lambda *_, **__: None
 
@@ -71,7 +74,7 @@ def test_what_clipping_does_wrong(norm, scale, expected):
     assert [(each.kind, each.step) for each in loop.outlet.findings] == expected
 
 
-@pytest.mark.parametrize(("later", "gradient", "losses"), [(4.0, 1.0, [4, 4, 4]), (2.0, math.inf, [1])])
+@pytest.mark.parametrize(("later", "gradient", "losses"), [(4.0, 1.0, [4, 4, 4]), (2.0, math.inf, [1, 1, 1])])
 def test_a_factor_is_part_of_the_loss_until_it_falls_after_an_overflow(later, gradient, losses):
     loop = Loop()
     for scale, own_gradient in ((4.0, 1.0), (4.0, gradient), (later, 1.0)):
@@ -84,6 +87,10 @@ def learning(update):
     return 0.1 + 3 * 0.95**update
 
 
+def too_fast(*spans):
+    return lambda update: (3, 1, 1) if any(update in span for span in spans) else (learning(update), 1, 0.1)
+
+
 # Each gives an update's loss, gradient and learning rate.
 COURSES = {
     "healthy": (None, lambda update: (learning(update), 1, 0.1)),
@@ -91,20 +98,54 @@ COURSES = {
     "one hard batch": (None, lambda update: (learning(update) * (1 + 50 * (update == 100)), 1, 0.1)),
     "a blow-up": ("diverged", lambda update: (learning(update) * 10.0 ** min(max(update - 100, 0), 8), 1, 0.1)),
     "a spike": ("diverged", lambda update: (learning(update) + 3 * (update > 100), 1 + 500 * (update == 100), 0.1)),
-    "a higher rate": ("diverged", lambda update: (3, 1, 1) if update > 100 else (learning(update), 1, 0.1)),
+    "a higher rate": ("diverged", too_fast(range(101, 999))),
     "frozen": ("diverged", lambda update: (3, 0, 0.1) if update > 100 else (learning(update), 1, 0.1)),
     "no gradient": ("lost_update", lambda update: (3, 0, 0.1)),
     "a loss that vanishes": ("lost_update", lambda update: (0, 0, 0.1) if update > 20 else (learning(update), 1, 0.1)),
 }
 
 
+def followed(course, updates, own_scale=None):
+    loop = Loop()
+    for update in range(1, updates + 1):
+        loss, gradient, rate = course(update)
+        loop.optimizer.param_groups[0]["lr"] = rate
+        scale = own_scale and own_scale(update)
+        loop.backward(float(loss), float(gradient * (scale or 1)), scale=scale, is_scale_a_guess=bool(scale))
+        loop.step()
+    return loop
+
+
+def findings_of(course, updates):
+    return followed(course, updates).outlet.findings
+
+
 @pytest.mark.parametrize("name", COURSES)
 def test_the_course_of_the_loss_decides_the_finding(name):
     kind, course = COURSES[name]
-    loop = Loop()
-    for update in range(1, 230):
-        loss, gradient, rate = course(update)
-        loop.optimizer.param_groups[0]["lr"] = rate
-        loop.backward(float(loss), float(gradient))
-        loop.step()
-    assert [each.kind for each in loop.outlet.findings] == ([kind] if kind else [])
+    assert [each.kind for each in findings_of(course, 229)] == ([kind] if kind else [])
+
+
+def test_a_divergence_stands_only_while_the_loss_is_away_from_its_level():
+    course = too_fast(range(101, 260), range(501, 999))
+    (first,), between, (second,) = (findings_of(course, updates) for updates in (259, 500, 700))
+    assert 101 < first.step < 260 and between == [] and 501 < second.step < 700
+    assert first.diagnosis.fails_in_fp32 is None
+
+
+@pytest.mark.parametrize("name", ["healthy", "a higher rate", "a spike"])
+@pytest.mark.parametrize("doubles_at", [60, 220])
+def test_a_scale_that_shows_itself_late_changes_no_curve_and_no_finding(name, doubles_at):
+    course = COURSES[name][1]
+    plain = followed(course, 300)
+    scaled = followed(course, 300, lambda update: 128.0 * (1 + (update >= doubles_at)))
+    assert [each.step for each in scaled.outlet.findings] == [each.step for each in plain.outlet.findings]
+    for curve in ("loss", "gradient norm"):
+        assert scaled.curve(curve) == pytest.approx(plain.curve(curve))
+
+
+def test_a_blow_up_is_not_withdrawn_when_the_dead_model_has_a_low_loss():
+    def course(update):
+        return learning(update) * 10.0 ** (update - 100 if 100 < update < 109 else 0), 1, 0.1
+
+    assert [each.kind for each in findings_of(course, 400)] == ["diverged"]

@@ -58,6 +58,35 @@ def test_an_overflow_after_the_loss_has_blown_up_is_divergence_and_is_not_mended
     assert "nonfinite" not in [each["kind"] for each in run.findings]
 
 
+FOLDS = """
+def fold(too_fast, overflows_at=None):
+    model = nn.Linear(8, 8)
+    optimiser = torch.optim.Adam(model.parameters())
+    for step in range(520):
+        optimiser.param_groups[0]["lr"] = 3 if step in too_fast else 0.05
+        x = torch.randn(32, 8)
+        with torch.autocast("cpu", torch.float16):
+            y = model(x * 1e6 ** (step == overflows_at))
+        loss = (y.float() - x - 0.3 * torch.randn(32, 8)).abs().mean()
+        optimiser.zero_grad(); loss.backward(); optimiser.step()
+"""
+
+
+@pytest.mark.parametrize(
+    ("folds", "cause", "kinds"),
+    [
+        ("fold(range(100, 999))", "divergence", ["diverged"]),
+        ("fold(range(100, 230))", None, []),
+        ("fold(range(100, 230), overflows_at=510)", "precision", ["nonfinite"]),
+        ("fold(range(300, 999)); fold(range(100, 230))", "divergence", ["diverged"]),
+    ],
+)
+def test_a_loss_that_came_back_gives_no_verdict_and_hides_no_other(tmp_path, folds, cause, kinds):
+    run = script(tmp_path, FOLDS + folds)[1]
+    assert ((run.stored["verdict"] or {}).get("cause"), [each["kind"] for each in run.findings]) == (cause, kinds)
+    assert len(run.stored["notes"]) == (cause != "divergence")
+
+
 def test_healthy_samples_are_not_offered_up_and_a_scale_is_not_advised_without_a_scaler(tmp_path):
     body = HALF + "y = model(x)\nloss = (y.float() * torch.tensor([1e6, 1, 1, 1, 1, 1])[:, None]).square().mean()"
     (finding,) = loop(tmp_path, body + "\nloss.backward()", steps=1)[1].findings

@@ -14,6 +14,8 @@ from nanbench.capture import events
 from nanbench.detectors.detector import Detector, Run
 from nanbench.detectors.failure import Failure, FiniteFailure, number
 from nanbench.detectors.history import BLOCK, Measures
+from nanbench.diagnosis.diagnosed import DiagnosedFailure
+from nanbench.diagnosis.triage import Triage
 from nanbench.tracing.operations import Place
 
 _BLOWN_UP, _RISES = 1e4, 3  # times the first loss, after so many rises in a row
@@ -25,6 +27,8 @@ _MOST_LINES = 256
 _SPIKE = 10
 _HIGHER_RATE = 3
 _GROWN = 1.5
+_LOST_LEVEL = "before it fell back"
+_NEAR = 0.1  # of its earlier level, within which a loss has come back
 Sign = Literal["blow_up", "spike", "rate", "weights", "frozen"]
 
 
@@ -34,6 +38,7 @@ class Diverged(FiniteFailure):
 
     kind = "diverged"
     stage = "optimizer"
+    fails_in_fp32 = None  # no replay of one step can tell
     sign: Sign
     began: int
     first: float
@@ -65,6 +70,14 @@ class Diverged(FiniteFailure):
         }
         return f"{course} {signs[self.sign]} The trouble began at about update {self.began}."
 
+    def diagnose(self, triage: Triage) -> DiagnosedFailure:
+        diagnosed = super().diagnose(triage)
+        if triage.precision == "fp32":
+            return diagnosed
+        return diagnosed.with_sentence(
+            f"Whether fp32 would diverge too is not known: {triage.precision} alone can do this."
+        )
+
     def advice(self) -> str:
         back = (
             f"Go back to {self.checkpoint}"
@@ -77,7 +90,7 @@ class Diverged(FiniteFailure):
 
 
 class Divergence(Detector):
-    """This follows the loss, and tells when it leaves its level for good."""
+    """This follows the loss, and tells when it leaves its level. It also notes when the loss comes back."""
 
     def __init__(self, run: Run) -> None:
         super().__init__(run)
@@ -98,6 +111,9 @@ class Divergence(Detector):
             self._tell("blow_up", began, good, last[-1])
         elif history.has_new_block and len(history.blocks) > 1:
             self._look_closer(*list(history.blocks)[-2:])
+            if self._has_come_back():
+                del history.kept_levels[_LOST_LEVEL]
+                history.has_diverged = False
             if not (history.is_adversarial or history.has_diverged or {"inaccurate", "lost_update"} & self.run.told):
                 self._judge(list(history.blocks))
 
@@ -132,6 +148,14 @@ class Divergence(Detector):
         if has_changed and now.step > 2 * self._last_look:
             self._last_look = now.step
             self.run.ask_for_sample(shadowed=True)
+
+    def _has_come_back(self) -> bool:
+        history = self.run.history
+        earlier = history.kept_levels.get(_LOST_LEVEL)
+        if earlier is None:
+            return False
+        level = median(block.loss for block in list(history.blocks)[-_BLOCKS_APART:])
+        return level <= earlier + _NEAR * abs(earlier)
 
     def _judge(self, blocks: list[Measures]) -> None:
         history = self.run.history
@@ -171,6 +195,10 @@ class Divergence(Detector):
         history = self.run.history
         was_told = history.has_diverged
         history.has_diverged = True
+        if sign in ("blow_up", "frozen"):  # such a model can be dead at a low loss
+            history.kept_levels.pop(_LOST_LEVEL, None)
+        else:
+            history.kept_levels[_LOST_LEVEL] = history.lowest.loss
         # A later save to the same file has replaced an earlier one.
         last_saved = {path: step for step, path in history.saved}
         checkpoint = max(

@@ -23,6 +23,9 @@ class Measures(NamedTuple):
     size: float  # of its input, in elements
     weights: float  # their norm
 
+    def unscaled(self, scale: float) -> "Measures":
+        return self._replace(loss=self.loss / scale, norm=self.norm / scale)
+
 
 class Curve:
     """When it is full, every other point goes."""
@@ -40,6 +43,10 @@ class Curve:
         self._count += 1
         if len(self.points) >= _MOST_POINTS:
             self.points, self._every = self.points[::2], 2 * self._every
+
+    def divide(self, divisor: float) -> None:
+        self.points = [(step, value / divisor) for step, value in self.points]
+        self.latest = [(step, value / divisor) for step, value in self.latest]
 
 
 class History:
@@ -60,6 +67,7 @@ class History:
         self.first_norm = math.nan
         self.has_diverged = False
         self.failed_at: int | None = None  # the first update that was not finite after the loss had blown up
+        self.kept_levels: dict[str, float] = {}  # of the loss, to compare it with later; `unscale` keeps them true
         self._first: list[float] = []
         self._scales: tuple[float, float] | None = None  # the highest, and the last
 
@@ -102,6 +110,15 @@ class History:
         if self.failed_at:
             sentences.append(f"A non-finite value followed at update {self.failed_at}.")
         return sentences
+
+    def unscale(self, scale: float) -> None:
+        """Takes out a factor that has turned out to be a loss scale."""
+        self.recent = deque((each.unscaled(scale) for each in self.recent), self.recent.maxlen)
+        self.blocks = deque((each.unscaled(scale) for each in self.blocks), self.blocks.maxlen)
+        self.best = self.best and self.best.unscaled(scale)
+        self.first_norm /= scale
+        self.kept_levels = {name: level / scale for name, level in self.kept_levels.items()}
+        self._first = [loss / scale for loss in self._first]
 
     def add_scale(self, scale: float) -> None:
         self._scales = max(scale, self._scales[0] if self._scales else 0), scale

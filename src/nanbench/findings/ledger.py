@@ -63,6 +63,12 @@ class Findings:
     def verdict(self) -> Verdict | None:
         return verdict_on(self.findings, self.course)
 
+    def with_finding(self, finding: Finding) -> "Findings":
+        """One model's divergence never replaces another's, because it may be withdrawn."""
+        if finding.kind == "diverged" and any(other.identity == finding.identity for other in self.findings):
+            return self
+        return replace(self, findings=first_causes([*self.findings, finding]), watched=True)
+
     def with_changes(self, changes: Sequence[Tally]) -> "Findings":
         return replace(self, changes=list({each.identity: each for each in (*self.changes, *changes)}.values()))
 
@@ -121,10 +127,15 @@ class Ledger:
 
     def add(self, finding: Finding) -> bool:
         """Returns whether it is news."""
-        before, after = self.change(
-            lambda old: replace(old, findings=first_causes([*old.findings, finding]), watched=True)
-        )
+        before, after = self.change(lambda old: old.with_finding(finding))
         return finding in after.findings and all(finding.identity != other.identity for other in before.findings)
+
+    def remove(self, finding: Finding) -> bool:
+        """Returns whether it was there."""
+        before, after = self.change(
+            lambda old: replace(old, findings=[each for each in old.findings if each != finding])
+        )
+        return before != after
 
     def note(self, text: str) -> bool:
         """Returns whether it is news."""

@@ -6,6 +6,9 @@ from typing import NamedTuple
 from nanbench.remedies.changes import Change
 from nanbench.remedies.kinds import DropBias
 
+_SKIP_BATCH = "To make that last, skip such a batch in the script."
+_CAUSE_REMAINS = "The cause remains, so make the first remedy part of the script."
+
 
 class Mend(NamedTuple):
     """This is what --mend did about one finding, and what it could not set right."""
@@ -17,9 +20,8 @@ class Mend(NamedTuple):
     def has_worked(self) -> bool:
         return bool(self.changes) and not self.obstacle
 
-    @property
-    def words(self) -> str:
-        """Its lines after the first are code."""
+    def words(self, *, is_precisions_fault: bool = False) -> str:
+        """Its lines after the first are code. A batch that passes in fp32 is not to blame."""
         if not self.changes:
             return f"Nothing was altered for this: {self.obstacle}."
         remedies = [(each.target, each.remedy) for each in self.changes if each.remedy]
@@ -35,7 +37,7 @@ class Mend(NamedTuple):
             models = " and ".join(model or "the model" for model, _ in remedies)
             sentences.append(f"To make that last, add this where {models} is built:")
         elif {each.action for each in self.changes} <= {"dropped_update", "restored_state"}:
-            sentences.append("To make that last, skip such a batch in the script.")
+            sentences.append(_CAUSE_REMAINS if is_precisions_fault else _SKIP_BATCH)
         return "\n".join([" ".join(sentences), *(remedy.line or "" for _, remedy in remedies)])
 
     def _of_update(self) -> list[str]:

@@ -58,6 +58,15 @@ class Reporter:
         else:
             say(finding)
 
+    def withdraw(self, finding: Finding, reason: str) -> None:
+        """Another finding may give the verdict now."""
+        if not self._ledger.remove(finding):
+            return
+        self.note(reason)
+        verdict = self._ledger.read().verdict
+        if verdict:
+            say(verdict)
+
     def describe(self, course: list[str]) -> None:
         self._ledger.change(lambda stored: replace(stored, course=course or stored.course))
 

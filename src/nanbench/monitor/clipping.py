@@ -160,5 +160,5 @@ class Clipper:
 
     def _tell(self, followed: _Followed, mend: Mend) -> None:
         followed.is_told = True
-        finding = replace(followed.finding, mended=mend.words, was_mended=bool(mend.changes))
+        finding = replace(followed.finding, mended=mend.words(), was_mended=bool(mend.changes))
         self._outlet.tell_mend(finding, self._run.step)

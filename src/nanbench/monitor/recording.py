@@ -5,7 +5,7 @@ from collections import defaultdict
 from statistics import fmean
 
 from nanbench.detectors.detector import Run
-from nanbench.detectors.history import Curve, History, Measures
+from nanbench.detectors.history import Curve, Measures
 from nanbench.detectors.observations import MeasuredPass
 
 
@@ -43,11 +43,16 @@ class Recording:
         self._factor = factor, bool(measured.bad) or (had_overflowed and factor == before)
         if not measured.backward.is_scale_a_guess:
             self.has_scaler = True
-        elif (had_overflowed and factor < before) or factor == 2 * before:
+        elif before and ((had_overflowed and factor < before) or factor == 2 * before):
             self.has_scaler = True
-            self._run.history = History()
-            self._losses = []
-            self.curves.clear()
+            self._unscale(before)
+
+    def _unscale(self, scale: float) -> None:
+        """All that was recorded so far has the scale in it."""
+        self._run.history.unscale(scale)
+        self._losses = [loss / scale for loss in self._losses]
+        for name in ("loss", "gradient norm"):
+            self.curves[name].divide(scale)
 
     def end_update(self, step: int, rate: float, size: int, *, is_recorded: bool) -> bool:
         """Returns whether the history has one more update."""

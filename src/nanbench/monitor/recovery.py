@@ -3,6 +3,7 @@
 from nanbench.detectors.detector import Run
 
 _LEARNED = 0.1  # of its first loss, which a run must have gained to have a level to come back to
+_LEVEL = "before the first mend"
 
 
 class Recovery:
@@ -10,26 +11,27 @@ class Recovery:
 
     def __init__(self, run: Run) -> None:
         self._run = run
-        self._before: tuple[int, float] | None = None  # the count of updates at the first mend, and their level
+        self._count: int | None = None  # of the updates at the first mend
 
     @property
     def has_begun(self) -> bool:
-        return self._before is not None
+        return self._count is not None
 
     def note_mend(self) -> None:
         history = self._run.history
-        if self._before is None:
-            self._before = history.count, history.best.loss if history.best else history.level
+        if self._count is None:
+            self._count = history.count
+            history.kept_levels[_LEVEL] = history.best.loss if history.best else history.level
 
     def has_recovered(self) -> bool | None:
         """It is None without a mend, and where the loss had no earlier level or had not fallen by the end."""
-        if self._before is None:
+        if self._count is None:
             return None
         history = self._run.history
-        count, level = self._before
-        if history.count == count:
+        level = history.kept_levels[_LEVEL]
+        if history.count == self._count:
             return False
-        if not count:
+        if not self._count:
             return None
         gained = history.first_loss - level
         if history.level > level + max(gained, abs(level)) / 4:

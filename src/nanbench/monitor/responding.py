@@ -52,6 +52,7 @@ class Responder:
         self._told: set[object] = set()
         self._open_origins: set[object] = set()
         self._failed_at: int | None = None  # the last update that an open cause failed
+        self._divergence: Finding | None = None  # while it stands
 
     @property
     def _may_mend(self) -> bool:
@@ -155,8 +156,20 @@ class Responder:
             with self._replaying() as triage:
                 finding = failure.with_remedy(diagnosed, triage).to_finding(failure.step)
             self._tell(finding)
+            if finding.kind == "diverged":
+                self._divergence = finding
         if self.mender and isinstance(failure, Growing) and failure.climb.is_attention:
             self.mender.clipper.follow(failure.climb, finding)
+
+    def _withdraw(self, divergence: Finding) -> None:
+        """The loss has come back. It may still diverge later, which is then told anew."""
+        self._divergence = None
+        self._told.discard(divergence.identity)
+        reason = (
+            f"The loss was back at its earlier level by update {self._run.step}. "
+            f"The finding of divergence at update {divergence.step} is withdrawn."
+        )
+        self._setup.outlet.withdraw(divergence, reason)
 
     def _is_only_a_consequence(self, diagnosed: DiagnosedFailure) -> bool:
         return self.has_open_failure and (diagnosed.follows or diagnosed.diagnosis.phase is None)
@@ -184,7 +197,8 @@ class Responder:
         diagnosed = trouble.diagnosed
         finding = replace(diagnosed.to_finding(trouble.step), incident=trouble.incident)
         if mend:
-            finding = replace(finding, mended=mend.words, was_mended=bool(mend.changes))
+            words = mend.words(is_precisions_fault=finding.diagnosis.fails_in_fp32 is False)
+            finding = replace(finding, mended=words, was_mended=bool(mend.changes))
         if not self._is_only_a_consequence(diagnosed):
             self._told.update([finding.identity] if finding.has_cause else [])
             self._tell(finding)
@@ -209,6 +223,8 @@ class Responder:
             self.mender.clipper.after_step()
 
     def end_update(self) -> None:
+        if self._divergence and not self._run.history.has_diverged:
+            self._withdraw(self._divergence)
         if self.mender:
             self.mender.end_update()
 

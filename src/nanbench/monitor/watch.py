@@ -64,6 +64,11 @@ class _Warnings:
             text = f"{verdict}\n{finding}" if verdict else str(finding)
             warnings.warn(f"{text}{where}", RuntimeWarning, stacklevel=2)
 
+    def withdraw(self, finding: Finding, reason: str) -> None:
+        self._said.discard(finding.identity)
+        self._has_verdict = False
+        self.note(reason)
+
     def fail(self, step: int, *, is_ending: bool) -> None:
         self.failed_at = step
 
