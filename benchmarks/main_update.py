@@ -7,7 +7,7 @@ from unittest.mock import patch
 
 import torch
 from keeping import keep
-from timing import median_seconds
+from timing import first_updates, median_seconds
 
 from nanbench.bench.config.run_spec import RunSpec
 from nanbench.bench.corpora.store import Corpus
@@ -26,10 +26,8 @@ def turn_of(spec: RunSpec, corpus: Corpus, *, onednn: bool) -> Callable[[], None
     is_used = onednn and products._onednn_keeps_fp32()
 
     def turn() -> None:
-        trainer.history.attempts = 0
         with patch.object(products, "_onednn_keeps_fp32", lambda: is_used):
-            for _ in range(UPDATES):
-                assert trainer._attempt() is None
+            first_updates(trainer, UPDATES)
 
     return turn
 

@@ -3,6 +3,14 @@
 import time
 from collections.abc import Callable
 from statistics import median
+from typing import Any
+
+
+def first_updates(trainer: Any, updates: int) -> None:
+    """Trains on the run's first batches again, so that each turn has the same work."""
+    trainer.history.attempts = 0
+    for _ in range(updates):
+        assert trainer._attempt() is None
 
 
 def median_seconds(runs: dict[str, Callable[[], object]], rounds: int, warm_up: int = 3) -> dict[str, float]:

@@ -18,7 +18,7 @@ from statistics import median
 
 import torch
 from keeping import keep
-from timing import median_seconds
+from timing import first_updates, median_seconds
 
 from nanbench.bench.config.recipes import recipe_files
 from nanbench.bench.config.run_spec import RunSpec
@@ -53,14 +53,7 @@ def first_batches(trainer: Trainer) -> list[Batch]:
 def our_loop(data: Path, faster_kernels: bool = True) -> Turn:
     """The recipe's own run, batching and sampled updates included, except that each turn has the same batches."""
     machine.keep_freed_memory()
-    trainer = trainer_on(data, faster_kernels=faster_kernels)
-
-    def turn() -> None:
-        trainer.history.attempts = 0
-        for _ in range(UPDATES):
-            assert trainer._attempt() is None
-
-    return turn
+    return partial(first_updates, trainer_on(data, faster_kernels=faster_kernels), UPDATES)
 
 
 def bare_step(data: Path) -> Turn:
