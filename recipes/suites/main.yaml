@@ -22,13 +22,19 @@ groups:
   - {corpus: grid, recipes: &fairseq [w2v2_conformer, speech2c], size: pretraining, variants: [reported], seeds: *three}
 
   # Nothing fails at Speech2C's hard workload, so there is no remedy to try.
-  - corpus: grid
+  - &speech2c
+    corpus: grid
     recipes: [speech2c]
     variants: [reported]
-    precisions: [fp32, fp16]
     stress: [2.8]
     set: &longer {updates: 10000}
     tries_remedies: false
+  - {<<: *speech2c, precisions: [fp32], seeds: [1, 2, 3, 4]}
+
+  # Voicebox's hard rate is unsteady in fp32 too, so it would not judge a remedy fairly.
+  - &voicebox {corpus: grid, recipes: [voicebox], stress: [11], set: &longest {updates: 11000}, tries_remedies: false}
+  - {<<: *voicebox, variants: [reported], precisions: [fp32, fp16], seeds: [1, 2, 3, 4]}
+  - {<<: *voicebox, variants: [fixed], precisions: [fp16], seeds: [1, 2]}
 
   # Single remedies, where only half precision fails.
   - <<: *hard
@@ -41,6 +47,10 @@ groups:
   - {<<: *sweep, recipes: [speech2c]}
   - {<<: *sweep, recipes: [speech2c], stress: [2.8], set: {sweep: true, <<: *longer}}
   - {<<: *sweep, recipes: [speech2c], stress: [4], seeds: [100], set: {sweep: true, <<: *longer}}  # one seed rules it out
+  - {<<: *sweep, recipes: [voicebox]}
+  - &voicebox_sweep {<<: *sweep, recipes: [voicebox], stress: [8, 11], set: {sweep: true, <<: *longest}}
+  - {<<: *voicebox_sweep, stress: [2, 4, 16], seeds: [100]}
+  - {<<: *voicebox_sweep, stress: [8], precisions: [fp16]}
 
   # These stop one update before their fine-tuning would begin.
   - &pretraining_sweep

@@ -212,7 +212,10 @@ def _overflow_advice(call: Call, peak: float, is_derivative: bool) -> str:
         return "If these are attention scores, compute them in fp32. If they grew in training, lower the learning rate."
     if call.name.startswith("exp"):
         return "Subtract the maximum first, or use a function that needs no bare exp: logsumexp, softplus or sigmoid."
-    return "Normalise what goes into it, or keep it and what reads it in fp32."
+    advice = "Normalise what goes into it, or keep it and what reads it in fp32."
+    if call.name in ("addmm", "mm", "linear"):
+        return f"{advice} If it grew in training, lower the learning rate too, or another layer may follow."
+    return advice
 
 
 def _singular_advice(site: Site, point: list[float], is_derivative: bool) -> str | None:

@@ -110,11 +110,47 @@ def test_at_the_hard_rate_fp32_trains_fp16_ends_at_the_scales_floor_and_bf16_col
     assert mostly(Outcome.TRAINED, evidence.runs("w2v2_conformer", "hard", "fixed", "bf16"))
 
 
+def test_voicebox_overflows_in_its_feed_forward_and_its_fix_only_delays_that(evidence):
+    reported, fixed = (evidence.runs("voicebox", "hard", variant, "fp16") for variant in ("reported", "fixed"))
+    assert (outcomes(reported), outcomes(fixed)) == ({Outcome.NAN: 5}, {Outcome.NAN: 3})
+    assert all(run.has_learned and run.diagnosis.module.endswith(".project") for run in reported)
+    assert max(run.updates for run in reported) < min(run.updates for run in fixed)
+
+
+def has_run_away(run):
+    losses = [loss for _, loss in run.held_out_curve[1:]]
+    peak = losses.index(max(losses))
+    return any(losses[peak] > 2 * earlier and min(losses[peak:]) > earlier for earlier in losses[:peak])
+
+
+def test_voiceboxs_hard_rate_is_unsteady_without_fp16_too(evidence):
+    fp32, bf16 = (evidence.runs("voicebox", "hard", "reported", name) for name in ("fp32", "bf16"))
+    assert (sum(map(has_run_away, fp32)), list(map(has_run_away, bf16))) == (2, [True])
+    fixed = [run for name in ("fp32", "bf16") for run in evidence.runs("voicebox", "hard", "fixed", name)]
+    assert list(map(has_run_away, fixed)) == [True, True]
+    (too_high,) = (run for run in evidence.emulated.sweep if (run.recipe, run.stress) == ("voicebox", 16))
+    assert not too_high.has_learned and 35 < wer_of(too_high) < 45
+
+
+def test_below_voiceboxs_hard_rate_fp32_is_steady_and_fp16_still_fails(evidence):
+    below = [run for run in evidence.emulated.sweep if (run.recipe, run.stress) == ("voicebox", 8)]
+    fp32, fp16 = ([run for run in below if run.precision == name] for name in ("fp32", "fp16"))
+    assert [run.ended_in_nan for run in fp16] == [True, True]
+    assert [run.seed for run in fp32] == [run.seed for run in fp16]
+    assert all(run.span.is_learned(loss) for run in fp32 for _, loss in run.held_out_curve[1:])
+
+
+@pytest.mark.parametrize("recipe", ["speech2c", "voicebox", "w2v2_conformer"])
+def test_the_hard_rate_is_the_one_that_its_sweep_chooses_and_fp32_trains_there(evidence, recipe):
+    runs = evidence.runs(recipe, "hard", "reported", "fp32")
+    assert outcomes(runs) == {Outcome.TRAINED: 5}
+    sweep = [run for run in evidence.emulated.sweep if run.recipe == recipe]
+    assert {run.stress for run in runs} == {hard_stress(sweep)}
+
+
 @pytest.mark.parametrize("recipe", ["speech2c", "w2v2_conformer"])
-def test_each_workloads_rate_is_the_one_that_its_sweep_chooses(evidence, recipe):
+def test_the_pretraining_rate_is_the_one_that_its_sweep_chooses(evidence, recipe):
     section = evidence.emulated
-    stresses = {run.stress for run in evidence.runs(recipe, "hard", "reported", "fp16")}
-    assert stresses == {hard_stress([run for run in section.sweep if run.recipe == recipe])}
     rates = set(map(rate_of, evidence.runs(recipe, "pretraining", "reported", "fp16")))
     assert rates == {chosen_rate([run for run in section.pretraining_sweep if run.recipe == recipe])}
 
