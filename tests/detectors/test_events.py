@@ -130,7 +130,7 @@ def test_a_divergence_stands_only_while_the_loss_is_away_from_its_level():
     course = too_fast(range(101, 260), range(501, 999))
     (first,), between, (second,) = (findings_of(course, updates) for updates in (259, 500, 700))
     assert 101 < first.step < 260 and between == [] and 501 < second.step < 700
-    assert first.diagnosis.fails_in_fp32 is None
+    assert (first.diagnosis.precision, first.diagnosis.fails_in_fp32) == ("fp32", True)
 
 
 @pytest.mark.parametrize("name", ["healthy", "a higher rate", "a spike"])

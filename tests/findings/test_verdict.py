@@ -85,6 +85,7 @@ def test_a_loss_that_came_back_gives_no_verdict_and_hides_no_other(tmp_path, fol
     run = script(tmp_path, FOLDS + folds)[1]
     assert ((run.stored["verdict"] or {}).get("cause"), [each["kind"] for each in run.findings]) == (cause, kinds)
     assert len(run.stored["notes"]) == (cause != "divergence")
+    assert all(each["fails_in_fp32"] is None for each in run.findings if each["kind"] == "diverged")
 
 
 def test_healthy_samples_are_not_offered_up_and_a_scale_is_not_advised_without_a_scaler(tmp_path):

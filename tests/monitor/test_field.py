@@ -43,11 +43,13 @@ def test_each_fault_gets_its_kind_line_stage_and_fp32_verdict_as_the_one_finding
         finding["location"] = finding["location"].replace(":21", ":22")
         later = [each for each in later if not each["location"].endswith((":21", ":22"))]
     assert later == []
+    # A divergence takes many updates, so the watch cannot try it in fp32, and must not claim to know.
+    fails_in_fp32 = None if truth["finding"] == "diverged" else not truth["precision_is_cause"]
     expected = (
         truth["finding"],
         field.born_line(SCRIPTS / f"{name}.py"),
         truth["stage"],
-        not truth["precision_is_cause"],
+        fails_in_fp32,
     )
     assert (finding["kind"], finding["location"], finding["stage"], finding["fails_in_fp32"]) == expected
     assert WORDS.get(name, "") in f"{finding['explanation']} {finding['advice']}"

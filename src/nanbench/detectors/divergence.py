@@ -5,7 +5,7 @@ harmed: a gradient far beyond any before it, a higher rate, or weights that have
 """
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import pairwise
 from statistics import median
 from typing import Literal
@@ -38,7 +38,6 @@ class Diverged(FiniteFailure):
 
     kind = "diverged"
     stage = "optimizer"
-    fails_in_fp32 = None  # no replay of one step can tell
     sign: Sign
     began: int
     first: float
@@ -74,6 +73,8 @@ class Diverged(FiniteFailure):
         diagnosed = super().diagnose(triage)
         if triage.precision == "fp32":
             return diagnosed
+        # No replay of one step can tell.
+        diagnosed = replace(diagnosed, diagnosis=replace(diagnosed.diagnosis, fails_in_fp32=None))
         return diagnosed.with_sentence(
             f"Whether fp32 would diverge too is not known: {triage.precision} alone can do this."
         )
