@@ -142,10 +142,10 @@ def test_below_voiceboxs_hard_rate_fp32_is_steady_and_fp16_still_fails(evidence)
 
 @pytest.mark.parametrize("recipe", ["speech2c", "voicebox", "w2v2_conformer"])
 def test_the_hard_rate_is_the_one_that_its_sweep_chooses_and_fp32_trains_there(evidence, recipe):
-    runs = evidence.runs(recipe, "hard", "reported", "fp32")
-    assert outcomes(runs) == {Outcome.TRAINED: 5}
+    fp32, fp16 = (evidence.runs(recipe, "hard", "reported", name) for name in ("fp32", "fp16"))
+    assert outcomes(fp32) == {Outcome.TRAINED: 5}
     sweep = [run for run in evidence.emulated.sweep if run.recipe == recipe]
-    assert {run.stress for run in runs} == {hard_stress(sweep)}
+    assert {run.stress for run in fp32} == {run.stress for run in fp16} == {hard_stress(sweep)}
 
 
 @pytest.mark.parametrize("recipe", ["speech2c", "w2v2_conformer"])
