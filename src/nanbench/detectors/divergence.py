@@ -27,7 +27,6 @@ _MOST_LINES = 256
 _SPIKE = 10
 _HIGHER_RATE = 3
 _GROWN = 1.5
-_LOST_LEVEL = "before it fell back"
 _NEAR = 0.1  # of its earlier level, within which a loss has come back
 Sign = Literal["blow_up", "spike", "rate", "weights", "frozen"]
 
@@ -111,12 +110,13 @@ class Divergence(Detector):
             )
             self._tell("blow_up", began, good, last[-1])
         elif history.has_new_block and len(history.blocks) > 1:
-            self._look_closer(*list(history.blocks)[-2:])
-            if self._has_come_back():
-                del history.kept_levels[_LOST_LEVEL]
+            blocks = list(history.blocks)
+            self._look_closer(*blocks[-2:])
+            if self._has_come_back(blocks):
+                history.lost_level = math.nan
                 history.has_diverged = False
             if not (history.is_adversarial or history.has_diverged or {"inaccurate", "lost_update"} & self.run.told):
-                self._judge(list(history.blocks))
+                self._judge(blocks)
 
     def accounts_for(self, failure: Failure) -> bool:
         """After the weights have run away and the loss with them, where a value overflows is chance."""
@@ -150,12 +150,11 @@ class Divergence(Detector):
             self._last_look = now.step
             self.run.ask_for_sample(shadowed=True)
 
-    def _has_come_back(self) -> bool:
-        history = self.run.history
-        earlier = history.kept_levels.get(_LOST_LEVEL)
-        if earlier is None:
+    def _has_come_back(self, blocks: list[Measures]) -> bool:
+        earlier = self.run.history.lost_level
+        if math.isnan(earlier):
             return False
-        level = median(block.loss for block in list(history.blocks)[-_BLOCKS_APART:])
+        level = median(block.loss for block in blocks[-_BLOCKS_APART:])
         return level <= earlier + _NEAR * abs(earlier)
 
     def _judge(self, blocks: list[Measures]) -> None:
@@ -197,9 +196,9 @@ class Divergence(Detector):
         was_told = history.has_diverged
         history.has_diverged = True
         if sign in ("blow_up", "frozen"):  # such a model can be dead at a low loss
-            history.kept_levels.pop(_LOST_LEVEL, None)
+            history.lost_level = math.nan
         else:
-            history.kept_levels[_LOST_LEVEL] = history.lowest.loss
+            history.lost_level = history.lowest.loss
         # A later save to the same file has replaced an earlier one.
         last_saved = {path: step for step, path in history.saved}
         checkpoint = max(

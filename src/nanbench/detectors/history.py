@@ -67,7 +67,8 @@ class History:
         self.first_norm = math.nan
         self.has_diverged = False
         self.failed_at: int | None = None  # the first update that was not finite after the loss had blown up
-        self.kept_levels: dict[str, float] = {}  # of the loss, to compare it with later; `unscale` keeps them true
+        self.level_before_mend = math.nan
+        self.lost_level = math.nan  # to which a diverged loss may still come back
         self._first: list[float] = []
         self._scales: tuple[float, float] | None = None  # the highest, and the last
 
@@ -117,7 +118,8 @@ class History:
         self.blocks = deque((each.unscaled(scale) for each in self.blocks), self.blocks.maxlen)
         self.best = self.best and self.best.unscaled(scale)
         self.first_norm /= scale
-        self.kept_levels = {name: level / scale for name, level in self.kept_levels.items()}
+        self.level_before_mend /= scale
+        self.lost_level /= scale
         self._first = [loss / scale for loss in self._first]
 
     def add_scale(self, scale: float) -> None:

@@ -3,7 +3,6 @@
 from nanbench.detectors.detector import Run
 
 _LEARNED = 0.1  # of its first loss, which a run must have gained to have a level to come back to
-_LEVEL = "before the first mend"
 
 
 class Recovery:
@@ -21,14 +20,14 @@ class Recovery:
         history = self._run.history
         if self._count is None:
             self._count = history.count
-            history.kept_levels[_LEVEL] = history.best.loss if history.best else history.level
+            history.level_before_mend = history.best.loss if history.best else history.level
 
     def has_recovered(self) -> bool | None:
         """It is None without a mend, and where the loss had no earlier level or had not fallen by the end."""
         if self._count is None:
             return None
         history = self._run.history
-        level = history.kept_levels[_LEVEL]
+        level = history.level_before_mend
         if history.count == self._count:
             return False
         if not self._count:

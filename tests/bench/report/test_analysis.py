@@ -223,3 +223,8 @@ def test_a_rate_is_not_rounded_to_another_rate():
 
 def test_a_slow_speed_keeps_two_digits():
     assert [pace_text(speed) for speed in (0.0712, 1.0, 9.97, 345.2)] == ["0.071", "1.0", "10", "345"]
+
+
+def test_a_sweep_that_has_no_runs_any_more_leaves_no_file_behind(report):
+    assert "pretraining_sweep.csv" in report(pretrained(0.1, 1.5))
+    assert "pretraining_sweep.csv" not in report(run())
