@@ -93,6 +93,11 @@ def test_unlike_runs_are_never_pooled(lines, other):
     assert [line["runs"] for line in lines("nan_incidence", run(), run(seed=1, **other))] == ["1", "1"]
 
 
+def test_runs_of_two_releases_on_the_same_data_share_a_row(lines):
+    later = run(seed=1, data=BASE["data"] | {"sound": "its sound alone"})
+    assert [line["runs"] for line in lines("nan_incidence", run(), later)] == ["2"]
+
+
 def test_a_gpu_record_that_does_not_say_its_switches_stands_apart(lines):
     found = lines("main", run(hardware="H100"), run(hardware="H100", seed=1, gpu={"tf32_products": False}))
     assert [line["hardware"] for line in found] == ["H100", "H100, with torch's default shortcuts"]
