@@ -8,7 +8,7 @@ corpora:
 groups:
   # The hard workload is five times as long as the nominal one. The sweeps at the end chose its rates.
   - &hard {corpus: grid, recipes: [w2v2_conformer], stress: [30], seeds: &three [0, 1, 2], set: &long {updates: 7500}}
-  - {<<: *hard, variants: [reported], precisions: [fp32, fp16], seeds: [3, 4], tries_remedies: false}
+  - {<<: *hard, seeds: [3, 4], tries_remedies: false}
 
   # The nominal workload.
   - {corpus: grid, recipes: [avec_ao], seeds: &five [0, 1, 2, 3, 4]}
@@ -17,6 +17,7 @@ groups:
   - {corpus: librispeech, recipes: [w2v2_finetune], seeds: *three, resources: {memory_gb: 6, gpu_memory_gb: 12}}
   - {corpus: grid, recipes: [mirgan], variants: [clip], precisions: [fp32, fp16], seeds: *three}
   - {corpus: grid, recipes: [mirgan], variants: [fixed], precisions: [fp16], seeds: *three, set: {optimiser.clip: 10}}
+  - {corpus: grid, recipes: [mirgan], variants: [reported], precisions: [fp16], set: {updates: 5000}}
 
   # The stage in which both fairseq reports failed.
   - {corpus: grid, recipes: &fairseq [w2v2_conformer, speech2c], size: pretraining, variants: [reported], seeds: *three}
@@ -25,21 +26,21 @@ groups:
   - &speech2c
     corpus: grid
     recipes: [speech2c]
-    variants: [reported]
     stress: [2.8]
     set: &longer {updates: 10000}
     tries_remedies: false
-  - {<<: *speech2c, precisions: [fp32], seeds: [1, 2, 3, 4]}
+  - {<<: *speech2c, variants: [reported], precisions: [fp32], seeds: [1, 2, 3, 4]}
 
   # Voicebox's hard rate is unsteady in fp32 too, so it would not judge a remedy fairly.
   - &voicebox {corpus: grid, recipes: [voicebox], stress: [11], set: &longest {updates: 11000}, tries_remedies: false}
   - {<<: *voicebox, variants: [reported], precisions: [fp32, fp16], seeds: [1, 2, 3, 4]}
-  - {<<: *voicebox, variants: [fixed], precisions: [fp16], seeds: [1, 2]}
+  - {<<: *voicebox, variants: [fixed], precisions: [fp16], seeds: [1, 2, 3, 4]}
 
   # Single remedies, where only half precision fails.
   - <<: *hard
     variants: [clip_asr, large_batch_asr, scale_first, fp32_scores, fp32_batch_norm, qk_norm, logit_clip, watch_mend]
     precisions: [fp16]
+  - {<<: *hard, variants: [fp32_scores, fp32_batch_norm], precisions: [bf16]}
 
   # A sweep has seeds of its own, and sees only the validation split. Only fp32 has a say.
   - &sweep {corpus: grid, recipes: [w2v2_conformer], variants: [reported], precisions: [fp32], seeds: [100, 101], set: {sweep: true}}

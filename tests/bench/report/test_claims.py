@@ -38,9 +38,15 @@ def test_each_system_fails_where_it_is_said_to_and_trains_with_its_fix(evidence,
     assert all(place in origins(reported) for place in places)
 
 
-def test_runs_of_two_releases_on_the_same_data_share_a_row(evidence):
-    (row,) = (row for row in evidence.rows("avec_ao") if row.workload.budget == 1000)
-    assert [len(row.at(*arm)) for arm in SIX_ARMS] == [5] * 6
+def test_every_grid_row_is_on_the_corpus_as_distributed(evidence):
+    runs = [run for run in evidence.emulated.runs if run.corpus == "grid"]
+    assert runs and all(run.data.fingerprint.startswith("f4612a") for run in runs)
+
+
+def test_every_nominal_and_hard_row_has_all_six_cells(evidence):
+    rows = [row for row in evidence.emulated.rows if row.workload.name in ("nominal", "hard") and not row.settings]
+    assert len(rows) == 9 + 3
+    assert all(row.at(*arm) for row in rows for arm in SIX_ARMS)
 
 
 def test_mirgan_fails_only_with_gradient_clipping(evidence):
@@ -72,6 +78,7 @@ def test_mirgans_fix_scores_worse_in_fp16_only_by_the_narrower_correction(eviden
         ("speech2c", "pretraining", 3),
         ("w2v2_conformer", "pretraining", 3),
         ("voicebox", "nominal", 3),
+        ("mirgan", "long", 1),
     ],
 )
 def test_a_failure_that_is_said_not_to_be_reproduced_is_not(evidence, recipe, workload, seeds):
@@ -107,12 +114,26 @@ def test_at_the_hard_rate_fp32_trains_fp16_ends_at_the_scales_floor_and_bf16_col
     assert outcomes(fp32) == {Outcome.TRAINED: 5}
     assert [run.reason for run in fp16] == ["the loss scale reached its floor"] * 5
     assert not outcomes(bf16)[Outcome.NAN] and mostly(Outcome.COLLAPSED, bf16)
-    assert mostly(Outcome.TRAINED, evidence.runs("w2v2_conformer", "hard", "fixed", "bf16"))
+    assert outcomes(evidence.runs("w2v2_conformer", "hard", "fixed", "bf16")) == {Outcome.TRAINED: 5}
+
+
+def test_in_bf16_the_scores_alone_win_the_conformers_wer_back(evidence):
+    scores, norms = (
+        evidence.runs("w2v2_conformer", "hard", name, "bf16") for name in ("fp32_scores", "fp32_batch_norm")
+    )
+    assert (outcomes(scores), outcomes(norms)) == ({Outcome.TRAINED: 3}, {Outcome.COLLAPSED: 3})
+    assert max(wers(scores)) < max(wers(evidence.runs("w2v2_conformer", "hard", "reported", "fp32")))
+
+
+def test_the_conformers_fix_leaves_one_nan_in_a_feed_forward_block(evidence):
+    fixed = evidence.runs("w2v2_conformer", "hard", "fixed", "fp16")
+    assert outcomes(fixed) == {Outcome.TRAINED: 4, Outcome.NAN: 1}
+    assert origins(fixed) == "a linear layer in a feed-forward block"
 
 
 def test_voicebox_overflows_in_its_feed_forward_and_its_fix_only_delays_that(evidence):
     reported, fixed = (evidence.runs("voicebox", "hard", variant, "fp16") for variant in ("reported", "fixed"))
-    assert (outcomes(reported), outcomes(fixed)) == ({Outcome.NAN: 5}, {Outcome.NAN: 3})
+    assert (outcomes(reported), outcomes(fixed)) == ({Outcome.NAN: 5}, {Outcome.NAN: 5})
     assert all(run.has_learned and run.diagnosis.module.endswith(".project") for run in reported)
     assert max(run.updates for run in reported) < min(run.updates for run in fixed)
 
