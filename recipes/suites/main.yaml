@@ -28,13 +28,14 @@ groups:
     recipes: [speech2c]
     stress: [2.8]
     set: &longer {updates: 10000}
+    seeds: *three
     tries_remedies: false
-  - {<<: *speech2c, variants: [reported], precisions: [fp32], seeds: [1, 2, 3, 4]}
+  - {<<: *speech2c, variants: [reported], precisions: [fp32], seeds: [3, 4]}
 
   # Voicebox's hard rate is unsteady in fp32 too, so it would not judge a remedy fairly.
-  - &voicebox {corpus: grid, recipes: [voicebox], stress: [11], set: &longest {updates: 11000}, tries_remedies: false}
-  - {<<: *voicebox, variants: [reported], precisions: [fp32, fp16], seeds: [1, 2, 3, 4]}
-  - {<<: *voicebox, variants: [fixed], precisions: [fp16], seeds: [1, 2, 3, 4]}
+  - &voicebox {corpus: grid, recipes: [voicebox], stress: [11], set: &longest {updates: 11000}, seeds: *three, tries_remedies: false}
+  - {<<: *voicebox, variants: [reported], precisions: [fp32, fp16], seeds: [3, 4]}
+  - {<<: *voicebox, variants: [fixed], precisions: [fp16], seeds: [3, 4]}
 
   # Single remedies, where only half precision fails.
   - <<: *hard

@@ -74,7 +74,7 @@ def test_mirgans_fix_scores_worse_in_fp16_only_by_the_narrower_correction(eviden
     ("recipe", "workload", "seeds"),
     [
         ("speech2c", "nominal", 3),
-        ("speech2c", "hard", 1),
+        ("speech2c", "hard", 3),
         ("speech2c", "pretraining", 3),
         ("w2v2_conformer", "pretraining", 3),
         ("voicebox", "nominal", 3),
@@ -146,9 +146,9 @@ def has_run_away(run):
 
 def test_voiceboxs_hard_rate_is_unsteady_without_fp16_too(evidence):
     fp32, bf16 = (evidence.runs("voicebox", "hard", "reported", name) for name in ("fp32", "bf16"))
-    assert (sum(map(has_run_away, fp32)), list(map(has_run_away, bf16))) == (2, [True])
+    assert (sum(map(has_run_away, fp32)), sum(map(has_run_away, bf16))) == (2, 2)
     fixed = [run for name in ("fp32", "bf16") for run in evidence.runs("voicebox", "hard", "fixed", name)]
-    assert list(map(has_run_away, fixed)) == [True, True]
+    assert list(map(has_run_away, fixed)) == [True, True, True, True, False, True]
     (too_high,) = (run for run in evidence.emulated.sweep if (run.recipe, run.stress) == ("voicebox", 16))
     assert not too_high.has_learned and 35 < wer_of(too_high) < 45
 
