@@ -23,32 +23,31 @@ groups:
   - {corpus: grid, recipes: &fairseq [w2v2_conformer, speech2c], size: pretraining, variants: [reported], seeds: *three}
 
   # Nothing fails at Speech2C's hard workload, so there is no remedy to try.
-  - &speech2c
-    corpus: grid
+  - corpus: grid
     recipes: [speech2c]
     stress: [2.8]
     set: &longer {updates: 10000}
-    seeds: *three
+    seeds: *five
     tries_remedies: false
-  - {<<: *speech2c, variants: [reported], precisions: [fp32], seeds: [3, 4]}
 
-  # Voicebox's hard rate is unsteady in fp32 too, so it would not judge a remedy fairly.
-  - &voicebox {corpus: grid, recipes: [voicebox], stress: [11], set: &longest {updates: 11000}, seeds: *three, tries_remedies: false}
-  - {<<: *voicebox, variants: [reported], precisions: [fp32, fp16], seeds: [3, 4]}
-  - {<<: *voicebox, variants: [fixed], precisions: [fp16], seeds: [3, 4]}
+  # Voicebox's hard rate is unsteady in fp32 too, so a user's remedy is not judged there.
+  - &voicebox {corpus: grid, recipes: [voicebox], stress: [11], set: &longest {updates: 11000}, seeds: *five, tries_remedies: false}
 
   # Single remedies, where only half precision fails.
   - <<: *hard
     variants: [clip_asr, large_batch_asr, scale_first, fp32_scores, fp32_batch_norm, qk_norm, logit_clip, watch_mend]
     precisions: [fp16]
   - {<<: *hard, variants: [fp32_scores, fp32_batch_norm], precisions: [bf16]}
+  - {<<: *voicebox, variants: [usual_factor, fp32_branches, clip, no_qk_norm], precisions: [fp16], seeds: *three}
 
   # A sweep has seeds of its own, and sees only the validation split. Only fp32 has a say.
   - &sweep {corpus: grid, recipes: [w2v2_conformer], variants: [reported], precisions: [fp32], seeds: [100, 101], set: {sweep: true}}
   - {<<: *sweep, stress: [11, 15, 21, 30, 42], set: {sweep: true, <<: *long}}
+  - {<<: *sweep, stress: [21, 42], precisions: [bf16, fp16], seeds: [100], set: {sweep: true, <<: *long}}
   - {<<: *sweep, recipes: [speech2c]}
   - {<<: *sweep, recipes: [speech2c], stress: [2.8], set: {sweep: true, <<: *longer}}
-  - {<<: *sweep, recipes: [speech2c], stress: [4], seeds: [100], set: {sweep: true, <<: *longer}}  # one seed rules it out
+  # One seed rules this rate out.
+  - {<<: *sweep, recipes: [speech2c], stress: [4], precisions: [fp32, bf16, fp16], seeds: [100], set: {sweep: true, <<: *longer}}
   - {<<: *sweep, recipes: [voicebox]}
   - &voicebox_sweep {<<: *sweep, recipes: [voicebox], stress: [8, 11], set: {sweep: true, <<: *longest}}
   - {<<: *voicebox_sweep, stress: [2, 4, 16], seeds: [100]}

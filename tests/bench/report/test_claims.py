@@ -46,7 +46,9 @@ def test_every_grid_row_is_on_the_corpus_as_distributed(evidence):
 def test_every_nominal_and_hard_row_has_all_six_cells(evidence):
     rows = [row for row in evidence.emulated.rows if row.workload.name in ("nominal", "hard") and not row.settings]
     assert len(rows) == 9 + 3
-    assert all(row.at(*arm) for row in rows for arm in SIX_ARMS)
+    for row in rows:
+        fewest_seeds = min(len(row.at(*arm)) for arm in SIX_ARMS)
+        assert fewest_seeds >= (5 if row.workload.name == "hard" else 3)
 
 
 def test_mirgan_fails_only_with_gradient_clipping(evidence):
@@ -74,7 +76,7 @@ def test_mirgans_fix_scores_worse_in_fp16_only_by_the_narrower_correction(eviden
     ("recipe", "workload", "seeds"),
     [
         ("speech2c", "nominal", 3),
-        ("speech2c", "hard", 3),
+        ("speech2c", "hard", 5),
         ("speech2c", "pretraining", 3),
         ("w2v2_conformer", "pretraining", 3),
         ("voicebox", "nominal", 3),
@@ -92,9 +94,18 @@ def test_pretraining_makes_the_wer_worse_in_fp32(evidence, recipe):
 
 
 def test_speech2c_trains_worse_in_fp32_long_before_a_score_nears_the_limit(evidence):
-    (too_high,) = (run for run in evidence.emulated.sweep if (run.recipe, run.stress) == ("speech2c", 4))
+    sweep = [run for run in evidence.emulated.sweep if (run.recipe, run.precision) == ("speech2c", "fp32")]
+    (too_high,) = (run for run in sweep if run.stress == 4)
     assert too_high.peaks["attention_score"] < 65_504 / 10
-    assert wer_of(too_high) > highest_good_wer([run for run in evidence.emulated.sweep if run.recipe == "speech2c"])
+    assert wer_of(too_high) > highest_good_wer(sweep)
+
+
+@pytest.mark.parametrize("precision", ["fp32", "bf16", "fp16"])
+def test_one_hard_seed_of_speech2c_has_a_weak_decoder_in_each_precision(evidence, precision):
+    runs = evidence.runs("speech2c", "hard", "reported", precision)
+    (weak,) = (run for run in runs if wer_of(run) > 5)
+    by_reading = {score.reading: score.wer for score in weak.scores if score.split == "test"}
+    assert by_reading["decoder"] > 3 * by_reading["greedy"]
 
 
 @pytest.mark.parametrize("remedy", ["clip_asr", "large_batch_asr", "scale_first", "fp32_batch_norm"])
@@ -115,6 +126,14 @@ def test_at_the_hard_rate_fp32_trains_fp16_ends_at_the_scales_floor_and_bf16_col
     assert [run.reason for run in fp16] == ["the loss scale reached its floor"] * 5
     assert not outcomes(bf16)[Outcome.NAN] and mostly(Outcome.COLLAPSED, bf16)
     assert outcomes(evidence.runs("w2v2_conformer", "hard", "fixed", "bf16")) == {Outcome.TRAINED: 5}
+
+
+@pytest.mark.parametrize(("stress", "in_bf16"), [(21, Outcome.TRAINED), (42, Outcome.COLLAPSED)])
+def test_half_precision_harms_the_conformer_at_the_neighbouring_rates_too(evidence, stress, in_bf16):
+    wanted = ("w2v2_conformer", stress, 100)
+    runs = {run.precision: run for run in evidence.emulated.sweep if (run.recipe, run.stress, run.seed) == wanted}
+    assert runs["fp16"].ended_in_nan and outcomes([runs["bf16"]]) == {in_bf16: 1}
+    assert wer_of(runs["bf16"]) > wer_of(runs["fp32"])
 
 
 def test_in_bf16_the_scores_alone_win_the_conformers_wer_back(evidence):
@@ -138,6 +157,11 @@ def test_voicebox_overflows_in_its_feed_forward_and_its_fix_only_delays_that(evi
     assert max(run.updates for run in reported) < min(run.updates for run in fixed)
 
 
+@pytest.mark.parametrize("remedy", ["usual_factor", "fp32_branches", "clip", "no_qk_norm"])
+def test_no_single_remedy_saves_voicebox_in_fp16(evidence, remedy):
+    assert outcomes(evidence.runs("voicebox", "hard", remedy, "fp16")) == {Outcome.NAN: 3}
+
+
 def has_run_away(run):
     losses = [loss for _, loss in run.held_out_curve[1:]]
     peak = losses.index(max(losses))
@@ -145,10 +169,10 @@ def has_run_away(run):
 
 
 def test_voiceboxs_hard_rate_is_unsteady_without_fp16_too(evidence):
-    fp32, bf16 = (evidence.runs("voicebox", "hard", "reported", name) for name in ("fp32", "bf16"))
-    assert (sum(map(has_run_away, fp32)), sum(map(has_run_away, bf16))) == (2, 2)
-    fixed = [run for name in ("fp32", "bf16") for run in evidence.runs("voicebox", "hard", "fixed", name)]
-    assert list(map(has_run_away, fixed)) == [True, True, True, True, False, True]
+    expected = {("reported", "fp32"): 2, ("reported", "bf16"): 3, ("fixed", "fp32"): 5, ("fixed", "bf16"): 3}
+    cells = {arm: evidence.runs("voicebox", "hard", *arm) for arm in expected}
+    assert {arm: sum(map(has_run_away, runs)) for arm, runs in cells.items()} == expected
+    assert all(outcomes(runs) == {Outcome.TRAINED: 5} for runs in cells.values())
     (too_high,) = (run for run in evidence.emulated.sweep if (run.recipe, run.stress) == ("voicebox", 16))
     assert not too_high.has_learned and 35 < wer_of(too_high) < 45
 

@@ -31,6 +31,8 @@ _PLACES = {
     "skip": "a skip connection",
     "feed_forward": "a feed-forward block",
     r"^transformer\.layers\.\d+\.(expand|project)$": "a feed-forward block",  # Voicebox's
+    r"^transformer\.layers\.\d+$": "a Transformer layer",
+    r"^positions$": "the position embedding",
     "front_end": "the front end",
     "discriminator": "the discriminator",
     "convolution": "the convolution module",
