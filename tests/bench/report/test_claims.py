@@ -9,11 +9,11 @@ from scaling_law import first_overflow
 
 from nanbench.bench.analysis.comparisons import comparisons
 from nanbench.bench.analysis.grouping import SIX_ARMS
-from nanbench.bench.analysis.outcomes import Outcome, mostly, outcomes, wer_of
+from nanbench.bench.analysis.outcomes import Outcome, mostly, outcome_of, outcomes, wer_of
 from nanbench.bench.analysis.pretraining_sweeps import chosen_rate, rate_of
 from nanbench.bench.analysis.ranking import rankings
 from nanbench.bench.analysis.statistics import wers
-from nanbench.bench.analysis.sweeps import hard_stress, highest_good_wer
+from nanbench.bench.analysis.sweeps import deciding_runs, hard_stress, highest_good_wer
 from nanbench.bench.config.run_spec import RunSpec
 from nanbench.bench.report.pretrained import Arm
 from nanbench.bench.report.words import origins
@@ -94,8 +94,8 @@ def test_pretraining_makes_the_wer_worse_in_fp32(evidence, recipe):
 
 
 def test_speech2c_trains_worse_in_fp32_long_before_a_score_nears_the_limit(evidence):
-    sweep = [run for run in evidence.emulated.sweep if (run.recipe, run.precision) == ("speech2c", "fp32")]
-    (too_high,) = (run for run in sweep if run.stress == 4)
+    sweep = [run for run in evidence.emulated.sweep if run.recipe == "speech2c"]
+    (too_high,) = (run for run in deciding_runs(sweep) if run.stress == 4)
     assert too_high.peaks["attention_score"] < 65_504 / 10
     assert wer_of(too_high) > highest_good_wer(sweep)
 
@@ -132,7 +132,7 @@ def test_at_the_hard_rate_fp32_trains_fp16_ends_at_the_scales_floor_and_bf16_col
 def test_half_precision_harms_the_conformer_at_the_neighbouring_rates_too(evidence, stress, in_bf16):
     wanted = ("w2v2_conformer", stress, 100)
     runs = {run.precision: run for run in evidence.emulated.sweep if (run.recipe, run.stress, run.seed) == wanted}
-    assert runs["fp16"].ended_in_nan and outcomes([runs["bf16"]]) == {in_bf16: 1}
+    assert runs["fp16"].ended_in_nan and outcome_of(runs["bf16"]) is in_bf16
     assert wer_of(runs["bf16"]) > wer_of(runs["fp32"])
 
 
